@@ -1,0 +1,1 @@
+"""Stream speech corpora into PyTorch training."""

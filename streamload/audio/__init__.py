@@ -1,0 +1,1 @@
+"""Decoding, encoding, resampling, features and augmentation: arrays in, arrays out."""

@@ -1,0 +1,42 @@
+"""The WAV header, read directly: 16-bit samples need no decoder, and piped files carry dummy sizes."""
+
+import struct
+from typing import NamedTuple
+
+_PCM, _EXTENSIBLE = 1, 0xFFFE
+
+
+class Wav(NamedTuple):
+    rate: int
+    channels: int
+    pcm16: bool
+    offset: int  # of the first sample
+    size: int  # of the samples really present
+    honest: bool  # whether the header states that size
+
+
+def parse_wav(data: bytes) -> Wav | None:
+    """Locate the samples, or return None if this is not a RIFF WAV that has any."""
+    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
+        return None
+    at, rate, channels, pcm16 = 12, 0, 0, False
+    while at + 8 <= len(data):
+        name, stated = struct.unpack_from("<4sI", data, at)
+        at += 8
+        if name == b"fmt " and at + 16 <= len(data):
+            tag, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", data, at)
+            if tag == _EXTENSIBLE:
+                tag = int.from_bytes(data[at + 24 : at + 26], "little")
+            pcm16 = tag == _PCM and bits == 16
+        elif name == b"data" and rate and channels:
+            present = len(data) - at
+            unstated = stated == 0 and data[at : at + 4] not in (b"LIST", b"id3 ")
+            size = present if unstated else min(stated, present)
+            return Wav(rate, channels, pcm16, at, size, size == stated)
+        at += stated + stated % 2
+    return None
+
+
+def with_true_sizes(data: bytes, wav: Wav) -> bytes:
+    riff = struct.pack("<4sI", b"RIFF", wav.offset + wav.size - 8)
+    return b"".join([riff, data[8 : wav.offset - 4], struct.pack("<I", wav.size), memoryview(data)[wav.offset :]])

@@ -1,0 +1,56 @@
+"""What every reader yields: one sample's labels, and where its audio or features lie. No audio is loaded yet."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Blob(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Where some encoded bytes lie."""
+
+    path: str  # an absolute path, a URL, or the shell command
+    kind: Literal["file", "ark", "gzip", "parquet", "command"] = "file"
+    offset: int = 0  # in the file; in the decompressed stream for gzip; the row for parquet
+    size: int | None = None  # None: up to the end
+    column: str = ""  # parquet only
+    block: int = 0  # parquet only: the row group. Blobs of one gzip file or row group are converted together.
+
+
+class StoredFeatures(Struct, frozen=True, array_like=True):
+    """Features that a corpus already holds."""
+
+    blob: Blob
+    codec: str
+    frame_shift: float
+    settings: dict[str, Any] = {}  # what the corpus says of how they were made; the same for all its samples
+    key: str = ""
+    first_row: int = 0
+    rows: int | None = None
+
+
+class Record(Struct, array_like=True):
+    id: str
+    where: str  # the file and line or member that describes the sample, for messages
+    audio: tuple[Blob, ...] = ()  # several blobs are the channels of one recording, in order
+    text: str = ""
+    meta: dict[str, Any] = {}  # a speaker goes under "speaker"
+    start: float = 0.0  # seconds, after the effects
+    end: float | None = None  # None: to the end of the recording
+    claimed: float | None = None  # the corpus's word on the duration. It only helps to size shards.
+    channels: tuple[int, ...] | None = None  # None: all
+    effects: tuple[tuple[Literal["speed", "resample", "volume"], float], ...] = ()
+    features: StoredFeatures | None = None
+    turns: list[tuple[float, float, str]] | None = None  # (start, end, speaker), in seconds of the recording
+    recording: str | None = None  # with turns: the recording's name, where it differs from the id
+    problem: str | None = None  # why this row cannot be used. It stops the run, or is skipped and listed.
+
+
+class ReadOptions(Struct, frozen=True, kw_only=True):
+    format: str | None = None  # None: detect it
+    audio_column: str | None = None
+    text_column: str | None = None
+    id_column: str | None = None
+    audio_root: str | None = None  # where relative paths start, and where RTTM recordings are sought
+    rttm: str | None = None
+    uem: str | None = None
+    allow_shell: bool = False

@@ -1,0 +1,1 @@
+"""Keeping ranks with unequal batch counts in step."""

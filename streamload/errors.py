@@ -1,0 +1,24 @@
+"""The errors that streamload raises about data, and the import of optional dependencies."""
+
+import importlib
+from types import ModuleType
+
+
+class DataError(ValueError):
+    """A corpus, shard or state is damaged, unsupported or not what the options say."""
+
+
+class StorageError(OSError):
+    """Storage could not be reached. Unlike damage, this is never skipped."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(missing_extra(module, extra)) from error
+
+
+def missing_extra(what: str, extra: str) -> str:
+    return f"{what} needs streamload's '{extra}' extra: run pip install \".[{extra}]\" in a clone of streamload"

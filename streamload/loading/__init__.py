@@ -1,0 +1,1 @@
+"""The dataset, its workers and the loader."""

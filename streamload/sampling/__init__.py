@@ -1,0 +1,1 @@
+"""Which samples form which batch on which rank. Pure numpy, no I/O."""

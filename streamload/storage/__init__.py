@@ -1,0 +1,1 @@
+"""Bytes from and to local files, web servers and object stores."""

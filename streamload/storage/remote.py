@@ -1,0 +1,143 @@
+"""Ranged reads from web servers and object stores, with timeouts and bounded retries."""
+
+import base64
+import http.client
+import re
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+from streamload.errors import StorageError, missing_extra
+from streamload.storage.urls import is_http, redact
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf"}
+_PIECE = 1 << 20
+_STORE_PIECE = 16 << 20
+
+
+class Remote:
+    """The clients of one process. `options` holds `timeout`, `retries`, `headers`, and what fsspec should get."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = dict(options)
+        self._timeout = self._options.pop("timeout", 30.0)
+        self._retries = self._options.pop("retries", 5)
+        self._headers = self._options.pop("headers", {})
+        self._filesystems: dict[str, Any] = {}
+
+    def read(self, url: str, offset: int, size: int | None) -> bytes:
+        """`size` bytes, or all up to the end. Fewer only where the file ends."""
+        pieces: list[bytes] = []
+        fetch = self._from_web if is_http(url) else self._from_store
+
+        def rest() -> None:
+            got = sum(map(len, pieces))
+            if size is None or got < size:
+                for piece in fetch(url, offset + got, None if size is None else size - got):
+                    pieces.append(piece)
+
+        self.attempt(url, rest, progress=lambda: sum(map(len, pieces)))
+        return b"".join(pieces)
+
+    def attempt(self, url: str, action: Callable[[], Any], progress: Callable[[], int] = lambda: 0) -> Any:
+        """Run `action` until it works. A try that brought 16 kB or more is not held against the limit."""
+        failures = 0
+        while True:
+            before = progress()
+            try:
+                return action()
+            except ImportError:
+                raise
+            except FileNotFoundError:
+                problem = None
+            except Exception as error:  # every client has its own family of errors
+                problem = f"{type(error).__name__}: {redact(str(error))}"
+                failures = 0 if progress() - before >= 1 << 14 else failures + 1
+                if failures <= self._retries and not isinstance(error, PermissionError | StorageError):
+                    time.sleep(min(0.1 * (2**failures - 1), 10.0))
+                    continue
+            # Raised out here, so that the client's error, which may quote a signed URL, is not chained to it.
+            if problem is None:
+                raise FileNotFoundError(f"{redact(url)} does not exist")
+            raise StorageError(
+                f"cannot reach {redact(url)} after {max(failures, 1)} tries ({problem}); "
+                "check the server and the credentials, or raise 'timeout' and 'retries' in storage_options"
+            )
+
+    def filesystem(self, url: str) -> Any:
+        import fsspec
+
+        protocol = url.partition("://")[0]
+        if protocol not in self._filesystems:
+            try:
+                self._filesystems[protocol] = fsspec.filesystem(
+                    protocol, skip_instance_cache=True, use_listings_cache=False, **self._options
+                )
+            except ImportError as error:
+                if protocol not in _EXTRAS:
+                    raise
+                raise ImportError(missing_extra(f"{protocol}://", _EXTRAS[protocol])) from error
+            except ValueError as error:
+                raise StorageError(str(error)) from None
+        return self._filesystems[protocol]
+
+    def _from_store(self, url: str, offset: int, size: int | None) -> Iterator[bytes]:
+        filesystem = self.filesystem(url)
+        limit = {"timeout": self._timeout} if filesystem.async_impl else {}
+        end = filesystem.info(url, **limit)["size"] if size is None else offset + size
+        for start in range(offset, end, _STORE_PIECE):
+            stop = min(start + _STORE_PIECE, end)
+            try:
+                piece = filesystem.cat_file(url, start=start, end=stop, **limit)
+            except OSError as error:
+                # Stores answer a range past the end with an error of their own.
+                if isinstance(error, TimeoutError) or start < filesystem.info(url, **limit)["size"]:
+                    raise
+                return
+            yield piece
+            if len(piece) < stop - start:
+                return
+
+    @cached_property
+    def _opener(self) -> urllib.request.OpenerDirector:
+        return urllib.request.build_opener()
+
+    def _from_web(self, url: str, offset: int, size: int | None) -> Iterator[bytes]:
+        # Not fsspec's client: it drops a half-received body, and takes a whole file for the range that it asked for.
+        try:
+            response = self._opener.open(self._request(url, offset, size), timeout=self._timeout)
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code == 416:
+                return
+            if error.code in (404, 410):
+                raise FileNotFoundError from None
+            raise (OSError if error.code >= 500 or error.code in (408, 429) else StorageError)(str(error)) from None
+        with response:
+            sent = re.match(r"bytes (\d+)-(\d+)", response.headers.get("Content-Range", ""))
+            if (int(sent[1]) if sent else 0) != offset:
+                raise StorageError("the server ignores Range requests; serve the shards from one that honours them")
+            promised = int(sent[2]) + 1 - offset if sent else response.length
+            left = min((n for n in (size, promised) if n is not None), default=1 << 62)
+            while left and (piece := response.read(min(left, _PIECE))):
+                left -= len(piece)
+                yield piece
+            if left and promised is not None:
+                raise http.client.IncompleteRead(b"", left)
+
+    def _request(self, url: str, offset: int, size: int | None) -> urllib.request.Request:
+        parts = urllib.parse.urlsplit(url)
+        plain = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=urllib.parse.quote(parts.path, "/%:@=+,"))
+        last = "" if size is None else offset + size - 1
+        request = urllib.request.Request(plain.geturl(), headers={"Range": f"bytes={offset}-{last}"})
+        headers = dict(self._headers)
+        if parts.username:
+            pair = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
+            headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
+        for name, value in headers.items():
+            request.add_unredirected_header(name, value)  # credentials do not follow a redirect to another host
+        return request
