@@ -10,7 +10,7 @@ class Blob(Struct, frozen=True, array_like=True, omit_defaults=True):
 
     path: str  # an absolute path, a URL, or the shell command
     kind: Literal["file", "ark", "gzip", "parquet", "command"] = "file"
-    offset: int = 0  # in the file; in the decompressed stream for gzip; the row for parquet
+    offset: int = 0  # in the file; in the decompressed stream for gzip; the row in its group for parquet
     size: int | None = None  # None: up to the end
     column: str = ""  # parquet only
     block: int = 0  # parquet only: the row group. Blobs of one gzip file or row group are converted together.
@@ -20,10 +20,10 @@ class StoredFeatures(Struct, frozen=True, array_like=True):
     """Features that a corpus already holds."""
 
     blob: Blob
-    codec: str
+    codec: str  # "lilcom", "lilcom_chunky", "npy", "kaldi", or the name of a kind that cannot be read
     frame_shift: float
     settings: dict[str, Any] = {}  # what the corpus says of how they were made; the same for all its samples
-    key: str = ""
+    key: str = ""  # lilcom_chunky: the sizes of the chunks; kaldi: a range of columns
     first_row: int = 0
     rows: int | None = None
 

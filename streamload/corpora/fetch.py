@@ -1,0 +1,119 @@
+"""The bytes that a `Blob` points to."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from typing import IO, Any
+
+from streamload.corpora.record import Blob
+from streamload.corpora.text import GZIP_ERRORS, gunzipped
+from streamload.errors import DataError, StorageError, require
+from streamload.limits import MAX_MEMBER_BYTES
+from streamload.storage.files import Storage
+from streamload.storage.urls import is_remote
+
+_PIECE = 16 << 20
+
+
+class Fetcher:
+    """Keeps the last gzip stream or parquet row group open. Its errors leave the path to the caller."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._files = ExitStack()
+        self._key: tuple[Any, ...] | None = None
+        self._held: Any = None
+
+    def close(self) -> None:
+        self._key = self._held = None
+        self._files.close()
+
+    def read(self, blob: Blob) -> bytes:
+        data = self.read_part(blob, 0, blob.size)
+        if blob.size is not None and len(data) < blob.size:
+            raise DataError(f"the file is cut: {len(data)} of {blob.size} bytes are there at offset {blob.offset}")
+        if not data:
+            raise DataError("the command wrote nothing" if blob.kind == "command" else "the file is empty")
+        return data
+
+    def read_part(self, blob: Blob, skip: int, size: int | None) -> bytes:
+        """Up to `size` bytes, from `skip` bytes into the blob."""
+        _check_size(size or 0)
+        try:
+            if blob.kind == "command":
+                return _run(blob.path)
+            if blob.kind == "parquet":
+                return self._from_parquet(blob)
+            if blob.kind == "gzip":
+                return self._from_gzip(blob.path, blob.offset + skip, size)
+            return self._from_file(blob.path, blob.offset + skip, size)
+        except (StorageError, DataError):
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise DataError("the file does not exist; check the path, or --audio-root for a relative one") from None
+        except GZIP_ERRORS as error:
+            self.close()
+            raise DataError(f"the gzip stream is cut or damaged ({error})") from None
+        except (OSError, ValueError, OverflowError) as error:
+            raise DataError(f"the file cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+    def _from_file(self, path: str, offset: int, size: int | None) -> bytes:
+        if not is_remote(path):
+            if not os.path.isfile(path) and os.path.exists(path):
+                raise DataError("this is a folder or a device, not a file")
+            present = max(0, os.path.getsize(path) - offset)
+            size = present if size is None else min(size, present)
+            _check_size(size)
+        elif size is None:
+            data = self._storage.read(path, offset, _PIECE)
+            if len(data) < _PIECE:
+                return data
+            if self._storage.read(path, offset + MAX_MEMBER_BYTES, 1):
+                _check_size(MAX_MEMBER_BYTES + 1)
+            return data + self._storage.read(path, offset + _PIECE)
+        return self._storage.read(path, offset, size)
+
+    def _from_gzip(self, path: str, offset: int, size: int | None) -> bytes:
+        if self._key != (path,):
+            self._held = self._files.enter_context(gunzipped(self._open(path), ""))
+            self._key = (path,)
+        self._held.seek(offset)
+        return self._held.read(size)
+
+    def _from_parquet(self, blob: Blob) -> bytes:
+        key = blob.path, blob.column, blob.block
+        if self._key != key:
+            file = require("pyarrow.parquet", "parquet").ParquetFile(self._open(blob.path))
+            _check_size(file.metadata.row_group(blob.block).total_byte_size, "the parquet row group")
+            self._held = file.read_row_group(blob.block, [blob.column], use_threads=False).column(0)
+            self._key = key
+        value = self._held[blob.offset].as_py()
+        return (value["bytes"] if isinstance(value, dict) else value) or b""
+
+    def _open(self, path: str) -> IO[bytes]:
+        self.close()
+        return self._files.enter_context(self._storage.open(path))
+
+
+def _check_size(size: int, what: str = "the data") -> None:
+    if size > MAX_MEMBER_BYTES:
+        raise DataError(f"{what} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it")
+
+
+def _run(command: str) -> bytes:
+    """A command's output. It goes through a file, so that an endless one is refused without filling memory."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
+        shell = ["bash", "-o", "pipefail", "-c"] if os.path.exists("/bin/bash") else ["sh", "-c"]
+        pipe = subprocess.PIPE
+        with subprocess.Popen([*shell, command], stdin=subprocess.DEVNULL, stdout=pipe, stderr=log) as process:
+            assert process.stdout
+            while piece := process.stdout.read(1 << 20):
+                output.write(piece)
+                _check_size(output.tell(), "the command's output")
+        if process.returncode not in (0, 141):  # 141: an earlier stage had more to give than a later one wanted
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 300))
+            said = " ".join(log.read().decode(errors="replace").split())
+            raise DataError(f"the command ended with status {process.returncode}: {said or 'no message'}")
+        output.seek(0)
+        return output.read()

@@ -1,0 +1,145 @@
+"""Kaldi data directories."""
+
+import re
+from collections.abc import Iterator
+
+from streamload.corpora.lookup import Lookup
+from streamload.corpora.paths import Paths, exists, folder_of, name_of
+from streamload.corpora.record import Blob, ReadOptions, Record, StoredFeatures
+from streamload.corpora.rows import unusable
+from streamload.corpora.text import check_span, lines, seconds
+from streamload.errors import DataError
+from streamload.storage.files import Storage
+from streamload.storage.urls import join, redact
+
+_LISTS = ("segments", "wav.scp", "feats.scp")  # the first one present lists the utterances
+_LABELS = {"utt2spk": "speaker", "utt2lang": "language"}
+_ARK = re.compile(r"(.+):(\d+)")
+_RANGE = re.compile(r"(.+)\[(?:(\d+):(\d+)|:?)(?:,(?:(\d+:\d+)|:?))?\]")
+_MEND = "mend the files, for example with utils/fix_data_dir.sh"
+
+
+def read_kaldi(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
+    return _Directory(folder_of(source) if name_of(source) in _LISTS else source, options, storage).records()
+
+
+def entries(path: str, storage: Storage) -> Iterator[tuple[str, int, str]]:
+    """(key, line number, rest) for each line."""
+    for number, line in lines(path, storage):
+        parts = line.split(None, 1)
+        yield parts[0], number, parts[1] if len(parts) > 1 else ""
+
+
+def scp_entries(path: str, options: ReadOptions, storage: Storage) -> Iterator[tuple[str, int, str]]:
+    """Like `entries`, but a shell command passes only if the user allows it."""
+    for entry in entries(path, storage):
+        if entry[2].endswith("|") and not options.allow_shell:
+            raise DataError(
+                f"{redact(path)}:{entry[1]}: this entry is a shell command; "
+                "if you trust the corpus, let it run with --allow-shell"
+            )
+        yield entry
+
+
+def scp_blob(entry: str, paths: Paths) -> Blob:
+    if not entry:
+        raise DataError("the id is not followed by a path; add one")
+    if entry[-1] == "|":
+        return Blob(entry[:-1].strip(), "command")
+    if entry[-1].isdigit() and (ark := _ARK.fullmatch(entry)):
+        return Blob(paths.resolve(ark[1]), "ark", int(ark[2]))
+    return Blob(paths.resolve(entry[1:-1] if len(entry) > 2 and entry[0] == entry[-1] == '"' else entry))
+
+
+class _Directory:
+    def __init__(self, folder: str, options: ReadOptions, storage: Storage) -> None:
+        self._folder, self._options, self._storage = folder, options, storage
+        known = (*_LISTS, *_LABELS, "text", "utt2dur", "spk2gender", "frame_shift")
+        present = [name for name in known if exists(join(folder, name), storage)]
+        if "wav.scp" not in present:
+            if "feats.scp" not in present:
+                raise DataError(f"{redact(folder)} is no Kaldi data directory: it has neither wav.scp nor feats.scp")
+            present = [name for name in present if name != "segments"]
+        self._list = present.pop(0)
+        self._frame_shift = 0.01
+        if "frame_shift" in present:
+            for value, _, _ in self._entries(present.pop()):
+                self._frame_shift = seconds(value, f"frame shift in {redact(folder)}")
+        self._tables = {name: Lookup(self._entries(name)) for name in present}
+        self._audio_paths = Paths(folder, options.audio_root)
+        self._feature_paths = Paths(folder, None, [options.audio_root] if options.audio_root else [])
+        self._transcribed = 0
+
+    def records(self) -> Iterator[Record]:
+        name = redact(join(self._folder, self._list))
+        for key, number, rest in self._entries(self._list):
+            try:
+                record = self._record(key, f"{name}:{number}", rest)
+            except DataError as error:
+                record = unusable(key, f"{name}:{number}", error)
+            yield record
+        if "text" in self._tables and self._transcribed != self._tables["text"].count:
+            listed, name = Lookup(self._entries(self._list)), redact(join(self._folder, "text"))
+            for key, number, _ in self._entries("text"):
+                if not listed.get(key):
+                    yield unusable(key, f"{name}:{number}", f"{key!r} is not in {self._list}; {_MEND}")
+
+    def _entries(self, name: str) -> Iterator[tuple[str, int, str]]:
+        path = join(self._folder, name)
+        if name.endswith(".scp"):
+            return scp_entries(path, self._options, self._storage)
+        return entries(path, self._storage)
+
+    def _get(self, name: str, key: str) -> str | None:
+        found = self._tables[name].get(key) if name in self._tables else ()
+        if len(found) > 1 and len({value for _, value in found}) > 1:
+            raise DataError(f"{key!r} is on lines {found[0][0]} and {found[-1][0]} of {name}; keep one")
+        return found[0][1] if found else None
+
+    def _need(self, name: str, key: str) -> str:
+        if (value := self._get(name, key)) is None:
+            raise DataError(f"{key!r} has no line in {name}; {_MEND}")
+        return value
+
+    def _record(self, key: str, where: str, rest: str) -> Record:
+        record = Record(key, where)
+        if "text" in self._tables:
+            record.text = self._need("text", key)
+            self._transcribed += 1
+        if self._list == "segments":
+            self._segment(record, rest.split())
+        else:
+            if self._list == "wav.scp":
+                record.audio = (scp_blob(rest, self._audio_paths),)
+            if duration := self._get("utt2dur", key):
+                record.claimed = seconds(duration, "duration in utt2dur")
+        for name, label in _LABELS.items():
+            if value := self._get(name, key):
+                record.meta[label] = value
+        if gender := self._get("spk2gender", record.meta.get("speaker", "")):
+            record.meta["gender"] = gender
+        if (entry := rest if self._list == "feats.scp" else self._get("feats.scp", key)) is not None:
+            record.features = self._features(entry)
+        return record
+
+    def _segment(self, record: Record, fields: list[str]) -> None:
+        if len(fields) not in (3, 4):
+            raise DataError("a line of segments reads 'utterance recording start end [channel]'; mend this one")
+        record.start, end = seconds(fields[1], "start"), seconds(fields[2], "end")
+        if end != -1:
+            record.end, record.claimed = end, end - record.start
+        check_span(record.start, record.end)
+        if len(fields) == 4:
+            if not fields[3].isdecimal():
+                raise DataError(f"the channel {fields[3]!r} is not a number; count channels from 0")
+            record.channels = (int(fields[3]),)
+        record.audio = (scp_blob(self._need("wav.scp", fields[0]), self._audio_paths),)
+
+    def _features(self, entry: str) -> StoredFeatures:
+        first, rows, columns = 0, None, ""
+        if part := _RANGE.fullmatch(entry):
+            entry, columns = part[1], part[4] or ""
+            if part[2]:
+                first, rows = int(part[2]), int(part[3]) - int(part[2]) + 1  # Kaldi's ranges include their end
+        blob = scp_blob(entry, self._feature_paths)
+        return StoredFeatures(blob, "kaldi", self._frame_shift, {"type": "kaldi"}, columns, first, rows)
