@@ -110,8 +110,10 @@ def _of_file(path: str, options: ReadOptions, storage: Storage) -> str | None:
     if header := find_header(path, options, storage):
         is_hub = name in METADATA_NAMES and any(column.endswith("file_name") for column in header.names)
         return "commonvoice" if header.is_common_voice else "audiofolder" if is_hub else "csv"
-    if suffix in ("csv", "txt") and head[-1].count("|") in (1, 2):
-        return "ljspeech"
+    if suffix in ("csv", "txt") and not options.audio_column:
+        piped = 2 * sum("|" in line for line in head) >= len(head)
+        if piped or (name == "metadata.csv" and is_folder(join(folder_of(path), "wavs"), storage)):
+            return "ljspeech"
     return "csv" if suffix in ("csv", "tsv") else None
 
 

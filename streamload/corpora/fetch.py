@@ -89,7 +89,10 @@ class Fetcher:
             self._held = file.read_row_group(blob.block, [blob.column], use_threads=False).column(0)
             self._key = key
         value = self._held[blob.offset].as_py()
-        return (value["bytes"] if isinstance(value, dict) else value) or b""
+        value = value.get("bytes") if isinstance(value, dict) else value
+        if not isinstance(value, bytes):
+            raise DataError(f"the column {blob.column!r} does not hold one encoded file a row; set --audio-column")
+        return value
 
     def _open(self, path: str) -> IO[bytes]:
         self.close()

@@ -48,6 +48,9 @@ def _read_one(folder: str, names: list[str], prefix: str, transcribed: bool, sto
                     listed[key] = Record(key, where, text=text, meta={"speaker": key.partition("-")[0]})
     for name, stem in audio.items():
         path, own = join(folder, name), stem if stems[stem] == 1 else name
+        if (legible := path.encode(errors="backslashreplace").decode()) != path:
+            yield unusable("", legible, "the file's name is not UTF-8; rename it, for example with convmv")
+            continue
         if line := listed.get(stem):
             yield Record(own, line.where, (Blob(path),), line.text, dict(line.meta))
             continue

@@ -1,11 +1,12 @@
 """Manifests with one JSON object a line, as NeMo and WeNet write them."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from streamload.corpora.paths import Paths, folder_of
 from streamload.corpora.record import ReadOptions, Record
-from streamload.corpora.rows import Rows, unusable
+from streamload.corpora.rows import Rows, columns, unusable
 from streamload.corpora.text import lines, parse_object
 from streamload.errors import DataError
 from streamload.storage.files import Storage
@@ -14,6 +15,8 @@ from streamload.storage.urls import redact
 
 def read_jsonl(source: str, options: ReadOptions, storage: Storage, *, segments: bool = True) -> Iterator[Record]:
     rows = Rows(options, Paths(folder_of(source), options.audio_root), segments=segments)
+    first = (row for _, row in islice(objects(source, storage), 100) if isinstance(row, dict))
+    rows.transcribed = any(columns(tuple(row), None, None, None).text for row in first)
     for where, row in objects(source, storage):
         if isinstance(row, Record):
             yield row

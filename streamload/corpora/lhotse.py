@@ -135,11 +135,11 @@ def read_lhotse(source: str, options: ReadOptions, storage: Storage) -> Iterator
         yield record
 
 
-def parse(row: dict[str, Any], kind: Any) -> Any:
+def parse(row: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(row, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise DataError(f"this is not a Lhotse {kind.__name__}: {error}; mend or remove it") from None
+        raise DataError(f"this does not fit Lhotse's format: {error}; mend or remove it") from None
 
 
 def parse_cut(row: dict[str, Any]) -> Cut:
@@ -245,10 +245,10 @@ def _effect(transform: Transform) -> tuple[Literal["speed", "resample", "volume"
             "write the audio out first, with CutSet.save_audios"
         )
     name, argument = _EFFECTS[transform.name]
-    value = transform.kwargs.get(argument)
-    if not isinstance(value, int | float) or value < {"speed": 0.01, "resample": 1, "volume": -math.inf}[name]:
+    value = parse(transform.kwargs.get(argument), float)
+    if not math.isfinite(value) or value < {"speed": 0.01, "resample": 1, "volume": -math.inf}[name]:
         raise DataError(f"the {argument} of {transform.name} is {value!r}; mend the manifest")
-    return name, float(value)
+    return name, value
 
 
 def _overrun(supervision: Supervision, cut: Cut) -> float:

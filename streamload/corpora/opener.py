@@ -87,9 +87,9 @@ class Opener:
             return sound if exact else dataclasses.replace(sound, original=None)
 
 
-def frame_span(start: float, end: float | None, frames: int, rate: int) -> tuple[int, int]:
-    """The first frame of a segment and the one after its last, in a recording of `frames` frames."""
-    length = frames / rate
+def frame_range(record: Record, frames: int, rate: int) -> tuple[int, int]:
+    """The record's first frame and the one after its last, in a recording of `frames` frames."""
+    start, end, length = record.start, record.end, frames / rate
     if end is not None and end > length + MAX_OVERSHOOT + 1e-6:
         raise DataError(f"the segment ends at {end:g} s, but the audio lasts {length:g} s; mend the times")
     first = _round(min(start, length) * rate)
@@ -102,7 +102,7 @@ def frame_span(start: float, end: float | None, frames: int, rate: int) -> tuple
 def cut(sound: Sound, record: Record) -> Sound:
     """The record's channels and span of `sound`."""
     frames, count = sound.samples.shape
-    first, stop = frame_span(record.start, record.end, frames, sound.rate)
+    first, stop = frame_range(record, frames, sound.rate)
     channels = record.channels or tuple(range(count))
     if max(channels) >= count:
         raise DataError(f"channel {max(channels)} is asked for, but the audio has {count}, counted from 0")

@@ -82,6 +82,7 @@ class Rows:
     def __init__(self, options: ReadOptions, paths: Paths, *, segments: bool = True) -> None:
         self._named = options.audio_column, options.text_column, options.id_column
         self._paths, self._segments = paths, segments
+        self.transcribed = False  # once a row has a transcript, all must
 
     def record(self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] | None = None, name: str = "") -> Record:
         """Use up `row`. If `audio` is given, the row need not name a file, and `name` stands in for a missing id."""
@@ -102,8 +103,11 @@ class Rows:
                 name = record.id or self._paths.id(files[0])
             if found.text is not None:
                 record.text = _string(row.pop(found.text, record.id), "transcript")
+                self.transcribed = True
             elif self._named[1]:
                 raise DataError(no_column("text", self._named[1], row))
+            elif self.transcribed:
+                raise DataError("other samples have a transcript, but this one has none; add one, which may be empty")
             if found.speaker not in (None, "speaker") and found.speaker in row:
                 same = fold(found.speaker) == "speaker"
                 row["speaker"] = row.pop(found.speaker) if same else row[found.speaker]
@@ -121,7 +125,7 @@ class Rows:
         if start in (None, "") and end in (None, ""):
             record.claimed = _claim(duration)
             return
-        record.start = 0.0 if start in (None, "") else seconds(start, "start")
+        record.start = 0.0 if found.start is None else seconds(start, "start")
         if end not in (None, ""):
             record.end = None if (stop := seconds(end, "end")) == -1 else stop
         elif duration not in (None, "") and (length := seconds(duration, "duration")):  # NeMo's 0 means all

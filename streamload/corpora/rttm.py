@@ -36,6 +36,8 @@ def read_rttm(source: str, options: ReadOptions, storage: Storage) -> Iterator[R
     else:
         uems = _files(labels, "uem", storage)
     turns, regions = _Lines(rttms, True, storage), _Lines(uems, False, storage)
+    if not turns.lookup.count:
+        raise DataError(f"{redact(labels)} holds no SPEAKER lines; check the export")
     audio = _Audio(folder_of(source) if rttms == [source] else source, options, storage)
     for uri in sorted({*turns.lookup, *regions.lookup}):
         spoken, annotated = turns.get(uri), regions.get(uri)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from streamload.corpora.paths import Paths, folder_of, is_folder
+from streamload.corpora.paths import Paths, folder_of, is_audio, is_folder
 from streamload.corpora.record import ReadOptions, Record
-from streamload.corpora.rows import Rows, columns, fold, no_column, unusable
+from streamload.corpora.rows import ID_NAMES, Rows, columns, fold, no_column, unusable
 from streamload.corpora.text import lines
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
@@ -35,11 +35,13 @@ def find_header(path: str, options: ReadOptions, storage: Storage) -> Header | N
     """The line and delimiter that give the most known column names, the audio's among them."""
     best, most = None, 0
     for number, line in islice(lines(path, storage, exact=True), _HEADER_WITHIN):
-        for delimiter in ",\t;|" if line.strip() and len(line) < 1 << 16 else "":
+        if not line.strip() or len(line) >= 1 << 16:
+            continue
+        for delimiter in "\t|" if "|" in line else ",\t;":
             names = tuple(name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             found = columns(names, options.audio_column, options.text_column, options.id_column)
             known = sum(name is not None for name in found) + (len(names) > 1)
-            if found.audio is not None and known > most:
+            if found.audio is not None and known > most and not any(map(is_audio, names)):
                 best, most = Header(number, delimiter, names, delimiter in ",;" or '"' in line), known
     return best
 
@@ -66,10 +68,21 @@ def read_ljspeech(source: str, options: ReadOptions, storage: Storage) -> Iterat
     path = join(source, "metadata.csv") if is_folder(source, storage) else source
     folder = folder_of(path)
     rows = Rows(options, Paths(folder, options.audio_root or join(folder, "wavs")))
-    for where, row in _rows(path, Header(0, "|", ("id", "text", "normalized_text"), False), options, storage):
+    for where, row in _rows(path, _ljspeech_header(path, storage), options, storage):
         if not isinstance(row, Record):
             row = rows.record(row | {"wav": f"{row['id'].removesuffix('.wav')}.wav"}, where)
         yield row
+
+
+def _ljspeech_header(path: str, storage: Storage) -> Header:
+    """The header that the file does not have, placed before its first row of data."""
+    head = list(islice(lines(path, storage), _HEADER_WITHIN))
+    delimiter = next((mark for mark in "|\t;," if 2 * sum(mark in line for _, line in head) >= len(head)), "|")
+    for number, line in head:
+        first, found, _ = line.partition(delimiter)
+        if found and fold(first.strip('"')) not in ("sep=", *ID_NAMES):
+            return Header(number - 1, delimiter, ("id", "text", "normalized_text"), delimiter in ",;" or line[0] == '"')
+    raise DataError(f"{redact(path)} has no rows of the form 'id|text|normalized text'")
 
 
 def _header(path: str, options: ReadOptions, storage: Storage) -> Header:
@@ -102,9 +115,13 @@ def _rows(
         if not any(cells) or tuple(cells) == names or (len(cells) == 1 and cells[0].startswith("#")):
             continue
         where = f"{name}:{number}"
-        if len(cells) < needed or any(cells[len(names) :]):
+        broken_off = len(cells) < len(names) and cells[-1].startswith('"') and cells[-1].count('"') % 2
+        if len(cells) < needed or any(cells[len(names) :]) or broken_off:
             cause = f"the row has {len(cells)} fields where {len(names)} were expected"
-            yield where, unusable("", where, f"{cause}; check it for a stray or missing {header.delimiter!r}")
+            yield (
+                where,
+                unusable("", where, f"{cause}; check it for a stray or missing {header.delimiter!r} or line break"),
+            )
             continue
         row = dict(zip(names, cells))
         row.pop("", None)
@@ -119,7 +136,9 @@ def _cells(path: str, header: Header, storage: Storage) -> Iterator[tuple[int, l
     if not header.quoting:
         for number, line in body:
             cells = line.rstrip("\n").split(header.delimiter)
-            if '""' in line:  # only a CSV writer doubles the quotes inside a quoted field
+            if len(cells) > len(header.names) and '"' in line and len(line) < 1 << 16:  # a quoted delimiter?
+                cells = next(csv.reader([line], delimiter=header.delimiter))
+            elif '""' in line:  # only a CSV writer doubles the quotes inside a quoted field
                 cells = [cell[1:-1].replace('""', '"') if _ESCAPED.fullmatch(cell) else cell for cell in cells]
             yield number, cells
         return

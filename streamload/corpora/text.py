@@ -67,8 +67,9 @@ def lines(path: str, storage: Storage, *, exact: bool = False) -> Iterator[tuple
                         "a manifest has one sample a line"
                     )
                 if not line.isascii() or "\0" in line:
-                    if _NOT_TEXT.search(line):
-                        raise DataError(f"{name}:{number}: this is not UTF-8 text; {_RESAVE}")
+                    if odd := _NOT_TEXT.search(line):
+                        cause = "it holds a NUL byte; remove it, or " if odd[0] == "\0" else ""
+                        raise DataError(f"{name}:{number}: this is not UTF-8 text; {cause}{_RESAVE}")
                     line = line.lstrip("\ufeff")  # on any line: files are joined with cat
                 if exact or (line := line.strip()):
                     yield number, line
