@@ -1,1 +1,1 @@
-"""The shard format: manifest, index, writing, reading and converting."""
+"""The shard format: manifest, index, writing, reading and checking."""

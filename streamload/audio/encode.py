@@ -1,0 +1,96 @@
+"""Samples and features to the bytes that a shard stores, and features back."""
+
+import io
+import struct
+
+import lilcom
+import numpy as np
+import soundfile
+from zlib_ng.zlib_ng import crc32
+
+from streamload.audio.decode import Sound
+from streamload.errors import DataError
+
+_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
+_NPY = b"\x93NUMPY\x01\x00"
+_LILCOM_TICK = -5  # Lhotse's precision: errors of at most 1/64
+
+
+def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
+    """(suffix, bytes) for `codec`: copy, flac, wav or opus. A file that is already in that form stays as it is."""
+    if sound.original and codec in ("copy", sound.original[0]):
+        return sound.original
+    samples, bits = sound.samples, sound.bits
+    if bits == 32 and not (samples * 32768 % 1).any() and samples.min() >= -1 and samples.max() < 1:
+        bits = 16  # float files often hold 16-bit audio
+    # Float audio beyond ±1 fits no integer format.
+    if bits == 32 and (codec in ("copy", "wav") or np.abs(samples).max() > 1):
+        return "wav", _float_wav(samples, sound.rate)
+    if codec == "opus":
+        if sound.rate not in _OPUS_RATES:
+            raise DataError(f"Opus cannot store {sound.rate} Hz; pass --sample-rate with one of {_OPUS_RATES}")
+        return "opus", _with_fixed_serial(_write(np.clip(samples, -1, 1), sound.rate, "OGG", "OPUS"))
+    bits = min(bits, 24)
+    top = 1 << bits - 1
+    whole = np.clip(np.rint(samples * np.float32(top)), -top, top - 1)
+    pcm = whole.astype(np.int16) if bits == 16 else whole.astype(np.int32) << 8
+    suffix = "wav" if codec == "wav" or samples.shape[1] > 8 else "flac"  # FLAC holds up to 8 channels
+    return suffix, _write(pcm, sound.rate, suffix.upper(), f"PCM_{bits}")
+
+
+def encode_features(features: np.ndarray, codec: str) -> tuple[str, bytes]:
+    """(suffix, bytes) for `codec`: lilcom or float16."""
+    if codec == "lilcom":
+        return "llc", lilcom.compress(np.array(features, np.float32), _LILCOM_TICK)  # it overwrites its input
+    if np.abs(features).max() > np.finfo(np.float16).max:
+        raise DataError("the features are too large for float16; store them with lilcom")
+    buffer = io.BytesIO()
+    np.save(buffer, np.ascontiguousarray(features, "<f2"))
+    return "npy", buffer.getvalue()
+
+
+def decode_features(data: bytes, shape: tuple[int, int]) -> np.ndarray:
+    try:
+        if data.startswith(_NPY):
+            return np.frombuffer(data, "<f2", offset=10 + int.from_bytes(data[8:10], "little")).reshape(shape)
+        if tuple(lilcom.get_shape(data)) != shape:
+            raise ValueError(f"they do not have the shape {shape}")
+        return lilcom.decompress(data)
+    except ValueError as error:
+        raise DataError(f"the features cannot be decoded: {error}") from None
+
+
+def _write(samples: np.ndarray, rate: int, container: str, subtype: str) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        soundfile.write(buffer, samples, rate, subtype, format=container)
+    except soundfile.LibsndfileError as error:
+        raise DataError(f"the audio cannot be stored as {container}: {error.error_string}") from None
+    return buffer.getvalue()
+
+
+def _float_wav(samples: np.ndarray, rate: int) -> bytes:
+    """libsndfile would add a chunk with the time of day, and the same input must give the same bytes."""
+    data, frame = samples.astype("<f4").tobytes(), 4 * samples.shape[1]
+    if len(data) >= (1 << 32) - 36:
+        raise DataError("the audio is too long for a WAV file; split the recording")
+    layout = struct.pack("<IHHIIHH", 16, 3, samples.shape[1], rate, rate * frame, frame, 32)
+    return struct.pack("<4sI8s20s4sI", b"RIFF", 36 + len(data), b"WAVEfmt ", layout, b"data", len(data)) + data
+
+
+_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+
+def _with_fixed_serial(ogg: bytes) -> bytes:
+    """libsndfile draws an Ogg stream's serial number from the clock. Fix it, and renew each page's checksum."""
+    pages, at = bytearray(ogg), 0
+    while at < len(pages):
+        body = at + 27 + pages[at + 26]
+        end = body + sum(pages[at + 27 : body])
+        pages[at + 14 : at + 18] = b"\1\0\0\0"
+        pages[at + 22 : at + 26] = bytes(4)
+        # Ogg's CRC is zlib's with the bit order mirrored and without the two inversions.
+        mirrored = crc32(pages[at:end].translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
+        pages[at + 22 : at + 26] = mirrored.to_bytes(4, "big").translate(_MIRRORED)
+        at = end
+    return bytes(pages)

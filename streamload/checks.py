@@ -1,0 +1,23 @@
+"""Checks of arguments, with messages that quote the bad value."""
+
+import math
+from collections.abc import Collection
+from numbers import Real
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+def check_positive(**values: float | None) -> None:
+    """Each value is None, or a finite number above zero."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+            raise ValueError(f"{name} must be a positive number, not {value!r}")
+
+
+def check_channel(channel: int | str | None) -> None:
+    if channel not in (None, "mix") and not (isinstance(channel, int) and channel >= 0):
+        raise ValueError(f"channel must be 'mix' or a channel number from 0, not {channel!r}")

@@ -1,0 +1,174 @@
+"""Deciding which records go into which shard, before any audio is decoded.
+
+Records wait in a temporary file, and only a few numbers for each stay in memory.
+"""
+
+import hashlib
+import io
+import math
+import os
+from array import array
+from collections.abc import Callable, Iterable
+from typing import IO
+
+import msgspec
+import numpy as np
+import soundfile
+
+from streamload.converting.prepare import Recipe
+from streamload.corpora.record import Record
+from streamload.errors import DataError
+from streamload.hashing import mix
+from streamload.storage.files import Storage
+
+decode_record = msgspec.json.Decoder(Record).decode
+
+_PROBES = 200
+_BYTES_PER_VALUE = {"flac": 1.1, "wav": 2.0, "opus": 0.22, "none": 0.0}
+_BYTES_PER_FEATURE = {"lilcom": 1.1, "float16": 2.0}
+_TAR_OVERHEAD = 2000
+
+
+class Layout:
+    """The records of each shard. It depends on the corpus, the recipe and the shard size alone."""
+
+    def __init__(
+        self,
+        records: Iterable[Record],
+        recipe: Recipe,
+        shard_bytes: float | None,
+        spool: IO[bytes],
+        storage: Storage,
+        reject: Callable[[Record, str], None],
+    ) -> None:
+        self._spool = spool
+        offsets, ids, sources, groups, claims = array("q", [0]), array("Q"), array("Q"), array("Q"), array("f")
+        digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
+        encode = msgspec.json.Encoder().encode
+        source, source_hash = None, 0
+        for record in records:
+            if record.problem:
+                reject(record, record.problem)
+                continue
+            try:
+                line = encode(record) + b"\n"
+            except UnicodeError:
+                reject(record, "its path or labels are not valid Unicode; rename the file or mend the text")
+                continue
+            spool.write(line)
+            digest.update(line)
+            offsets.append(offsets[-1] + len(line))
+            ids.append(_hash(record.id.encode()))
+            if (here := _sources(record)) != source:
+                source, source_hash = here, _hash(encode(here[0]))
+            sources.append(source_hash)
+            groups.append(source_hash if here[1] is None else _hash(encode(here[1])))
+            claims.append((record.claimed or 0.0) if record.end is None else record.end - record.start)
+        spool.flush()
+        self.digest = digest.hexdigest()
+        self._offsets = np.frombuffer(offsets, np.int64)
+
+        names, kept = np.frombuffer(ids, np.uint64), np.ones(len(ids), bool)
+        kept[self._duplicates(names, reject)] = False
+        order = _order(np.frombuffer(groups, np.uint64), names, recipe.seed)
+        self._order = order[kept[order]]
+        if not len(self._order):
+            raise DataError("the corpus holds no usable samples")
+        sizes = self._estimate_bytes(np.frombuffer(claims, np.float32)[self._order], recipe, storage)
+        self._bounds = _cut(sizes, np.frombuffer(sources, np.uint64)[self._order], shard_bytes)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def lines(self, shard: int) -> bytes:
+        """A shard's records as JSON lines."""
+        return b"".join(map(self._line, self._order[self._bounds[shard] : self._bounds[shard + 1]].tolist()))
+
+    def _line(self, number: int) -> bytes:
+        start, end = self._offsets[number : number + 2].tolist()
+        return os.pread(self._spool.fileno(), end - start, start)
+
+    def _duplicates(self, names: np.ndarray, reject: Callable[[Record, str], None]) -> list[int]:
+        ordered = np.sort(names)
+        seen: dict[str, str] = {}
+        repeats = []
+        for number in np.flatnonzero(np.isin(names, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
+            record = decode_record(self._line(number))
+            if record.id in seen:
+                reject(record, f"duplicate id, first used at {seen[record.id]}; give each sample its own id")
+                repeats.append(number)
+            seen.setdefault(record.id, record.where)
+        return repeats
+
+    def _estimate_bytes(self, claims: np.ndarray, recipe: Recipe, storage: Storage) -> np.ndarray:
+        """Each record's size in a shard, from the corpus's claims and the headers of a few files."""
+        places = np.unique(np.linspace(0, len(claims) - 1, _PROBES).astype(int))
+        probes = [_probe(decode_record(self._line(self._order[at])), recipe, storage) for at in places]
+        known = [(claims[at], *probe) for at, probe in zip(places, probes) if probe]
+        claimed, seconds, stored = np.array(known or [(10.0, 10.0, 10.0 * _audio_rate(recipe, 16000, 1))]).T
+        per_second = stored.sum() / seconds.sum()
+        if recipe.fbank or decode_record(self._line(self._order[0])).features:
+            per_second += _BYTES_PER_FEATURE[recipe.feature_codec] * 8000
+        stated = (claimed > 0) & np.isfinite(claimed)
+        trust = np.median(seconds[stated] / claimed[stated]) if stated.any() else 1.0  # claims may be milliseconds
+        durations = np.where((claims > 0) & (claims * trust < 86400), claims * trust, seconds.mean())
+        return durations * per_second + _TAR_OVERHEAD
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def _sources(record: Record) -> tuple[object, object]:
+    """What a record is decoded from, and any larger unit that can only be read as a whole."""
+    if not record.audio:
+        return record.id, None
+    blob = record.audio[0]
+    return blob, (blob.path, blob.block) if blob.kind in ("gzip", "parquet") else None
+
+
+def _order(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarray:
+    """Shuffle the groups, keeping the records of each together and in the corpus's order.
+
+    A group is known by its first record's id, not its path, so that moving the corpus changes nothing.
+    """
+    _, first, member = np.unique(groups, return_index=True, return_inverse=True)
+    keys = first if seed is None else mix(names[first], seed)
+    return np.argsort(keys[member], kind="stable")
+
+
+def _cut(sizes: np.ndarray, sources: np.ndarray, shard_bytes: float | None) -> list[int]:
+    total = np.cumsum(sizes)
+    if shard_bytes is None:  # enough shards to keep many cores busy, and few enough files for any file system
+        shard_bytes = min(max(total[-1] / 256, 32e6), 512e6)
+    count = min(math.ceil(total[-1] / shard_bytes), len(sizes))
+    wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
+    allowed = np.append(np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes))  # never inside a recording
+    return sorted({0, len(sizes), *allowed[np.searchsorted(allowed, wanted)].tolist()})
+
+
+def _audio_rate(recipe: Recipe, rate: int, channels: int) -> float:
+    values = (recipe.sample_rate or rate) * (channels if recipe.channel is None else 1)
+    return values * _BYTES_PER_VALUE.get(recipe.audio, _BYTES_PER_VALUE["flac"])
+
+
+def _probe(record: Record, recipe: Recipe, storage: Storage) -> tuple[float, float] | None:
+    """(seconds, bytes of stored audio) by the header of a local file. Faults are left for the conversion to report."""
+    blob = record.audio[0] if record.audio else None
+    if blob is None or blob.kind != "file" or not os.path.isfile(blob.path):
+        return None
+    try:
+        size = os.path.getsize(blob.path) if blob.size is None else blob.size
+        whole = blob.size is None and not blob.offset
+        info = soundfile.info(
+            blob.path if whole else io.BytesIO(storage.read(blob.path, blob.offset, min(size, 1 << 24)))
+        )
+    except (OSError, soundfile.LibsndfileError):
+        return None
+    seconds = (info.duration if record.end is None else record.end) - record.start
+    if not 0 < seconds < 86400:
+        return None
+    untouched = record.end is None and recipe.channel is None and recipe.sample_rate in (None, info.samplerate)
+    if untouched and recipe.audio in ("copy", info.format.lower()):
+        return seconds, size
+    return seconds, seconds * _audio_rate(recipe, info.samplerate, info.channels)

@@ -1,0 +1,136 @@
+"""The output folder: its file names, the receipts that let a conversion resume, and the last step of every run."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from streamload.checks import check_choice
+from streamload.errors import DataError
+from streamload.shards import manifest
+from streamload.shards.index import MICROS
+from streamload.storage.files import TEMPORARY, Storage
+from streamload.storage.urls import join, redact
+
+LEDGER = ".receipts"
+SKIPPED = "skipped.jsonl"
+_OURS = re.compile(r"shard-\d{6,}\.(tar|idx)|\.shard-\d{6,}\.receipt|skipped\.jsonl")
+
+
+class Skip(msgspec.Struct):
+    id: str
+    where: str
+    reason: str
+
+
+class Receipt(msgspec.Struct):
+    """What one shard was made from, and what came of it."""
+
+    inputs: str = ""
+    shard: manifest.Shard | None = None  # None if all its samples were skipped
+    index_size: int = 0
+    features: manifest.FeatureInfo | None = None
+    skips: list[Skip] = []
+
+
+class Ledger(msgspec.Struct):
+    """Marks a folder as a conversion's own. Once that has finished, it holds all the receipts."""
+
+    layout: str
+    parts: int = 1
+    receipts: list[Receipt] = []
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a run of `convert`, `index` or `relabel` produced."""
+
+    samples: int
+    hours: float
+    shards: int
+    bytes: int
+    skipped: int
+    reused: int = 0  # shards that an earlier run had finished
+
+    @classmethod
+    def of(cls, receipts: Sequence[Receipt], skipped: int, reused: int = 0) -> "Summary":
+        shards = [receipt.shard for receipt in receipts if receipt.shard]
+        size = sum(shard.tar_size or shard.audio_bytes + shard.features_bytes for shard in shards)
+        hours = sum(map(seconds, receipts)) / 3600
+        return cls(sum(shard.samples for shard in shards), hours, len(shards), size, skipped, reused)
+
+
+def seconds(receipt: Receipt) -> float:
+    return receipt.shard.micros / MICROS if receipt.shard else 0.0
+
+
+def shard_name(number: int, suffix: str) -> str:
+    return f"shard-{number:06d}.{suffix}"
+
+
+def receipt_name(number: int) -> str:
+    return "." + shard_name(number, "receipt")
+
+
+def skips_errors(on_error: str) -> bool:
+    return check_choice("on_error", on_error, ("stop", "skip")) == "skip"
+
+
+def reject(skips: list[Skip], skipping: bool, skip: Skip) -> None:
+    """List a bad sample, or stop the run over it."""
+    skip = Skip(*(text.encode(errors="backslashreplace").decode() for text in msgspec.structs.astuple(skip)))
+    if not skipping:
+        raise DataError(f"{skip.where} ({skip.id!r}): {skip.reason}. To go on without it, pass --on-error skip")
+    skips.append(skip)
+
+
+def read_ledger(out: str, storage: Storage) -> Ledger | None:
+    try:
+        return msgspec.json.decode(storage.read(join(out, LEDGER)), type=Ledger)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+
+
+def claim(out: str, storage: Storage, ledger: Ledger, overwrite: bool) -> Ledger:
+    """Take the folder for a conversion, unless that would destroy something finished or foreign."""
+    names = storage.names(out)
+    earlier = read_ledger(out, storage)
+    if earlier is None or earlier.layout != ledger.layout:
+        foreign = earlier is None and any(map(_OURS.fullmatch, names))
+        if (manifest.NAME in names or foreign) and not overwrite:
+            raise DataError(
+                f"{redact(out)} already holds shards made from other input or with other options; "
+                "choose another folder, or pass --overwrite to replace them"
+            )
+        storage.remove(join(out, manifest.NAME))
+    ledger.receipts = earlier.receipts if earlier else []
+    if ledger != earlier:
+        storage.write(join(out, LEDGER), msgspec.json.encode(ledger))
+    return ledger
+
+
+def claim_for_indexes(out: str, storage: Storage, overwrite: bool) -> None:
+    names = storage.names(out)
+    if LEDGER in names:
+        raise DataError(f"{redact(out)} holds converted shards; write the new indexes to another folder")
+    if manifest.NAME in names and not overwrite:
+        raise DataError(f"{redact(out)} already has a {manifest.NAME}; choose another folder, or pass --overwrite")
+    storage.remove(join(out, manifest.NAME))
+
+
+def complete(out: str, storage: Storage, receipts: Sequence[Receipt], skips: list[Skip], owns_tars: bool) -> None:
+    """Clear away what earlier runs left, list the skipped samples, and write the manifest."""
+    made = [receipt for receipt in receipts if receipt.shard]
+    shards = [receipt.shard for receipt in receipts if receipt.shard]
+    if not shards:
+        first = f"; the first was skipped at {skips[0].where}: {skips[0].reason}" if skips else ""
+        raise DataError(f"no sample is left for {redact(out)}{first}")
+    current = {name for shard in shards for name in (shard.tar, shard.index)}
+    for name in storage.names(out):
+        stale = _OURS.fullmatch(name) and name not in current and (owns_tars or not name.endswith(".tar"))
+        if stale or name.endswith(TEMPORARY):
+            storage.remove(join(out, name))
+    if skips:
+        storage.write(join(out, SKIPPED), msgspec.json.Encoder().encode_lines(skips))
+    storage.write(join(out, manifest.NAME), manifest.encode_manifest(shards, made[0].features))

@@ -1,0 +1,118 @@
+"""Making one shard, or finding that an earlier run already did."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from streamload.converting.layout import decode_record
+from streamload.converting.output import Receipt, Skip, receipt_name, reject, shard_name
+from streamload.converting.prepare import Recipe, prepare
+from streamload.corpora.opener import Opener
+from streamload.corpora.record import Record
+from streamload.errors import DataError
+from streamload.hashing import digest
+from streamload.shards import manifest
+from streamload.shards.writer import Encoded, TarWriter
+from streamload.storage.files import Storage
+from streamload.storage.urls import join
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    number: int
+    lines: bytes
+    recipe: Recipe
+    out: str
+    storage: Storage
+    skip: bool
+    earlier: Receipt | None  # from the last finished conversion into this folder
+
+
+def find_shard(task: ShardTask) -> Receipt | None:
+    """The receipt of a shard that is in place and was made from the same input in the same way."""
+    try:
+        receipt = msgspec.json.decode(task.storage.read(join(task.out, receipt_name(task.number))), type=Receipt | None)
+    except FileNotFoundError:
+        receipt = task.earlier
+    if receipt is None or (receipt.skips and not task.skip):
+        return None
+    if receipt.shard:
+        sizes = [task.storage.size(join(task.out, name)) for name in (receipt.shard.tar, receipt.shard.index)]
+        if sizes != [receipt.shard.tar_size, receipt.index_size]:
+            return None
+    return receipt if receipt.inputs == _inputs(task) else None
+
+
+def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
+    """The shard's receipt, and whether the shard had to be made."""
+    if found := find_shard(task):
+        return found, False
+    storage, receipt_url = task.storage, join(task.out, receipt_name(task.number))
+    storage.remove(join(task.out, manifest.NAME))
+    storage.write(receipt_url, b"null")  # outranks the earlier receipt while the files change
+    receipt = Receipt(_inputs(task))
+    tar, index = shard_name(task.number, "tar"), shard_name(task.number, "idx")
+    with storage.create(join(task.out, tar)) as file:
+        writer = TarWriter(file)
+        for samples in _in_final_order(task, receipt):
+            for sample in samples:
+                writer.add(sample)
+        packed = writer.finish()
+    if len(packed.rows):
+        storage.write(join(task.out, index), packed.data)
+        receipt.shard = manifest.describe(tar, index, packed, writer.size, writer.crc)
+        receipt.index_size = len(packed.data)
+    storage.write(receipt_url, msgspec.json.encode(receipt))
+    return receipt, True
+
+
+def _records(task: ShardTask) -> list[Record]:
+    return [decode_record(line) for line in task.lines.splitlines()]
+
+
+def _in_final_order(task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]]:
+    """Records that share a recording or a container are encoded together, then spread over the shard."""
+    records, seed = _records(task), task.recipe.seed
+    encoded = _encode(records, task, receipt)
+    paths = [record.audio[0].path for record in records if record.audio]
+    if seed is None or len(set(paths)) == len(paths):
+        return encoded
+    return iter(sorted(encoded, key=lambda samples: digest(seed, samples[0].id)))
+
+
+def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]]:
+    written = False
+    with contextlib.closing(Opener(task.storage)) as opener:
+        for record in records:
+            try:
+                samples, features = prepare(record, opener, task.recipe)
+            except DataError as error:
+                reject(receipt.skips, task.skip, Skip(record.id, record.where, str(error)))
+                continue
+            if written:
+                check_alike(receipt.features, features, record.where)
+            written, receipt.features = True, features
+            yield samples
+
+
+def check_alike(first: manifest.FeatureInfo | None, other: manifest.FeatureInfo | None, where: str) -> None:
+    if first != other:
+        raise DataError(
+            f"{where}: the features ({other}) differ from those of other samples ({first}); "
+            "pass --features fbank with --sample-rate to compute them all alike"
+        )
+
+
+def _inputs(task: ShardTask) -> str:
+    """A hash of the recipe, the records, and the size and age of their local files."""
+    state = hashlib.blake2b(repr(task.recipe).encode() + task.lines, digest_size=16)
+    blobs = (blob for r in _records(task) for blob in (*r.audio, *([r.features.blob] if r.features else [])))
+    for path in dict.fromkeys(blob.path for blob in blobs):
+        with contextlib.suppress(OSError, ValueError):
+            status = os.stat(path)
+            state.update(f"{path} {status.st_size} {status.st_mtime_ns}".encode())
+    return state.hexdigest()

@@ -1,0 +1,97 @@
+"""A cache of remote blocks on local disk, which any number of processes may share."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+
+from zlib_ng.zlib_ng import crc32
+
+from streamload.storage.files import Storage
+
+BLOCK = 2 << 20
+_SUFFIX = ".block"
+_LOCKS = 256
+
+
+class DiskCache:
+    """Blocks appear by rename and carry a CRC, and locks die with their process, so a kill leaves nothing wrong."""
+
+    def __init__(self, folder: str, capacity: float, storage: Storage) -> None:
+        self._folder, self._capacity, self._storage = folder, capacity, storage
+        os.makedirs(os.path.join(folder, "locks"), exist_ok=True)
+
+    def read(self, url: str, version: int, offset: int, size: int) -> bytes:
+        """Like `Storage.read`. `version` changes when the file's content does."""
+        first = offset // BLOCK
+        blocks = [self._block(url, version, number) for number in range(first, (offset + size - 1) // BLOCK + 1)]
+        return b"".join(blocks)[offset - first * BLOCK :][:size]
+
+    def forget(self, url: str, version: int, offset: int, size: int) -> None:
+        """Drop blocks that proved damaged at their origin, so that a repair there takes effect."""
+        for number in range(offset // BLOCK, (offset + size - 1) // BLOCK + 1):
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self._path(url, version, number))
+
+    def _path(self, url: str, version: int, number: int) -> str:
+        key = f"{url.partition('?')[0]} {version} {number}"  # a renewed signature names the same file
+        return os.path.join(self._folder, hashlib.blake2b(key.encode(), digest_size=16).hexdigest() + _SUFFIX)
+
+    def _block(self, url: str, version: int, number: int) -> bytes | memoryview:
+        path = self._path(url, version, number)
+        if (block := self._load(path)) is not None:
+            return block
+        with self._lock(str(crc32(path.encode()) % _LOCKS)):  # one process fetches, the others wait for it
+            if (block := self._load(path)) is not None:
+                return block
+            data = self._storage.read(url, number * BLOCK, BLOCK)
+            with contextlib.suppress(OSError):  # a full disk costs speed only
+                self._store(path, data)
+            return data
+
+    def _load(self, path: str) -> memoryview | None:
+        try:
+            with open(path, "rb") as file:
+                stored = memoryview(file.read())
+                os.utime(file.fileno())
+        except OSError:
+            return None
+        return stored[4:] if stored[:4] == crc32(stored[4:]).to_bytes(4, "little") else None
+
+    def _store(self, path: str, data: bytes) -> None:
+        size = len(data) + 4
+        if size > self._capacity:
+            return
+        with self._lock("usage") as ledger:
+            # The count goes up before the write, so it can only be too high, and eviction counts afresh.
+            noted = os.pread(ledger, 8, 0)
+            used = int.from_bytes(noted, "little")
+            if not noted or used + size > self._capacity:
+                used = self._evict(0.95 * self._capacity - size)
+            os.pwrite(ledger, (used + size).to_bytes(8, "little"), 0)
+            incoming = os.path.join(self._folder, "incoming")
+            with open(incoming, "wb") as file:
+                file.write(crc32(data).to_bytes(4, "little"))
+                file.write(data)
+            os.replace(incoming, path)
+
+    def _evict(self, target: float) -> int:
+        """Remove the least recently used blocks down to `target` bytes, and return what is left."""
+        blocks = [(entry.stat(), entry.path) for entry in os.scandir(self._folder) if entry.name.endswith(_SUFFIX)]
+        used = sum(status.st_size for status, _ in blocks)
+        for status, path in sorted(blocks, key=lambda block: block[0].st_mtime_ns):
+            if used <= target:
+                break
+            os.remove(path)
+            used -= status.st_size
+        return used
+
+    @contextlib.contextmanager
+    def _lock(self, name: str) -> Iterator[int]:
+        descriptor = os.open(os.path.join(self._folder, "locks", name), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            os.close(descriptor)
