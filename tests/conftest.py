@@ -17,3 +17,11 @@ def samples():
 @pytest.fixture(scope="session")
 def ffmpeg():
     return shutil.which("ffmpeg") or pytest.skip("ffmpeg is not installed")
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """200 clips of 0.1 to 1 s in several shards. Tests that damage them take a copy."""
+    from support import lengths, make_shards
+
+    return make_shards(tmp_path_factory.mktemp("plain"), lengths(200), suffix="flac")

@@ -1,0 +1,111 @@
+"""`join`: torch's Join, with the training state brought along."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from streamload.loading.ranks import has_process_group
+
+
+@contextlib.contextmanager
+def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
+    """Let DDP ranks run different numbers of steps, and leave them all with the state of one that ran most.
+
+    `stateful` is all else that steps change: optimizer, scheduler, GradScaler, and any counters in a dict. None is
+    passed over. Gradients are cleared on leaving. Without DDP this does nothing.
+    """
+    objects = [value for value in stateful if value is not None]
+    for value in objects:
+        if not isinstance(value, MutableMapping) and not hasattr(value, "load_state_dict"):
+            raise TypeError(f"join takes objects with state_dict and load_state_dict, or dicts; got {value!r}")
+    ddp = getattr(model, "_orig_mod", model)  # under torch.compile
+    if has_process_group() and dist.get_world_size() > 1:
+        kinds = {kind.__name__ for value in (*ddp.modules(), *objects) for kind in type(value).__mro__}
+        if unshadowed := kinds & {"FSDPModule", "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "SyncBatchNorm"}:
+            raise TypeError(
+                f"Join cannot stand in for {min(unshadowed)}'s collectives; use streamload.lockstep(loader)"
+            )
+    if not isinstance(ddp, DistributedDataParallel):
+        yield
+        return
+
+    context = Join([ddp, _StateSync(ddp, objects)])
+    try:
+        yield
+        with warnings.catch_warnings():  # Join leaves a process-wide filter behind
+            context.__exit__(None, None, None)
+        ddp.require_forward_param_sync = False  # buffers now agree, so validation needs no collective
+    finally:
+        Join([ddp], enable=False)  # or it stays armed, and its collectives pair up with the user's
+
+
+@dataclass
+class _Slot:
+    number: int
+
+
+class _Blank(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_cpu: bool
+
+
+class _StateSync(Joinable, JoinHook):
+    def __init__(self, ddp: DistributedDataParallel, objects: list[Any]) -> None:
+        super().__init__()
+        self._ddp, self._objects = ddp, objects
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return self
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._ddp.join_device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self._ddp.join_process_group
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        group = self.join_process_group
+        self._ddp.zero_grad()  # an unfinished accumulation differs between ranks
+        # DDP takes its parameters from the highest rank among the last to join, and so must the rest.
+        vote = torch.tensor([dist.get_rank() if is_last_joiner else -1, not is_last_joiner], device=self.join_device)
+        dist.all_reduce(vote, dist.ReduceOp.MAX, group)
+        leader, uneven = vote.tolist()
+        if uneven:
+            for value in self._objects:
+                self._broadcast(value, leader)
+
+    def _broadcast(self, value: Any, leader: int) -> None:
+        """Tensors travel one by one and outside the pickle, which would copy them all and name the leader's GPU."""
+        group, device, leads = self.join_process_group, self.join_device, dist.get_rank() == leader
+        is_dict = isinstance(value, MutableMapping)
+        tensors: list[torch.Tensor] = []
+
+        def take_out(tensor: torch.Tensor) -> _Slot:
+            tensors.append(tensor)
+            return _Slot(len(tensors) - 1)
+
+        box: list[Any] = [None, None]
+        if leads:
+            skeleton = tree_map_only(torch.Tensor, take_out, dict(value) if is_dict else value.state_dict())
+            box = [skeleton, [_Blank(tuple(t.shape), t.dtype, t.device.type == "cpu") for t in tensors]]
+        dist.broadcast_object_list(box, leader, group, device)
+        for at, blank in enumerate(box[1]):
+            if leads:
+                dist.broadcast(tensors[at].detach().to(device).contiguous(), leader, group)
+            else:
+                dist.broadcast(arrived := torch.empty(blank.shape, dtype=blank.dtype, device=device), leader, group)
+                tensors.append(arrived.cpu() if blank.on_cpu else arrived)
+        if not leads:
+            state = tree_map_only(_Slot, lambda slot: tensors[slot.number], box[0])
+            (value.update if is_dict else value.load_state_dict)(state)

@@ -1,0 +1,75 @@
+"""Where a pass's time went, and what it delivered."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from time import perf_counter
+from typing import TypeVar
+
+T = TypeVar("T")
+
+STAGES = ("plan", "read", "decode", "features", "transforms")
+_COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "left_over")
+_CAUSES = {
+    "plan": "planning; a slow `keep` or `count_tokens` runs on every index, and `streamload relabel` filters once",
+    "read": "waiting for storage; raise num_workers or buffer_mb, set cache_dir, or move the shards to a faster disk",
+    "decode": "decoding; raise num_workers, or convert with --audio wav or --feature-codec float16",
+    "features": "computing features; raise num_workers, or store them with `convert --features fbank`",
+    "transforms": "in transforms; raise num_workers, or move the heavy ones to the GPU",
+}
+
+
+class Tally(dict[str, float]):
+    """Counts and seconds, gathered in a worker and added up in the loader."""
+
+    def __missing__(self, name: str) -> float:
+        return 0
+
+    def add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self[name] += amount
+
+    def drain(self) -> dict[str, float]:
+        amounts = dict(self)
+        self.clear()
+        return amounts
+
+    @contextlib.contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self[f"{stage}_seconds"] += perf_counter() - began
+
+    def timed(self, values: Iterable[T], stage: str) -> Iterator[T]:
+        """The values, with the time spent making them counted."""
+        began = perf_counter()
+        for value in values:
+            self[f"{stage}_seconds"] += perf_counter() - began
+            yield value
+            began = perf_counter()
+
+
+def report(tally: Tally) -> dict[str, float]:
+    padded, elapsed = tally["padded_seconds"], tally["elapsed_seconds"]
+    return {
+        **{name: int(tally[name]) for name in _COUNTS},
+        "audio_seconds": float(tally["audio_seconds"]),
+        "padding": 1 - tally["audio_seconds"] / padded if padded else 0.0,
+        "first_batch_seconds": float(tally["first_batch_seconds"]),
+        "wait_seconds": float(tally["wait_seconds"]),
+        "wait_share": tally["wait_seconds"] / elapsed if elapsed else 0.0,
+        **{f"{stage}_seconds": float(tally[f"{stage}_seconds"]) for stage in STAGES},
+    }
+
+
+def bottleneck(stats: Mapping[str, float]) -> tuple[str, str]:
+    """The stage that takes most of the workers' time, and a sentence on what to do about it."""
+    seconds = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
+    stage = max(seconds, key=seconds.__getitem__)
+    return (
+        stage,
+        f"the workers spend {seconds[stage] / (sum(seconds.values()) or 1):.0%} of their time {_CAUSES[stage]}",
+    )
+
+
+def is_starved(tally: Tally) -> bool:
+    return tally["batches"] >= 20 and tally["wait_seconds"] > max(2.0, 0.2 * tally["elapsed_seconds"])

@@ -1,0 +1,102 @@
+"""A DataLoader whose workers run jobs."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from streamload.loading.options import Options
+from streamload.loading.sources import Sources
+from streamload.loading.state import Job
+from streamload.loading.transport import Arena, Sender
+from streamload.loading.work import Message, work
+
+_MAX_SLOT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    count: int
+    persistent: bool = False
+    pin_memory: bool = False
+    prefetch: int = 2
+    context: Any = None
+
+
+class _Jobs(IterableDataset[Any]):
+    def __init__(self, sources: Sources, options: Options, arena: Arena) -> None:
+        self._sources, self._options, self._arena = sources, options, arena
+        self._sender: Sender | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        info = get_worker_info()
+        assert info
+        sender = self._sender = self._sender or Sender(self._arena, info.id)
+        job = msgspec.json.decode(self._arena.collect(), type=Job)
+        with contextlib.closing(work(self._sources, self._options, job, sender.allocate)) as messages:
+            yield from map(sender.pack, messages)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+class Workers:
+    """Starts worker processes for each job, or keeps them between jobs. With a count of 0, runs jobs in place."""
+
+    def __init__(self, sources: Sources, options: Options, how: WorkerOptions) -> None:
+        self._sources, self._options, self._how = sources, options, how
+        self._running: tuple[DataLoader[Any], Arena, list[Any], weakref.finalize] | None = None
+
+    def run(self, job: Job) -> Generator[Message, None, None]:
+        if not self._how.count:
+            yield from work(self._sources, self._options, job)
+            return
+        loader, arena, iterators, _ = self._running = self._running or self._start()
+        try:
+            arena.post(msgspec.json.encode(job))
+            iterators[:] = [iter(loader)]
+            yield from iterators[0]
+        except Exception:
+            self.close()
+            raise
+        finally:
+            if not self._how.persistent:
+                self.close()
+
+    def close(self) -> None:
+        if self._running:
+            stop, self._running = self._running[3], None
+            stop()
+
+    def _start(self) -> tuple[DataLoader[Any], Arena, list[Any], weakref.finalize]:
+        how = self._how
+        # Twice a full batch leaves room for what transforms add. Untouched memory costs nothing.
+        arena = Arena(how.count, how.prefetch, min(2 * self._options.batch_bytes + (1 << 20), _MAX_SLOT_BYTES))
+        loader = DataLoader(
+            _Jobs(self._sources, self._options, arena),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=how.count,
+            persistent_workers=how.persistent,
+            pin_memory=how.pin_memory,
+            prefetch_factor=how.prefetch,
+            multiprocessing_context=how.context,
+            generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
+        )
+        iterators: list[Any] = []
+        return loader, arena, iterators, weakref.finalize(self, _stop, iterators, arena, os.getpid())
+
+
+def _stop(iterators: list[Any], arena: Arena, owner: int) -> None:
+    if os.getpid() == owner:
+        while iterators:
+            # Dropping the iterator would do this too, but not while a traceback refers to it.
+            iterators.pop()._shutdown_workers()
+        arena.close()
