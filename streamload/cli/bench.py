@@ -1,0 +1,81 @@
+import time
+import warnings
+from typing import Annotated, Any
+
+from typer import Option
+
+from streamload.cli import common
+
+_GOOD_ENOUGH = 0.9  # of the best throughput
+
+
+def bench(
+    shards: common.Shards,
+    max_duration: common.MaxDuration = 600,
+    workers: Annotated[str | None, Option(metavar="N,N,...", help="Default: 1, 2, 4, ... up to the cores.")] = None,
+    seconds: Annotated[float, Option(min=0.1, help="How long to run each count at most.")] = 10,
+    features: Annotated[
+        str | None, Option(metavar="fbank|kaldi-fbank", help="Compute features in the workers.")
+    ] = None,
+    sample_rate: common.SampleRate = None,
+    storage_options: common.StorageOptions = None,
+    json: common.Json = False,
+) -> None:
+    """Time the loader on your data and storage for each number of workers."""
+    from streamload.checks import check_choice
+    from streamload.converting.corpus import FEATURE_PRESETS
+    from streamload.loading.dataset import ShardDataset
+    from streamload.loading.stats import bottleneck
+    from streamload.shards.jobs import usable_cores
+
+    cores = usable_cores()
+    if workers and not all(count.strip().isdecimal() and int(count) for count in workers.split(",")):
+        raise ValueError(f"--workers takes positive numbers with commas between them, not {workers!r}")
+    counts = sorted(map(int, workers.split(","))) if workers else [1 << n for n in range(min(cores, 32).bit_length())]
+    dataset = ShardDataset(
+        shards,
+        max_duration=max_duration,
+        features=FEATURE_PRESETS[check_choice("--features", features, FEATURE_PRESETS)] if features else None,
+        sample_rate=sample_rate,
+        channel="mix",
+        storage_options=common.parse_storage(storage_options),
+    )
+    runs: list[dict[str, Any]] = []
+    if not json:
+        common.say("Workers  x real time  Batches/s  First batch  Bottleneck")
+    for epoch, count in enumerate(counts):  # each count has its own epoch, so few reads come from the one before
+        run = _time(dataset, count, epoch, seconds)
+        runs.append(run | {"bottleneck": bottleneck(run["stats"])[0]})
+        if not json:
+            speed = f"{run['x_realtime']:11,.0f}  {run['batches_per_second']:9.1f}"
+            common.say(f"{count:7}  {speed}  {run['stats']['first_batch_seconds']:9.2f} s  {runs[-1]['bottleneck']}")
+    best = max(run["x_realtime"] for run in runs)
+    choice = next(run for run in runs if run["x_realtime"] >= _GOOD_ENOUGH * best)
+    stage, advice = bottleneck(choice["stats"])
+    recommendation = (
+        f"Use num_workers={choice['workers']}: it feeds steps of {1 / choice['batches_per_second']:.3f} s or longer, "
+        f"and this machine has {cores} cores for all its ranks. To go faster: {advice}."
+    )
+    if json:
+        common.say_json({"runs": runs, "workers": choice["workers"], "bottleneck": stage, "advice": recommendation})
+    else:
+        common.say(f"\n{recommendation}")
+
+
+def _time(dataset: Any, workers: int, epoch: int, seconds: float) -> dict[str, Any]:
+    from streamload.loading.loader import Loader
+
+    loader = Loader(dataset, workers)
+    loader.set_epoch(epoch)
+    began = time.perf_counter()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the training loop waits|This DataLoader will create")
+        for _ in loader:
+            elapsed = time.perf_counter() - began
+            if elapsed > seconds:
+                break
+    stats = loader.stats()
+    if not stats["batches"]:
+        raise ValueError("the shards gave no batch to time")
+    speeds = {"x_realtime": stats["audio_seconds"] / elapsed, "batches_per_second": stats["batches"] / elapsed}
+    return {"workers": workers, **speeds, "stats": stats}

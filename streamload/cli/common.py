@@ -1,0 +1,72 @@
+"""Options and output that several subcommands share."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from streamload.converting.output import Summary
+
+Shards = Annotated[str, Argument(help="A folder or URL made by convert or index.")]
+Jobs = Annotated[int | None, Option(min=1, help="Processes to run. Default: one for each core.")]
+OnError = Annotated[str, Option(metavar="stop|skip", help="With skip, bad samples are listed in OUT/skipped.jsonl.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a different set that OUT already holds.")]
+AudioColumn = Annotated[str | None, Option(help="The column or field with the audio.")]
+TextColumn = Annotated[str | None, Option(help="The column or field with the transcript.")]
+IdColumn = Annotated[str | None, Option(help="The column or field with the id.")]
+StorageOptions = Annotated[str | None, Option(metavar="JSON", help='For remote storage, such as {"timeout": 60}.')]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+MaxDuration = Annotated[float, Option(help="Seconds of padded audio in a batch.")]
+Channel = Annotated[str | None, Option(metavar="mix|N", help="Make audio mono: the channels' mean, or channel N.")]
+SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample to this rate.")]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def say(text: str, error: bool = False) -> None:
+    """Print a line. Control characters from a corpus are shown, not sent to the terminal."""
+    print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), file=sys.stderr if error else sys.stdout)
+
+
+def say_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def say_fields(fields: Mapping[str, object]) -> None:
+    width = max(map(len, fields))
+    for name, value in fields.items():
+        say(f"{name:{width}}  {value}")
+
+
+def say_summary(summary: "Summary", out: str) -> None:
+    from streamload.storage.urls import join, redact
+
+    reused = f" ({summary.reused} already there)" if summary.reused else ""
+    size = f"{summary.samples:,} samples, {hours(summary.hours)}, {summary.bytes / 1e6:,.1f} MB"
+    say(f"{size} in {summary.shards:,} shards{reused}: {redact(out)}")
+    if summary.skipped:
+        say(
+            f"{summary.skipped:,} samples skipped, listed in {redact(join(out, 'skipped.jsonl'))} once the set is whole"
+        )
+
+
+def hours(value: float) -> str:
+    return f"{value:,.2f} h" if value >= 0.1 else f"{value * 3600:,.1f} s"
+
+
+def parse_storage(text: str | None) -> dict[str, Any] | None:
+    try:
+        options = json.loads(text or "null")
+    except json.JSONDecodeError:
+        options = False
+    if options is not None and not isinstance(options, dict):
+        raise ValueError('--storage-options takes a JSON object, such as {"timeout": 60}')
+    return options
+
+
+def parse_channel(text: str | None) -> int | str | None:
+    return int(text) if text and text.isdecimal() else text

@@ -1,0 +1,23 @@
+from typing import Annotated, Any
+
+from typer import Argument
+
+from streamload.cli import common
+
+
+def index(
+    tars: Annotated[list[str], Argument(help="Tars, a brace pattern, a folder of tars or a WeNet shard list.")],
+    out: Annotated[str, Argument(help="The folder for the indexes.")],
+    on_error: common.OnError = "stop",
+    overwrite: common.Overwrite = False,
+    audio_column: common.AudioColumn = None,
+    text_column: common.TextColumn = None,
+    id_column: common.IdColumn = None,
+    jobs: common.Jobs = None,
+    storage_options: common.StorageOptions = None,
+) -> None:
+    """Index WebDataset, WeNet or NeMo tars where they lie."""
+    arguments: dict[str, Any] = locals() | {"storage_options": common.parse_storage(storage_options)}
+    from streamload.converting import indexing
+
+    common.say_summary(indexing.index(**arguments, progress=True), out)

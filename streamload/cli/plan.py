@@ -1,0 +1,57 @@
+from typing import Annotated
+
+from typer import Option
+
+from streamload.cli import common
+
+
+def plan(
+    shards: common.Shards,
+    max_duration: common.MaxDuration = 600,
+    ranks: Annotated[int, Option(min=1, help="The world size.")] = 1,
+    workers: Annotated[int, Option(min=1, help="Workers on each rank.")] = 1,
+    max_items: Annotated[int | None, Option(help="As in ShardDataset.")] = None,
+    quadratic_duration: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
+    min_sample_duration: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
+    max_sample_duration: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
+    buffer_mb: Annotated[float, Option(help="As in ShardDataset.")] = 1000,
+    seed: Annotated[int, Option(help="As in ShardDataset.")] = 0,
+    epoch: Annotated[int, Option(min=0, help="The epoch to plan.")] = 0,
+    sample_rate: common.SampleRate = None,
+    storage_options: common.StorageOptions = None,
+    json: common.Json = False,
+) -> None:
+    """Show an epoch's steps, padding, imbalance and memory, from the indexes alone."""
+    from streamload.loading.dataset import ShardDataset
+    from streamload.loading.forecast import forecast
+
+    dataset = ShardDataset(
+        shards,
+        max_duration=max_duration,
+        max_items=max_items,
+        quadratic_duration=quadratic_duration,
+        min_sample_duration=min_sample_duration,
+        max_sample_duration=max_sample_duration,
+        buffer_mb=buffer_mb,
+        seed=seed,
+        sample_rate=sample_rate,
+        channel="mix",
+        storage_options=common.parse_storage(storage_options),
+    )
+    facts = forecast(dataset, ranks, workers, epoch)
+    if json:
+        common.say_json(facts)
+        return
+    fewest, most = min(facts["steps"]), max(facts["steps"])
+    common.say_fields(
+        {
+            "Epoch": f"{facts['samples']:,} samples, {common.hours(facts['hours'])}, {ranks} ranks x {workers} workers",
+            "Steps": f"{most:,} on every rank" if fewest == most else f"{fewest:,} to {most:,} on a rank",
+            "Padding": f"{facts['padding']:.1%}",
+            "Imbalance": f"the fullest rank has {facts['audio_imbalance']:.2%} more audio than the mean",
+            "Useful share": f"{facts['useful_share']:.3f} of step time, after padding and waiting for the slowest rank",
+            "Window": f"{common.hours(facts['window_hours'])}, {facts['window_mb']:,.0f} MB for each worker "
+            "(page cache for local shards, memory for remote ones)",
+            "Batch memory": f"about {facts['batch_buffers_mb']:,.0f} MB for each worker",
+        }
+    )

@@ -1,0 +1,50 @@
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from streamload.cli import common
+
+
+def relabel(
+    shards: common.Shards,
+    out: Annotated[str, Argument(help="The folder for the new indexes.")],
+    text: Annotated[
+        str | None, Option(metavar="FILE", help="New transcripts: an id, then its text, on each line.")
+    ] = None,
+    keep: Annotated[str | None, Option(metavar="FILE", help="Keep only these ids, one on each line.")] = None,
+    overwrite: common.Overwrite = False,
+    storage_options: common.StorageOptions = None,
+) -> None:
+    """Fix transcripts or cut a subset by writing new indexes, and no audio."""
+    from streamload.converting import indexing
+
+    if not text and not keep:
+        raise ValueError("pass --text, --keep or both")
+    options = common.parse_storage(storage_options)
+    texts = dict(map(_id_and_text, _lines(text, options))) if text else {}
+    kept = set(_lines(keep, options)) if keep else None
+    unseen = {*texts, *(kept or ())}
+
+    def edit(label: dict[str, Any]) -> dict[str, Any] | None:
+        unseen.discard(label["id"])
+        if kept is not None and label["id"] not in kept:
+            return None
+        return {"text": texts.get(label["id"], label["text"])}
+
+    common.say_summary(indexing.relabel(shards, out, edit, overwrite=overwrite, storage_options=options), out)
+    if unseen:
+        common.say(f"warning: {len(unseen):,} listed ids are not in the set, such as {min(unseen)!r}", error=True)
+
+
+def _lines(path: str, options: dict[str, Any] | None) -> list[str]:
+    from streamload.corpora.text import lines
+    from streamload.storage.files import Storage
+    from streamload.storage.urls import absolute
+
+    return [line.strip() for _, line in lines(absolute(path), Storage(options))]
+
+
+def _id_and_text(line: str) -> tuple[str, str]:
+    """A tab ends the id if there is one, so ids may hold spaces."""
+    name, *rest = line.split("\t" if "\t" in line else None, 1)
+    return name.strip(), "".join(rest).strip()

@@ -1,0 +1,24 @@
+from typing import Annotated
+
+from typer import Exit, Option
+
+from streamload.cli import common
+
+
+def verify(
+    shards: common.Shards,
+    decode: Annotated[bool, Option("--decode", help="Decode every sample too.")] = False,
+    jobs: common.Jobs = None,
+    storage_options: common.StorageOptions = None,
+    json: common.Json = False,
+) -> None:
+    """Check every CRC, list the damage, and exit with 1 if there is any."""
+    from streamload.shards import checking
+
+    options = common.parse_storage(storage_options)
+    faults = checking.verify(shards, decode=decode, jobs=jobs, storage_options=options, progress=not json)
+    if json:
+        common.say_json({"faults": faults})
+    else:
+        common.say("\n".join([*faults, f"Faults found: {len(faults):,}" if faults else "No damage found"]))
+    raise Exit(1 if faults else 0)
