@@ -1,0 +1,137 @@
+"""Loaders for Lightning's `Trainer`."""
+
+import functools
+from collections.abc import Generator, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from streamload.distributed.stepping import lockstep
+from streamload.errors import DataError, require
+from streamload.loading.collate import Batch
+from streamload.loading.loader import Loader
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+else:
+    pl = require("lightning.pytorch", "lightning")
+
+__all__ = ["DataModule"]
+
+
+class DataModule(pl.LightningDataModule):
+    """Hands `Loader`s to a stock `Trainer`, in `lockstep`, and keeps the training place in its checkpoints.
+
+    With `limit_train_batches=N`, each of Lightning's epochs is the next N steps of the data, across the loader's own
+    epochs. `until` applies to training; validation and testing always see every sample.
+    """
+
+    def __init__(
+        self,
+        train: Loader | None = None,
+        val: Loader | Sequence[Loader] = (),
+        test: Loader | Sequence[Loader] = (),
+        *,
+        until: str = "last",
+    ) -> None:
+        super().__init__()
+        self._training = None if train is None else _Training(lockstep(train, until=until), self)
+        for stage, loaders in ("train", self._training), ("val", _evaluations(val)), ("test", _evaluations(test)):
+            if loaders:  # Lightning takes any hook that is defined for a promise of data
+                setattr(self, f"{stage}_dataloader", functools.partial(_given, loaders))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._training.place() if self._training else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._training:
+            self._training.stop(state_dict)
+
+    def teardown(self, stage: str) -> None:
+        if self._training:
+            self._training.stop(self._training.place())
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+
+class _Training:
+    """One endless stream of steps, which Lightning takes in epochs.
+
+    Lightning fetches a batch ahead to learn which is the last, and drops it when it stops early. The place to save,
+    and to carry on from, is therefore looked up by the number of batches that it has trained on.
+    """
+
+    def __init__(self, steps: lockstep, module: DataModule) -> None:
+        self._steps, self._module = steps, module
+        self._start: dict[str, Any] | None = None
+        self._stream: Generator[Batch | None, None, None] | None = None
+        self._places: dict[int, dict[str, Any]] = {}  # the last few, by the number of batches before them
+
+    def place(self) -> dict[str, Any]:
+        return self._places[self._trained()] if self._places else self._start or self._steps.state_dict()
+
+    def stop(self, place: dict[str, Any]) -> None:
+        if self._stream:
+            self._stream.close()
+        self._start, self._stream, self._places = place, None, {}
+
+    def __iter__(self) -> Iterator[Batch]:
+        trainer = self._trainer()
+        if trainer.overfit_batches:
+            self.stop(self._start or self.place())
+        elif self._places and max(self._places) != self._trained():
+            self.stop(self.place())
+        self._stream = self._stream or self._run()
+        # Lightning takes a limit for the epoch's length, and would not validate after an epoch that ended sooner.
+        limited = isinstance(trainer.limit_train_batches, int)
+        begun = False
+        for batch in self._stream:
+            if batch is not None:
+                begun = True
+                yield batch
+            elif begun and not limited:
+                return
+
+    def _run(self) -> Generator[Batch | None, None, None]:
+        """Batches, with None after each of the loader's epochs."""
+        if self._start:
+            self._steps.load_state_dict(self._start)
+        count = self._trained()
+        self._places = {count: self._steps.state_dict()}
+        while True:
+            before, from_the_top = count, not self._steps.state_dict()["step"]
+            for batch in self._steps:
+                count += 1
+                self._places[count] = self._steps.state_dict()
+                self._places.pop(count - 3, None)
+                yield batch
+            if from_the_top and count == before:
+                raise DataError("the training loader has no batches; with until='first', every rank needs one")
+            self._places[count] = self._steps.state_dict()
+            yield None
+
+    def _trainer(self) -> Any:
+        if self._module.trainer is None:
+            raise RuntimeError("pass the DataModule itself to the Trainer: trainer.fit(model, datamodule=...)")
+        return self._module.trainer
+
+    def _trained(self) -> int:
+        return self._trainer().fit_loop.epoch_loop.batch_progress.total.processed
+
+
+class _Evaluation:
+    """The same batches on every pass."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._steps = lockstep(loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._steps.set_epoch(0)
+        return iter(self._steps)
+
+
+def _evaluations(loaders: Loader | Sequence[Loader]) -> list[_Evaluation]:
+    return [_Evaluation(loader) for loader in (loaders if isinstance(loaders, Sequence) else [loaders])]
+
+
+def _given(loaders: Any) -> Any:
+    return loaders
