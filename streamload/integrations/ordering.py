@@ -1,0 +1,17 @@
+"""The order of items that icefall and WeNet share."""
+
+import torch
+
+from streamload.loading.collate import Batch
+
+
+def longest_first(batch: Batch, field: str) -> Batch:
+    """A copy of the batch, with each list or tensor that has an entry for every item sorted by `field`'s lengths."""
+    order = torch.argsort(batch[f"{field}_lens"], descending=True, stable=True)
+    result = dict(batch)
+    for name, value in batch.items():
+        if torch.is_tensor(value) and value.shape[:1] == order.shape:
+            result[name] = value.index_select(0, order.to(value.device))
+        elif isinstance(value, list) and len(value) == len(order):
+            result[name] = [value[at] for at in order.tolist()]
+    return result
