@@ -1,0 +1,120 @@
+import contextlib
+import io
+import json
+import os
+import re
+import runpy
+import string
+
+import numpy as np
+import pytest
+import torch
+from support import RATE, ROOT, free_port, ids, imprint, lengths, loader, make_shards, run_ranks, signal
+
+import streamload
+
+DURATIONS = lengths(14, 0.3, 0.45) + lengths(3, 0.9, 1.0)
+NAMES = [f"utt{number:04d}" for number in range(len(DURATIONS))]
+
+
+def save_tiny_model(folder):
+    import transformers
+
+    folder.mkdir()
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase]
+    (folder / "vocab.json").write_text(json.dumps({letter: number for number, letter in enumerate(letters)}))
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+    transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer).save_pretrained(folder)
+    config = transformers.Wav2Vec2Config(
+        vocab_size=len(letters),
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        conv_dim=(8, 8),
+        conv_stride=(10, 10),
+        conv_kernel=(10, 10),
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+    )
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(folder)
+
+
+def after_prepare(corpus, folder):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator()
+    steps = accelerator.prepare(streamload.lockstep(loader(corpus, 2, max_items=1)))  # an odd number of batches
+    accelerator.register_for_checkpointing(steps)
+    batches = []
+    for batch in steps:
+        batches.append(batch)
+        if len(batches) == 2:
+            accelerator.save_state(folder)
+    accelerator.wait_for_everyone()
+    accelerator.load_state(folder)
+    return {"batches": batches, "resumed": list(steps), "next": list(steps)}
+
+
+def on_two_ranks(rank, _, corpus, folder, port):
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "ACCELERATE_USE_CPU": "true"}
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    results = after_prepare(corpus, folder / "state")
+
+    example, tiny = runpy.run_path(str(ROOT / "examples" / "finetune_accelerate.py")), folder / "tiny"
+    if rank == 0:
+        save_tiny_model(tiny)
+    torch.distributed.barrier()
+    arguments = [corpus, "--model", tiny, "--out", folder / "out", "--max-duration", 1, "--lr", 0.01, "--epochs"]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        for epochs in "13":
+            model = example["main"]([*map(str, arguments), epochs])
+    results["printed"] = printed.getvalue()
+    results["weights"] = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+    processor = example["Wav2Vec2Processor"].from_pretrained(tiny)
+    results["inputs"] = []
+    for batch in example["make_loader"](corpus, processor, 3):
+        clips = [signal(name, DURATIONS[NAMES.index(name)]) for name in batch["id"]]
+        audio = [processor(clip, sampling_rate=RATE).input_values[0] for clip in clips]
+        labels = [processor.tokenizer(text.upper()).input_ids for text in batch["text"]]
+        results["inputs"].append((example["model_inputs"](batch, processor), audio, labels))
+    return results
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("accelerate")
+    return run_ranks(on_two_ranks, 2, make_shards(folder, DURATIONS), folder, free_port(), init=False, timeout=200)
+
+
+def test_each_sample_comes_once_after_prepare(ranks):
+    for epoch in "batches", "next":
+        first, second = (rank[epoch] for rank in ranks)
+        assert len(first) == len(second)
+        assert sorted(ids(first + second)) == NAMES
+    assert any(batch["filler"] for rank in ranks for batch in rank["batches"] + rank["next"])
+    assert ids(ranks[0]["batches"]) != ids(ranks[0]["next"])
+
+
+def test_accelerates_checkpoint_resumes_batch_for_batch(ranks):
+    for rank in ranks:
+        assert list(map(imprint, rank["resumed"])) == list(map(imprint, rank["batches"][2:])) != []
+
+
+def test_the_example_learns_and_resumes(ranks):
+    lines = re.findall(r"epoch (\d+): (\d+) clips, loss ([\d.]+)", ranks[0]["printed"])
+    assert [(int(epoch), int(clips)) for epoch, clips, _ in lines] == [(epoch, len(NAMES)) for epoch in range(3)]
+    assert 0 < float(lines[-1][2]) < float(lines[0][2])
+    assert ranks[0]["weights"] == ranks[1]["weights"]
+
+
+def test_the_example_normalises_each_clip_before_padding(ranks):
+    checked = 0
+    for inputs, audio, labels in ranks[0]["inputs"] + ranks[1]["inputs"]:
+        assert inputs.keys() == {"input_values", "labels"}
+        for row, clip, padded, wanted in zip(inputs["input_values"], audio, inputs["labels"].tolist(), labels):
+            assert np.array_equal(row[: len(clip)], clip) and not row[len(clip) :].any()
+            assert padded == wanted + [-100] * (len(padded) - len(wanted))
+            checked += 1
+    assert checked == len(NAMES)
