@@ -48,10 +48,10 @@ def say_summary(summary: "Summary", out: str) -> None:
     reused = f" ({summary.reused} already there)" if summary.reused else ""
     size = f"{summary.samples:,} samples, {hours(summary.hours)}, {summary.bytes / 1e6:,.1f} MB"
     say(f"{size} in {summary.shards:,} shards{reused}: {redact(out)}")
+    if summary.without_text:
+        say(f"{summary.without_text:,} samples have no transcript; if they should, name its field with --text-column")
     if summary.skipped:
-        say(
-            f"{summary.skipped:,} samples skipped, listed in {redact(join(out, 'skipped.jsonl'))} once the set is whole"
-        )
+        say(f"{summary.skipped:,} samples skipped, listed in {redact(join(out, 'skipped.jsonl'))}")
 
 
 def hours(value: float) -> str:

@@ -14,7 +14,7 @@ def plan(
     quadratic_duration: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
     min_sample_duration: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
     max_sample_duration: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
-    buffer_mb: Annotated[float, Option(help="As in ShardDataset.")] = 1000,
+    buffer_mb: Annotated[float, Option(help="As in ShardDataset.")] = 2000,
     seed: Annotated[int, Option(help="As in ShardDataset.")] = 0,
     epoch: Annotated[int, Option(min=0, help="The epoch to plan.")] = 0,
     sample_rate: common.SampleRate = None,

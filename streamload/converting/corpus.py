@@ -88,7 +88,7 @@ def convert(
 
     with tempfile.TemporaryFile(buffering=1 << 20) as spool:
         records = read_corpus(os.fspath(source), options, storage)
-        layout = Layout(records, recipe, shard_size and shard_size * 1e6, spool, storage, reject)
+        layout = Layout(records, recipe, shard_size and float(shard_size) * 1e6, spool, storage, reject)
         if finish:
             ledger = output.read_ledger(folder, storage) or Ledger(layout.digest)
         else:

@@ -44,7 +44,7 @@ def index(
     """Index WebDataset, WeNet or NeMo tars where they lie, so that `ShardDataset(out)` has every guarantee."""
     folder, storage = absolute(out), Storage(storage_options)
     named = os.fspath(tars) if isinstance(tars, str | os.PathLike) else [os.fspath(tar) for tar in tars]
-    urls = foreign.expand(named, storage)
+    urls = foreign.expand(named, storage, allow_shell=True)  # commands are refused below, never run
     options = ReadOptions(audio_column=audio_column, text_column=text_column, id_column=id_column)
     work = partial(_index_tar, folder, storage, options, output.skips_errors(on_error))
     output.claim_for_indexes(folder, storage, overwrite)
@@ -65,7 +65,7 @@ def _index_tar(
 ) -> tuple[Receipt, np.ndarray]:
     number, tar = task
     if tar.startswith("pipe:"):
-        raise DataError(f"{redact(tar)} cannot be read by range, so it cannot be indexed; use `streamload convert`")
+        raise DataError(f"{redact(tar)} cannot be read by range, so it cannot be indexed; give a path or URL")
     receipt, rows, labels, ids = Receipt(), [], [], []
     member, sound = None, None
     for record, data in foreign.scan(tar, options, storage):
@@ -90,7 +90,7 @@ def _index_tar(
     if rows:
         name, packed = output.shard_name(number, "idx"), pack_index(make_rows(rows), labels)
         storage.write(join(out, name), packed.data)
-        receipt.shard = describe(tar, name, packed, None, None)
+        receipt.note(describe(tar, name, packed, None, None), packed)
     return receipt, np.array(ids, np.uint64)
 
 
@@ -130,7 +130,7 @@ def relabel(
             rows["follows"][1:] &= kept[:-1]
             name, packed = output.shard_name(number, "idx"), pack_index(rows[kept], labels)
             storage.write(join(folder, name), packed.data)
-            entry = describe(shard.tar, name, packed, shard.tar_size, shard.tar_crc)
-            receipts.append(Receipt(shard=entry, features=source.features))
+            receipts.append(Receipt(features=source.features))
+            receipts[-1].note(describe(shard.tar, name, packed, shard.tar_size, shard.tar_crc), packed)
     output.complete(folder, storage, receipts, [], owns_tars=False)
     return Summary.of(receipts, 0)

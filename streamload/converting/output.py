@@ -9,7 +9,7 @@ import msgspec
 from streamload.checks import check_choice
 from streamload.errors import DataError
 from streamload.shards import manifest
-from streamload.shards.index import MICROS
+from streamload.shards.index import MICROS, Packed
 from streamload.storage.files import TEMPORARY, Storage
 from streamload.storage.urls import join, redact
 
@@ -32,6 +32,11 @@ class Receipt(msgspec.Struct):
     index_size: int = 0
     features: manifest.FeatureInfo | None = None
     skips: list[Skip] = []
+    without_text: int = 0
+
+    def note(self, shard: manifest.Shard, index: Packed) -> None:
+        self.shard, self.index_size = shard, len(index.data)
+        self.without_text = int((index.rows["characters"] == 0).sum())
 
 
 class Ledger(msgspec.Struct):
@@ -51,14 +56,16 @@ class Summary:
     shards: int
     bytes: int
     skipped: int
-    reused: int = 0  # shards that an earlier run had finished
+    without_text: int
+    reused: int  # shards that an earlier run had finished
 
     @classmethod
     def of(cls, receipts: Sequence[Receipt], skipped: int, reused: int = 0) -> "Summary":
         shards = [receipt.shard for receipt in receipts if receipt.shard]
         size = sum(shard.tar_size or shard.audio_bytes + shard.features_bytes for shard in shards)
         hours = sum(map(seconds, receipts)) / 3600
-        return cls(sum(shard.samples for shard in shards), hours, len(shards), size, skipped, reused)
+        without_text = sum(receipt.without_text for receipt in receipts)
+        return cls(sum(shard.samples for shard in shards), hours, len(shards), size, skipped, without_text, reused)
 
 
 def seconds(receipt: Receipt) -> float:

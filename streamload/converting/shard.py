@@ -64,8 +64,7 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
         packed = writer.finish()
     if len(packed.rows):
         storage.write(join(task.out, index), packed.data)
-        receipt.shard = manifest.describe(tar, index, packed, writer.size, writer.crc)
-        receipt.index_size = len(packed.data)
+        receipt.note(manifest.describe(tar, index, packed, writer.size, writer.crc), packed)
     storage.write(receipt_url, msgspec.json.encode(receipt))
     return receipt, True
 

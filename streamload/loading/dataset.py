@@ -61,7 +61,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         transforms: Sequence[Transform | SpeedPerturb] = (),
         batch_transforms: Sequence[Transform] = (),
         max_skips: int = 1000,
-        buffer_mb: float = 1000,
+        buffer_mb: float = 2000,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_mb: float = 50_000,
         storage_options: dict[str, Any] | None = None,

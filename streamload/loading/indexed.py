@@ -69,7 +69,8 @@ class IndexedFeed:
             live = live if len(live) else np.arange(len(totals))
             ends, density = totals["quantiles"], totals["samples"] / totals["micros"]
             scores = (-ends[:, -1], ends[:, 0], -density, -totals["max_characters"])
-            best = [live[np.argsort(score[live], kind="stable")[: PROBES // 4]] for score in scores]
+            each = max(PROBES // 4, int(self.plan.window_micros / catalog.weights[live].mean()) + 1)  # a window's worth
+            best = [live[np.argsort(score[live], kind="stable")[:each]] for score in scores]
             numbers = (live if len(live) <= PROBES else np.unique(np.concatenate(best))).tolist()
             pools += [table.items for table in catalog.placed([(number, 0) for number in numbers]).values()]
         items = np.concatenate(pools)

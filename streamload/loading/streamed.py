@@ -21,7 +21,7 @@ from streamload.loading.clips import Clip, Order, Part
 from streamload.loading.options import Options, many_channels, mixed_rates
 from streamload.loading.state import Job
 from streamload.loading.stats import Tally
-from streamload.sampling.batching import Cutter, leaving_order
+from streamload.sampling.batching import Cutter, leaving_order, worker_phase
 from streamload.sampling.items import KEY, NO_ITEMS, ROW, SPEED
 from streamload.sampling.plan import WINDOW_BATCHES
 from streamload.shards.index import Label, make_rows, to_micros
@@ -55,7 +55,7 @@ class StreamedFeed:
             del window
             if faults and not batches:
                 batches = [NO_ITEMS]
-            for at in leaving_order(turn, len(batches), self._worker, *self._seed):
+            for at in leaving_order(turn, len(batches), worker_phase(self._worker, layout.workers, *self._seed)):
                 if turn < steps // layout.workers:
                     yield None
                 else:

@@ -83,15 +83,20 @@ class Cutter:
         return bounds
 
 
-def leaving_order(first: int, count: int, *seed: int | str) -> np.ndarray:
+def leaving_order(first: int, count: int, phase: float) -> np.ndarray:
     """Which of a window's `count` batches, sorted by length, leaves at each step from `first` on.
 
     Each step has a number in [0, 1) that all ranks share, and takes the batch at that quantile. Consecutive steps'
     numbers differ by the golden ratio, so any run of them covers the range evenly, and ranks meet batches of like
     length even where their windows start at different steps.
     """
-    numbers = (uniform(np.zeros(1), "order", *seed) + np.arange(first, first + count) * _GOLDEN) % 1
+    numbers = (phase + np.arange(first, first + count) * _GOLDEN) % 1
     return np.argsort(np.argsort(numbers, kind="stable"))
+
+
+def worker_phase(worker: int, workers: int, *seed: int | str) -> float:
+    """Where a worker's numbers start. A rank's workers are evenly spaced, so their turns cover all lengths too."""
+    return float(uniform(np.zeros(1), "order", *seed)[0]) + worker / workers
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:

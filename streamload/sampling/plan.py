@@ -15,12 +15,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from streamload.sampling.batching import Budget
+from streamload.sampling.batching import Budget, worker_phase
 from streamload.sampling.remainder import Leftover, Piece, Remainder
 from streamload.sampling.stream import Stream, Window
 from streamload.sampling.tape import Pool, Source, Strand, Tape
 
-LANES = 32
+LANES = 48
 WINDOW_BATCHES = 128  # beyond this, a larger window saves next to no padding
 WINDOW_SHARE = 0.85  # of the buffer; the rest lets reading run ahead into the next window
 _MIN_RUN = 16  # samples to a lane and window, below which lanes would upset the balance
@@ -85,7 +85,7 @@ class Plan:
         """What is still to come of a track."""
         done = self.delivered(rank, worker)
         if self._data.by_source:
-            done = Counter(itertools.islice(self._turns(), done))[track]
+            done = Counter(itertools.islice(self._turns(worker), done))[track]
         return self._stream(track, rank, worker).windows(done)
 
     def steps(self, rank: int, worker: int, tracks: Sequence[Iterator[np.ndarray]]) -> Iterator[Step]:
@@ -93,7 +93,7 @@ class Plan:
         if not self._data.by_source:
             yield from (Step(0, items) for items in tracks[0])
             return
-        for turn, track in itertools.islice(enumerate(self._turns()), self.delivered(rank, worker), None):
+        for turn, track in itertools.islice(enumerate(self._turns(worker)), self.delivered(rank, worker), None):
             items = next(tracks[track], None)
             if items is None and turn * self.layout.workers + worker >= self.count(rank):
                 return
@@ -129,7 +129,7 @@ class Plan:
         last = -1
         for worker in workers:
             left = [self._stream(track, rank, worker).count() for track in range(len(self.tracks))]
-            for turn, track in enumerate(self._turns()):
+            for turn, track in enumerate(self._turns(worker)):
                 if max(left) <= 0:
                     break
                 left[track] -= 1
@@ -161,7 +161,7 @@ class Plan:
             self.window_micros * (sum(lengths[number] for number in self.tracks[track]) / sum(lengths)),
             layout.budget,
             data.seed is not None,
-            (track, worker) if data.seed is None else (track, worker, data.seed, self._epoch),
+            worker_phase(worker, layout.workers, track, *(() if data.seed is None else (data.seed, self._epoch))),
         )
 
     @cached_property
@@ -171,11 +171,13 @@ class Plan:
             return self._before._pace
         return [max(self._stream(track, 0, 0).density(), 0.5) for track in range(len(self.tracks))]
 
-    def _turns(self) -> Iterator[int]:
-        """The track of each of a worker's steps, the same for all workers and ranks."""
+    def _turns(self, worker: int) -> Iterator[int]:
+        """The track of each of a worker's steps, the same on all ranks. Workers are staggered, so they alternate."""
+        stagger = (worker + 0.5) / self.layout.workers
 
         def times(track: int) -> Iterator[tuple[float, int]]:
-            return (((nth + 0.5) / self._pace[track], track) for nth in itertools.count())
+            phase = 1 - stagger if track % 2 else stagger
+            return (((nth + phase) / self._pace[track], track) for nth in itertools.count())
 
         return (track for _, track in heapq.merge(*map(times, range(len(self.tracks)))))
 

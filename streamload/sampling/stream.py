@@ -39,10 +39,10 @@ class Stream:
         window_micros: float,
         budget: Budget,
         shuffle: bool,
-        order_seed: tuple[int | str, ...],
+        phase: float,
     ) -> None:
         self.share = share
-        self._pool, self._budget, self._shuffle, self._order_seed = pool, budget, shuffle, order_seed
+        self._pool, self._budget, self._shuffle, self._phase = pool, budget, shuffle, phase
         self._unseen = self._stretches(rounds, window_micros)
         self._seen: list[Stretch] = []
         self._starts = [0]  # batches before each window that has been counted
@@ -65,7 +65,7 @@ class Stream:
             if number == len(self._starts) - 1:
                 self._counted(cutter.count)
             batches, before = cutter.batches(), self._starts[number]
-            order = leaving_order(before, len(batches), *self._order_seed)[max(skip - before, 0) :]
+            order = leaving_order(before, len(batches), self._phase)[max(skip - before, 0) :]
             yield Window(stretch, [batches[at] for at in order], dropped * (before >= skip), before < skip)
 
     def density(self) -> float:

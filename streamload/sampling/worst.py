@@ -10,21 +10,16 @@ def worst_batches(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:
     """The fullest batch with the longest item, that with most items, and that with most padded tokens."""
     items = items[np.argsort(items[:, LENGTH], kind="stable")]
     tokens = items[:, TOKENS]
-    capacity = np.maximum(budget.capacity(items[:, LENGTH]).astype(np.int64), 1)
-    # The largest batch that each item can be part of: its own length sets a limit, and so do its companions'.
-    sizes = np.minimum(capacity, np.count_nonzero(np.arange(1, len(items) + 1) <= capacity))
+    # The largest batch that each item allows, and the largest that it can be part of: it needs enough companions.
+    allowed = budget.capacity(items[:, LENGTH])
     if budget.max_tokens:
-        sizes = np.minimum(sizes, np.maximum(budget.max_tokens // np.maximum(tokens, 1), 1))
+        allowed = np.minimum(allowed, budget.max_tokens / np.maximum(tokens, 1))
+    allowed = np.maximum(allowed.astype(np.int64), 1)
+    sizes = np.minimum(allowed, np.count_nonzero(np.sort(allowed)[::-1] > np.arange(len(items))))
 
     def around(anchor: int) -> np.ndarray:
-        size = int(sizes[anchor])
-        while True:
-            fits = (capacity >= size) & (tokens * size <= (budget.max_tokens or np.inf))
-            fits[anchor] = False
-            others = np.flatnonzero(fits)[::-1][: size - 1]
-            if len(others) == size - 1:
-                return items[np.append(anchor, others)]
-            size = max(len(others) + 1, size * 15 // 16)
+        others = np.flatnonzero(allowed >= sizes[anchor])[::-1]
+        return items[np.append(anchor, others[others != anchor][: sizes[anchor] - 1])]
 
     anchors = {
         "longest": len(items) - 1,

@@ -19,7 +19,7 @@ from streamload.storage.urls import is_remote
 _BLOCK = 8 << 20
 _SMALL_GAP = 1 << 12  # a gap that is always read through: tar headers and labels
 _LARGE_GAP = 1 << 20  # a gap that is read through between neighbouring samples: their other members
-_OPEN_FILES = 96
+_OPEN_FILES = 128
 _BULK_THREADS, _URGENT_THREADS = 8, 16
 
 

@@ -75,7 +75,10 @@ class Remote:
         if protocol not in self._filesystems:
             try:
                 self._filesystems[protocol] = fsspec.filesystem(
-                    protocol, skip_instance_cache=True, use_listings_cache=False, **self._options
+                    protocol,
+                    skip_instance_cache=True,
+                    use_listings_cache=False,
+                    **_with_defaults(protocol, self._options),
                 )
             except ImportError as error:
                 if protocol not in _EXTRAS:
@@ -141,3 +144,14 @@ class Remote:
         for name, value in headers.items():
             request.add_unredirected_header(name, value)  # credentials do not follow a redirect to another host
         return request
+
+
+def _with_defaults(protocol: str, options: dict[str, Any]) -> dict[str, Any]:
+    if _EXTRAS.get(protocol) != "s3":
+        return options
+    from botocore.config import Config
+
+    # Some S3-compatible servers send the whole object's checksum with a range. Each sample has its own CRC anyway.
+    wanted = {"response_checksum_validation": "when_required", "max_pool_connections": 32}
+    known = {name: value for name, value in wanted.items() if name in Config.OPTION_DEFAULTS}
+    return options | {"config_kwargs": known | options.get("config_kwargs", {})}
