@@ -1,0 +1,131 @@
+"""The training examples under torchrun."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+import torch
+from support import ROOT, free_port, wait_until
+
+import streamload
+
+COUNT = 400
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    subprocess.run([sys.executable, ROOT / "examples/make_corpus.py", folder, str(COUNT)], check=True, timeout=120)
+    for split in ("train", "valid"):
+        streamload.convert(folder / f"{split}.jsonl", folder / split, shard_size=4)
+    return folder
+
+
+@contextlib.contextmanager
+def torchrun(*arguments, prefix=(), interface="lo"):
+    command = [*prefix, sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": interface, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                member.kill()
+        process.communicate()
+
+
+def output(process):
+    text = process.communicate(timeout=200)[0]
+    assert process.returncode == 0, text
+    return text
+
+
+def train_on_two_nodes(demo, address, hosts, epochs):
+    common = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", address, "--master-port", free_port()]
+    script = [ROOT / "examples/train_ctc.py", demo / "train", demo / "valid", "--epochs", epochs, "--max-duration", 12]
+    with (
+        torchrun(*common, "--node-rank", 0, *script, **hosts[0]) as first,
+        torchrun(*common, "--node-rank", 1, *script, **hosts[1]) as second,
+    ):
+        rates = [float(rate) for rate in re.findall(r"error rate ([\d.]+)%", output(first))]
+        output(second)
+    assert len(rates) == epochs + 1
+    return rates
+
+
+def test_two_nodes_on_loopback_learn(demo):
+    rates = train_on_two_nodes(demo, "127.0.0.1", [{}, {}], 3)
+    assert rates[0] > 80 and rates[-1] < 30
+
+
+@pytest.fixture
+def namespaces():
+    names = [f"sl-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("network namespaces are not allowed here")
+    try:
+        commands = [f"netns add {names[1]}", f"-n {names[0]} link add node type veth peer name node netns {names[1]}"]
+        for number, name in enumerate(names, 1):
+            commands += [f"-n {name} addr add 10.77.0.{number}/24 dev node"]
+            commands += [f"-n {name} link set {link} up" for link in ("node", "lo")]
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield [{"prefix": ["ip", "netns", "exec", name], "interface": "node"} for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def test_two_nodes_in_network_namespaces(demo, namespaces):
+    rates = train_on_two_nodes(demo, "10.77.0.1", namespaces, 1)
+    assert rates[1] != rates[0]
+
+
+def logged(run):
+    """The steps of each attempt, by the step that it started from."""
+    attempts = {}
+    for path in run.glob("ids-from-*.jsonl"):
+        lines = path.read_text().split("\n")[:-1]
+        attempts.setdefault(int(path.name.split("-")[2]), []).extend(map(json.loads, lines))
+    return dict(sorted(attempts.items()))
+
+
+def test_a_killed_rank_loses_and_repeats_nothing(demo, tmp_path):
+    """The first kill is met by torchrun's own restart; after the second, the run goes on with three ranks."""
+    script = [ROOT / "examples/train_resumable.py", demo / "train", tmp_path, "--epochs", 2, "--save-every", 7]
+    script += ["--max-duration", 6, "--workers", 1]
+
+    def local():
+        return ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
+
+    def kill_a_rank_in_attempt(number):
+        def steps():
+            return next(iter(list(logged(tmp_path).values())[number:]), [])
+
+        assert wait_until(lambda: len(steps()) >= 20, 100)
+        os.kill(steps()[-1]["pid"], signal.SIGKILL)
+
+    with torchrun(*local(), "--nproc-per-node", 2, "--max-restarts", 1, *script) as process:
+        kill_a_rank_in_attempt(0)
+        kill_a_rank_in_attempt(1)
+        process.communicate(timeout=100)
+    assert process.returncode and torch.load(tmp_path / "checkpoint.pt")["loader"]["epoch"] == 0
+    with torchrun(*local(), "--nproc-per-node", 3, *script) as process:
+        output(process)
+
+    attempts = logged(tmp_path)
+    assert len(attempts) == 3
+    ends = [*list(attempts)[1:], float("inf")]  # an attempt counts up to the checkpoint that the next one loaded
+    counted = [step for steps, end in zip(attempts.values(), ends) for step in steps if step["step"] <= end]
+    for epoch in range(2):
+        names = [name for step in counted if step["epoch"] == epoch for name in step["ids"]]
+        assert sorted(names) == [f"train-{number:05d}" for number in range(COUNT)]

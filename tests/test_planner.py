@@ -1,0 +1,197 @@
+"""Seeded property tests of the planner, on index rows alone."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from streamload.sampling.batching import Budget, Cutter
+from streamload.sampling.items import LENGTH, ROW, SHARD, SOURCE, TOKENS, Shaping, make_table
+from streamload.sampling.plan import Data, Ingredient, Layout, Plan, Stage
+from streamload.sampling.tape import place
+from streamload.shards import index
+
+
+class Synthetic:
+    """A source with these durations in each shard."""
+
+    def __init__(self, shards, number=0, speeds=(1.0,)):
+        self.number, self.shaping, self.rows, self.opened = number, Shaping(rate=16000, speeds=speeds), [], set()
+        for seconds in shards:
+            rows = np.zeros(len(seconds), index.ROW)
+            rows["frames"], rows["rate"] = np.asarray(seconds) * 16000, 16000
+            rows["micros"] = index.to_micros(rows["frames"].astype(np.int64), 16000)
+            rows["characters"] = 1 + np.arange(len(rows)) * 7919 % 97
+            self.rows.append(rows)
+        self.weights = np.array([rows["micros"].sum() for rows in self.rows])
+        self.samples = Counter((number, shard, row) for shard, rows in enumerate(self.rows) for row in range(len(rows)))
+
+    def placed(self, wanted):
+        tables = {}
+        for shard, lap in wanted:
+            self.opened.add(shard)
+            rows = self.rows[shard]
+            table = make_table(rows, None, rows["characters"], self.shaping, self.number, shard, lap)
+            table.items[:, SOURCE], table.items[:, SHARD] = self.number, shard
+            tables[shard, lap] = place(table, int(self.weights[shard]))
+        return tables
+
+    def ingredient(self, passes=1.0):
+        size = int(self.weights.sum())
+        return Ingredient(self, round(size * passes), 0.032, self.samples.total() / size)
+
+
+def random_source(rng, number=0, most_shards=12, most_rows=120):
+    sizes = rng.integers(1, most_rows, rng.integers(1, most_shards))
+    return Synthetic([rng.uniform(0.1, rng.uniform(1, 20), size) for size in sizes], number)
+
+
+def random_layout(rng, most_ranks=6):
+    budget = Budget(
+        float(rng.integers(20, 200)), rng.choice([None, 3, 40]), rng.choice([None, 400]), rng.choice([None, 15])
+    )
+    return Layout(int(rng.integers(1, most_ranks)), int(rng.integers(1, 5)), budget, rng.choice([1, 10, 1000]).item())
+
+
+def run(data, stages, epoch=0, limit=None):
+    """Each rank's remaining steps."""
+    plan = Plan(data, epoch, stages)
+    return [list(itertools.islice(plan.all_steps(rank), limit)) for rank in range(stages[-1].layout.ranks)]
+
+
+def keys(steps):
+    return [tuple(item[: ROW + 1]) for step in steps if step.items is not None for item in step.items.tolist()]
+
+
+def seen(ranks):
+    return Counter(key for steps in ranks for key in keys(steps))
+
+
+def seconds(steps):
+    return sum(step.items[:, LENGTH].sum() for step in steps) / 1e6
+
+
+def asr_like(count, shards, seed=0):
+    drawn = np.random.default_rng(seed).lognormal(np.log(7), 0.65, 2 * count)
+    return Synthetic(np.array_split(drawn[(drawn >= 1) & (drawn <= 30)][:count], shards))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_once_and_bounded_for_any_layout(seed):
+    rng = np.random.default_rng(seed)
+    source, layout = random_source(rng), random_layout(rng)
+    data = Data([source.ingredient()], None if seed % 5 == 0 else seed)
+    ranks = run(data, [Stage(layout, 0)], epoch=seed % 3)
+    assert seen(ranks) == source.samples
+    budget = layout.budget
+    for _, items in itertools.chain(*ranks):
+        longest = items[:, LENGTH].max() / 1e6
+        assert len(items) * longest <= budget.max_duration
+        assert len(items) <= (budget.max_items or np.inf)
+        assert len(items) * items[:, TOKENS].max() <= (budget.max_tokens or np.inf)
+        penalised = longest + longest**2 / (budget.quadratic_duration or np.inf)
+        assert len(items) == 1 or len(items) * penalised <= budget.max_duration + 1e-6
+    plan = Plan(data, seed % 3, [Stage(layout, 0)])
+    assert [plan.count(rank) for rank in range(layout.ranks)] == list(map(len, ranks))
+
+
+def test_one_shard_feeds_eight_consumers_equally():
+    source = asr_like(2000, 1)
+    ranks = run(Data([source.ingredient()], 0), [Stage(Layout(4, 2, Budget(100), 1000), 0)])
+    assert seen(ranks) == source.samples
+    assert np.ptp([seconds(steps) for steps in ranks]) < 0.05 * seconds(ranks[0])
+
+
+def test_fewer_samples_than_consumers():
+    source = Synthetic([[1.0, 2.0], [3.0]])
+    assert seen(run(Data([source.ingredient()], 0), [Stage(Layout(4, 4, Budget(10), 1000), 0)])) == source.samples
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_balanced_by_audio_time_not_by_shard_count(seed):
+    source = Synthetic([[2.0] * 500] * 8 + [[20.0] * 500] * 8)
+    ranks = run(Data([source.ingredient()], seed), [Stage(Layout(4, 2, Budget(200), 1000), 0)])
+    assert np.ptp([seconds(steps) for steps in ranks]) < 0.01 * seconds(ranks[0])
+    assert np.ptp([len(steps) for steps in ranks]) <= 4
+
+
+def test_balanced_ranks_meet_batches_of_like_length_with_little_padding():
+    ranks = run(Data([asr_like(120_000, 60).ingredient()], 0), [Stage(Layout(4, 2, Budget(600), 1500), 0)])
+    longest = np.array([[step.items[:, LENGTH].max() for step in steps] for steps in zip(*ranks)])
+    assert np.median(longest.max(axis=1) / longest.min(axis=1)) < 1.1
+    assert abs(np.corrcoef(longest[:, 0], np.arange(len(longest)))[0, 1]) < 0.1  # no sweep from short to long
+    padded = sum(len(items) * items[:, LENGTH].max() for _, items in itertools.chain(*ranks)) / 1e6
+    assert 1 - sum(map(seconds, ranks)) / padded < 0.03
+
+
+def test_no_batch_is_a_runt():
+    for count in (11, 101, 109, 1001):
+        items = Synthetic([[1.0] * count]).placed([(0, 0)])[0, 0].items
+        sizes = [len(batch) for batch in Cutter(items, Budget(10), True).batches()]
+        assert len(sizes) == -(-count // 10) and max(sizes) - min(sizes) <= 1
+
+
+def test_order_and_membership_change_with_epoch_and_seed_only():
+    source, stages = asr_like(3000, 6), [Stage(Layout(2, 2, Budget(100), 1000), 0)]
+
+    def batches(seed, epoch):
+        return [
+            frozenset(keys([step])) for steps in run(Data([source.ingredient()], seed), stages, epoch) for step in steps
+        ]
+
+    assert batches(0, 1) == batches(0, 1)
+    assert len(set(batches(0, 0)) & set(batches(0, 1))) <= 2
+    assert len(set(batches(1, 0)) & set(batches(0, 1))) <= 2
+    assert batches(None, 0) == batches(None, 1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_resuming_at_any_step_gives_the_rest(seed):
+    rng = np.random.default_rng(seed)
+    sources = [random_source(rng, number, 4, 40) for number in range(2)]
+    data = Data([source.ingredient(1.3) for source in sources], seed, by_source=seed % 3 == 0)
+    layout = random_layout(rng, 3)
+    whole = run(data, [Stage(layout, 0)])
+    for cut in range(max(map(len, whole)) + 2):
+        for rest, steps in zip(run(data, [Stage(layout, cut)]), whole):
+            assert [keys([step]) for step in rest] == [keys([step]) for step in steps[cut:]]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_changes_of_layout_lose_and_repeat_nothing(seed):
+    rng = np.random.default_rng(seed)
+    sources = [random_source(rng, number) for number in range(2)]
+    data = Data([source.ingredient() for source in sources], seed, by_source=seed % 4 == 0)
+    stages, delivered = [], Counter()
+    for _ in range(4):
+        layout = random_layout(rng, 20 if seed % 2 else 4)
+        ranks = run(data, [*stages, Stage(layout, 0)])
+        cut = int(rng.integers(1, 2 + max(map(len, ranks)) // 2))
+        delivered += seen(steps[:cut] for steps in ranks)
+        stages.append(Stage(layout, cut))
+    assert delivered + seen(run(data, stages)) == sources[0].samples + sources[1].samples
+
+
+@pytest.mark.parametrize(("old", "new"), [((2, 2), (3, 1)), ((2, 2), (2, 4)), ((24, 1), (5, 2))])
+def test_the_rest_stays_balanced_on_a_new_layout(old, new):
+    stages = [Stage(Layout(*old, Budget(100), 50), 500 // old[0]), Stage(Layout(*new, Budget(100), 50), 0)]
+    totals = [seconds(steps) for steps in run(Data([asr_like(12_000, 9).ingredient()], 0), stages)]
+    assert np.ptp(totals) < 0.05 * np.mean(totals)
+
+
+@pytest.mark.parametrize("by_source", [False, True])
+def test_an_endless_run_covers_pass_after_pass_across_a_change_of_layout(by_source):
+    sources = [Synthetic([np.random.default_rng(n).uniform(1, 5, 100)] * 3, n) for n in range(2)]
+    data = Data([source.ingredient() for source in sources], 0, endless=True, by_source=by_source)
+    first, second = Layout(2, 2, Budget(30), 1000), Layout(3, 1, Budget(40), 1000)
+    counts = seen(run(data, [Stage(first, 0)], limit=100)) + seen(
+        run(data, [Stage(first, 100), Stage(second, 0)], limit=100)
+    )
+    assert len(counts) == 600 and min(counts.values()) >= 7 and max(counts.values()) - min(counts.values()) <= 2
+
+
+def test_flat_a_first_batch_opens_few_shards_of_many():
+    source = asr_like(200_000, 2000)
+    next(Plan(Data([source.ingredient()], 0), 0, [Stage(Layout(64, 4, Budget(600), 1000), 0)]).all_steps(37))
+    assert 48 <= len(source.opened) <= 4 * 96  # four workers, each with a run or two in every lane
