@@ -1,0 +1,55 @@
+"""The cost of a 5 s chunk against the length of the recordings and the size of the corpus."""
+
+import itertools
+import time
+
+import numpy as np
+import soundfile
+
+import streamload
+from benchmarks.corpus import RATE, speech
+from benchmarks.timing import interleaved, set_cached
+from streamload.shards import manifest
+from streamload.shards.shardset import ShardSet
+from streamload.storage.files import Storage
+
+
+def run(args):
+    sets = {
+        (minutes, hours): _repeated(_meetings(args, minutes), hours) for minutes in (2, 120) for hours in (256, 8192)
+    }
+    for (minutes, hours), result in interleaved({key: (_time, at) for key, at in sets.items()}, args.repeats).items():
+        yield {"Recordings, min": minutes, "Corpus, h": hours} | result
+
+
+def _meetings(args, minutes):
+    """Four hours in two shards, with a turn every two seconds."""
+    folder = args.work / f"meetings-{minutes}"
+    if not (folder / "shards" / manifest.NAME).exists():
+        folder.mkdir(exist_ok=True)
+        audio, lines = np.resize(speech(args), minutes * 60 * RATE), []
+        for number in range(240 // minutes):
+            soundfile.write(folder / f"r{number}.flac", audio, RATE)
+            lines += [
+                f"SPEAKER r{number} 1 {at} 2.5 <NA> <NA> s{at % 6} <NA> <NA>\n" for at in range(0, minutes * 60 - 3, 2)
+            ]
+        (folder / "turns.rttm").write_text("".join(lines))
+        streamload.convert(folder, folder / "shards", shard_size=150)
+    set_cached(folder / "shards", True)
+    return folder / "shards"
+
+
+def _repeated(source, hours):
+    shards, out = ShardSet(source, Storage()), source.with_name(f"repeated-{hours}")
+    entries = [shards.shard(number) for number in range(len(shards))] * (hours // 4)
+    Storage().write(str(out / manifest.NAME), manifest.encode_manifest(entries, None))
+    return out
+
+
+def _time(source):
+    from streamload import Chunks, Loader, ShardDataset
+
+    began = time.perf_counter()
+    loader = Loader(ShardDataset(source, max_duration=160, chunks=Chunks(5)), 2)
+    times, counts = zip(*((time.perf_counter(), len(batch["id"])) for batch in itertools.islice(loader, 400)))
+    return {"First batch, s": times[0] - began, "ms a chunk": 1000 * (times[-1] - times[0]) / sum(counts[1:])}
