@@ -119,7 +119,7 @@ def _churn(url, folder):
     cache.BLOCK = 50_000
     churning = cache.DiskCache(str(folder), 300_000, Storage())
     for version in range(5000):
-        churning.read(f"{url}/shard-000000.tar", version, 0, 400_000)
+        churning.read_many(f"{url}/shard-000000.tar", version, [(0, 400_000)])
 
 
 def test_the_cache_keeps_its_cap_when_sharers_are_killed(shards, tmp_path):

@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--speech", type=Path, help="a folder of 16 kHz mono speech to cut the test corpora from")
     parser.add_argument("--manifest", type=Path, help="your own corpus instead: NeMo JSONL of whole 16 kHz mono files")
     parser.add_argument(
-        "--clips", type=int, default=6000, help="in the long-clip corpus; the short one has twice as many"
+        "--clips", type=int, default=6000, help="in the long-clip corpus; the short one is as many hours"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="run just these workloads of the speed suite")

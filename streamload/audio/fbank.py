@@ -1,5 +1,6 @@
 """Log mel filterbank features, as Kaldi defines them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -44,14 +45,19 @@ class Fbank:
         width, hop = int(self.frame_length * rate), int(self.frame_shift * rate)
         return np.maximum(0, 1 + (samples - width) // hop) if self.snip_edges else (samples + hop // 2) // hop
 
-    def __call__(self, samples: np.ndarray, rate: int, out: np.ndarray | None = None) -> np.ndarray:
-        count = int(self.num_frames(len(samples), rate))
-        if out is None:
-            out = np.empty((count, self.num_mel_bins), np.float32)
-        if not count:
-            return out
-        window, fft_size, bands = _tables(self, rate)
-        width, hop = len(window), int(self.frame_shift * rate)
+    def __call__(self, samples: np.ndarray, rate: int) -> np.ndarray:
+        if np.ndim(samples) != 1:
+            raise ValueError(f"Fbank takes one channel of samples, not an array of shape {np.shape(samples)}")
+        out = np.empty((int(self.num_frames(len(samples), rate)), self.num_mel_bins), np.float32)
+        self._fill(out, samples, rate, scipy.fft.rfft)
+        return out
+
+    def _fill(self, out: np.ndarray, samples: np.ndarray, rate: int, rfft: Callable[[np.ndarray], np.ndarray]) -> None:
+        """The FFT is an argument since torch's is faster, and conversion does without torch."""
+        if not (count := len(out)):
+            return
+        windows, bands = _tables(self, rate)
+        width, hop = int(self.frame_length * rate), int(self.frame_shift * rate)
         signal = self._with_edges(np.asarray(samples, np.float32), count, width, hop)
 
         # Pre-emphasis is done once on the signal, not on each frame. The two differ only in a frame's first
@@ -63,18 +69,18 @@ class Fbank:
         raw, frames = (as_strided(x, (count, width), (4 * hop, 4)) for x in (signal, emphasised))
         offsets = np.einsum("ij->i", raw)[:, None] * np.float32((1 - _PREEMPHASIS) / width)
 
-        padded = np.zeros((min(count, _BLOCK), fft_size), np.float32)
+        padded = np.zeros_like(windows[:count])
         for at in range(0, count, _BLOCK):
             rows = out[at : at + _BLOCK]
             block = padded[: len(rows)]
-            np.subtract(frames[at : at + _BLOCK], offsets[at : at + _BLOCK], out=block[:, :width])
-            block[:, :width] *= window
-            squares = scipy.fft.rfft(block).view(np.float32)
+            block[:, :width] = frames[at : at + _BLOCK]
+            block -= offsets[at : at + _BLOCK]
+            block *= windows[: len(rows)]  # whole rows, as numpy is quickest on those; the window zeroes the tail
+            squares = rfft(block).view(np.float32)
             squares *= squares
             for bins, band, weights in bands:
                 np.matmul(squares[:, band], weights, out=rows[:, bins])
             np.log(np.maximum(rows, _FLOOR, out=rows), out=rows)
-        return out
 
     def _with_edges(self, samples: np.ndarray, count: int, width: int, hop: int) -> np.ndarray:
         if self.snip_edges:
@@ -87,8 +93,8 @@ class Fbank:
 
 
 @lru_cache(maxsize=16)
-def _tables(fbank: Fbank, rate: int) -> tuple[np.ndarray, int, list[tuple[slice, slice, np.ndarray]]]:
-    """The window, the FFT size, and the mel triangles over the interleaved real and imaginary squares."""
+def _tables(fbank: Fbank, rate: int) -> tuple[np.ndarray, list[tuple[slice, slice, np.ndarray]]]:
+    """A block of padded windows, and the mel triangles over the interleaved real and imaginary squares."""
     width = int(fbank.frame_length * rate)
     fft_size = 1 << (width - 1).bit_length()
     high = fbank.high_freq if fbank.high_freq > 0 else rate / 2 + fbank.high_freq
@@ -104,4 +110,5 @@ def _tables(fbank: Fbank, rate: int) -> tuple[np.ndarray, int, list[tuple[slice,
         used = np.flatnonzero(triangles[:, bins].any(axis=1))
         band = slice(used[0], used[-1] + 1) if len(used) else slice(0, 1)
         bands.append((bins, band, np.ascontiguousarray(triangles[band, bins])))
-    return (np.hanning(width) ** 0.85 * fbank.scale).astype(np.float32), fft_size, bands
+    window = np.pad(np.hanning(width) ** 0.85 * fbank.scale, (0, fft_size - width))
+    return np.tile(window.astype(np.float32), (_BLOCK, 1)), bands

@@ -109,7 +109,7 @@ class Collator:
             length = len(signal)
             if shaping.fbank:
                 length = int(shaping.fbank.num_frames(length, order.rate))
-                shaping.fbank(signal, order.rate, row[:length])
+                shaping.fbank._fill(row[:length], signal, order.rate, torch_rfft)
                 featured -= mark - (mark := perf_counter())
             row[length:] = padding
             samples.append(sample)
@@ -189,6 +189,10 @@ class Collator:
                 "it, but only SpeedPerturb may lengthen it, since batches are planned before they are read"
             )
         return sample, result
+
+
+def torch_rfft(frames: np.ndarray) -> np.ndarray:
+    return torch.fft.rfft(torch.from_numpy(frames)).numpy()
 
 
 def check_skips(skipped: float, limit: int, detail: str = "") -> None:

@@ -54,7 +54,9 @@ class Arena:
 
     def __getstate__(self) -> dict[str, Any]:
         assert self._descriptor is not None
-        shared = {name: value for name, value in self.__dict__.items() if name not in ("busy", "_mailbox")}
+        shared = {
+            name: value for name, value in self.__dict__.items() if name not in ("busy", "_mailbox", "_slot_type")
+        }
         return shared | {"_descriptor": DupFd(self._descriptor)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -72,11 +74,12 @@ class Arena:
         if self._address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), "cannot map memory for batches")
         weakref.finalize(self, _libc.munmap, self._address, size).atexit = False
-        header = np.ctypeslib.as_array((ctypes.c_uint8 * self._first_slot).from_address(self._address))
+        self._slot_type = ctypes.c_uint8 * self.slot_bytes
+        header = memoryview((ctypes.c_uint8 * self._first_slot).from_address(self._address)).cast("B")
         self._mailbox, self.busy = header[:_MAILBOX], header[_MAILBOX:][: self._slots]
 
     def post(self, job: bytes) -> None:
-        self._mailbox[: len(job) + 4] = np.frombuffer(len(job).to_bytes(4, "little") + job, np.uint8)
+        self._mailbox[: len(job) + 4] = len(job).to_bytes(4, "little") + job
 
     def collect(self) -> bytes:
         return self._mailbox[4:][: int.from_bytes(self._mailbox[:4].tobytes(), "little")].tobytes()
@@ -86,7 +89,7 @@ class Arena:
 
     def view(self, slot: int) -> Any:
         """A buffer on a slot's bytes, which lives exactly as long as any array or tensor made from it."""
-        owner = (ctypes.c_uint8 * self.slot_bytes).from_address(self.address(slot))
+        owner = self._slot_type.from_address(self.address(slot))
         owner.arena = self  # type: ignore[attr-defined]
         return owner
 
@@ -101,8 +104,9 @@ class Arena:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
-            for slot in np.flatnonzero(self.busy != _WITH_USER).tolist():
-                self._discard(slot)
+            for slot, holder in enumerate(self.busy):
+                if holder != _WITH_USER:
+                    self._discard(slot)
 
     def _discard(self, slot: int) -> None:
         if hasattr(mmap, "MADV_REMOVE"):
@@ -145,7 +149,7 @@ class Sender:
         pickler.dispatch_table = copyreg.dispatch_table | {torch.Tensor: _reduce_tensor}
         pickler.dump(message)
         slot, self._slot = self._slot, None
-        if places:
+        if places and slot is not None:
             self._arena.busy[slot] = _WITH_WORKER
         return _Packet((self._arena.name, slot, places, stream.getvalue()))
 
@@ -172,23 +176,30 @@ class _Packet:
 
 
 def _unpack(name: str, slot: int, places: list[tuple[int, int]], data: bytes) -> Any:
-    buffers = []
+    buffers: list[Any] = []
     if places:
         arena = _arenas[name]
         owner = arena.view(slot)
-        memory = np.frombuffer(owner, np.uint8)
+        memory = memoryview(owner)
         neighbours = arena.busy[slot - slot % arena.slots_each :][: arena.slots_each]
-        crowded = np.count_nonzero(neighbours == _WITH_USER) >= _HELD
+        crowded = bytes(neighbours).count(_WITH_USER) >= _HELD
         arena.busy[slot] = _WITH_USER
         weakref.finalize(owner, arena.release, slot).atexit = False
-        buffers = [memory[at : at + size].copy() if crowded else memory[at : at + size] for at, size in places]
+        buffers = [memory[at : at + size] for at, size in places]
+        if crowded:
+            buffers = list(map(bytearray, buffers))
     return pickle.loads(data, buffers=buffers)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     with contextlib.suppress(TypeError, RuntimeError):  # numpy lacks some of torch's types
-        return torch.from_numpy, (tensor.contiguous().numpy(),)
+        array = tensor.contiguous().numpy()
+        return _tensor, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data))
     return tensor.clone().__reduce_ex__(5)
+
+
+def _tensor(shape: tuple[int, ...], dtype: str, buffer: Any) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(buffer, dtype).reshape(shape))
 
 
 def _round_up(size: int) -> int:

@@ -62,7 +62,8 @@ class Workers:
         try:
             arena.post(msgspec.json.encode(job))
             iterators[:] = [iter(loader)]
-            yield from iterators[0]
+            # Not __next__, whose profiler record would be a quarter of this process's work on a batch.
+            yield from iter(iterators[0]._next_data, None)
         except Exception:
             self.close()
             raise

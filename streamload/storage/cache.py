@@ -4,7 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32
 
@@ -22,11 +22,11 @@ class DiskCache:
         self._folder, self._capacity, self._storage = folder, capacity, storage
         os.makedirs(os.path.join(folder, "locks"), exist_ok=True)
 
-    def read(self, url: str, version: int, offset: int, size: int) -> bytes:
-        """Like `Storage.read`. `version` changes when the file's content does."""
-        first = offset // BLOCK
-        blocks = [self._block(url, version, number) for number in range(first, (offset + size - 1) // BLOCK + 1)]
-        return b"".join(blocks)[offset - first * BLOCK :][:size]
+    def read_many(self, url: str, version: int, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Like `Storage.read_many`. `version` changes when the file's content does."""
+        first, end = min(spans)[0] // BLOCK, max(offset + size for offset, size in spans)
+        data = b"".join([self._block(url, version, number) for number in range(first, (end - 1) // BLOCK + 1)])
+        return [data[offset - first * BLOCK : offset - first * BLOCK + size] for offset, size in spans]
 
     def forget(self, url: str, version: int, offset: int, size: int) -> None:
         """Drop blocks that proved damaged at their origin, so that a repair there takes effect."""

@@ -5,7 +5,7 @@ import io
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from streamload.errors import StorageError
@@ -37,6 +37,10 @@ class Storage:
         with open(url, "rb") as file:
             file.seek(offset)
             return file.read(size)
+
+    def read_many(self, url: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Several (offset, size) of a remote file that lie close together."""
+        return self._remote.read_many(url, spans)
 
     def open(self, url: str) -> IO[bytes]:
         """A file for reading, mostly front to back."""

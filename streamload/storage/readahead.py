@@ -6,8 +6,9 @@ Local files are read into the page cache, which costs the process no memory. Rem
 import contextlib
 import os
 import threading
+import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ _BLOCK = 8 << 20
 _SMALL_GAP = 1 << 12  # a gap that is always read through: tar headers and labels
 _LARGE_GAP = 1 << 20  # a gap that is read through between neighbouring samples: their other members
 _OPEN_FILES = 128
-_BULK_THREADS, _URGENT_THREADS = 8, 16
+_BULK_THREADS, _URGENT_THREADS = 16, 32
+_PATIENCE = 1.5  # seconds to wait for large requests that are nearly done, rather than make many small ones
 
 
 class File(NamedTuple):
@@ -168,7 +170,8 @@ class _Remote:
         self._urgent: deque[_Range] = deque()
         self._lock = threading.Lock()
         self._bulk_due, self._urgent_due, self._arrived = (threading.Condition(self._lock) for _ in range(3))
-        self._held = 0
+        self._held = self._unclaimed = self._fetched = 0  # bytes
+        self._began = time.monotonic()
         self._closed = False
         self._threads: list[threading.Thread] = []
 
@@ -181,19 +184,31 @@ class _Remote:
             for offset, size, opens in zip(offsets.tolist(), sizes.tolist(), _runs(rows, offsets, sizes).tolist()):
                 if (span := (file, offset, size)) not in self._ranges:
                     self._ranges[span] = _Range(span, opens)
+                    self._unclaimed += size
                     (self._labels if first else self._bulk).append(self._ranges[span])
                 self._ranges[span].uses += 1
             self._bulk_due.notify_all()
             self._urgent_due.notify_all()
         if not self._threads:
+            self._began = time.monotonic()
             self._threads += [_spawn(lambda: self._serve(self._bulk_due)) for _ in range(_BULK_THREADS)]
             self._threads += [_spawn(lambda: self._serve(self._urgent_due)) for _ in range(_URGENT_THREADS)]
 
     def hurry(self, spans: Iterable[Span]) -> None:
         with self._lock:
             wanted = [entry for span in spans if (entry := self._ranges.get(span)) and not entry.claimed]
+            deadline = time.monotonic() + _PATIENCE
+            while wanted and self._caught_up_by(deadline):
+                self._arrived.wait(0.1)
+                wanted = [entry for entry in wanted if not entry.claimed]
             self._urgent.extend(wanted)
             self._urgent_due.notify(len(wanted))
+
+    def _caught_up_by(self, deadline: float) -> bool:
+        """Whether the background, at its pace so far, will have claimed all that is announced."""
+        now = time.monotonic()
+        in_time = self._unclaimed * (now - self._began) < self._fetched * (deadline - now)
+        return in_time and self._held + self._unclaimed + self._block <= self._cap
 
     def read(self, span: Span) -> bytes | None:
         with self._lock:
@@ -239,11 +254,13 @@ class _Remote:
                 for entry in request:
                     entry.claimed = True
                     self._held += entry.span[2]
+                    self._unclaimed -= entry.span[2]
                 self._bulk_due.notify()
             results = self._fetch([entry.span for entry in request])
             with self._lock:
                 for entry, result in zip(request, results):
                     entry.result, entry.done = result, True
+                    self._fetched += entry.span[2]
                 self._arrived.notify()
             del request, results, result
 
@@ -270,11 +287,9 @@ class _Remote:
                     return
                 yield queue.popleft()
 
-    def _fetch(self, spans: list[Span]) -> list[bytes | Exception | None]:
-        (url, version), begin, _ = spans[0]
-        size = max(offset + size for _, offset, size in spans) - begin
+    def _fetch(self, spans: list[Span]) -> Sequence[bytes | Exception | None]:
+        (url, version), ranges = spans[0][0], [span[1:] for span in spans]
         try:
-            data = self._cache.read(url, version, begin, size) if self._cache else self._storage.read(url, begin, size)
+            return self._cache.read_many(url, version, ranges) if self._cache else self._storage.read_many(url, ranges)
         except Exception as error:
             return [None if isinstance(error, FileNotFoundError) else error] * len(spans)
-        return [data[offset - begin : offset - begin + size] for _, offset, size in spans]

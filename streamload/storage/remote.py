@@ -2,12 +2,14 @@
 
 import base64
 import http.client
+import itertools
 import re
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -31,17 +33,33 @@ class Remote:
 
     def read(self, url: str, offset: int, size: int | None) -> bytes:
         """`size` bytes, or all up to the end. Fewer only where the file ends."""
+        return b"".join(self._pieces(url, offset, size, []))
+
+    def read_many(self, url: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Several (offset, size) in one request. From a web server each arrives as its own piece, and is not copied."""
+        cuts = sorted({at for offset, size in spans for at in (offset, offset + size)})
+        pieces = self._pieces(url, cuts[0], cuts[-1] - cuts[0], cuts)
+        starts = list(itertools.accumulate(map(len, pieces), initial=cuts[0]))
+
+        def assemble(begin: int, end: int) -> bytes:
+            touched = range(bisect_right(starts, begin) - 1, min(bisect_left(starts, end), len(pieces)))
+            return b"".join([pieces[at][max(begin - starts[at], 0) : end - starts[at]] for at in touched])
+
+        return [assemble(offset, offset + size) for offset, size in spans]
+
+    def _pieces(self, url: str, offset: int, size: int | None, cuts: list[int]) -> list[bytes]:
+        """A retry asks only for what has not arrived."""
         pieces: list[bytes] = []
-        fetch = self._from_web if is_http(url) else self._from_store
 
         def rest() -> None:
             got = sum(map(len, pieces))
-            if size is None or got < size:
-                for piece in fetch(url, offset + got, None if size is None else size - got):
+            at, left = offset + got, None if size is None else size - got
+            if left != 0:
+                for piece in self._from_web(url, at, left, cuts) if is_http(url) else self._from_store(url, at, left):
                     pieces.append(piece)
 
         self.attempt(url, rest, progress=lambda: sum(map(len, pieces)))
-        return b"".join(pieces)
+        return pieces
 
     def attempt(self, url: str, action: Callable[[], Any], progress: Callable[[], int] = lambda: 0) -> Any:
         """Run `action` until it works. A try that brought 16 kB or more is not held against the limit."""
@@ -109,7 +127,7 @@ class Remote:
     def _opener(self) -> urllib.request.OpenerDirector:
         return urllib.request.build_opener()
 
-    def _from_web(self, url: str, offset: int, size: int | None) -> Iterator[bytes]:
+    def _from_web(self, url: str, offset: int, size: int | None, cuts: list[int]) -> Iterator[bytes]:
         # Not fsspec's client: it drops a half-received body, and takes a whole file for the range that it asked for.
         try:
             response = self._opener.open(self._request(url, offset, size), timeout=self._timeout)
@@ -126,8 +144,11 @@ class Remote:
                 raise StorageError("the server ignores Range requests; serve the shards from one that honours them")
             promised = int(sent[2]) + 1 - offset if sent else response.length
             left = min((n for n in (size, promised) if n is not None), default=1 << 62)
-            while left and (piece := response.read(min(left, _PIECE))):
-                left -= len(piece)
+            while left:
+                cut = bisect_right(cuts, offset)
+                if not (piece := response.read(min(left, _PIECE, cuts[cut] - offset if cuts else left))):
+                    break
+                offset, left = offset + len(piece), left - len(piece)
                 yield piece
             if left and promised is not None:
                 raise http.client.IncompleteRead(b"", left)

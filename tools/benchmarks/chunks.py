@@ -8,15 +8,16 @@ import soundfile
 
 import streamload
 from benchmarks.corpus import RATE, speech
+from benchmarks.generated import repeated
 from benchmarks.timing import interleaved, set_cached
 from streamload.shards import manifest
-from streamload.shards.shardset import ShardSet
-from streamload.storage.files import Storage
 
 
 def run(args):
     sets = {
-        (minutes, hours): _repeated(_meetings(args, minutes), hours) for minutes in (2, 120) for hours in (256, 8192)
+        (minutes, hours): repeated(_meetings(args, minutes), hours // 4)
+        for minutes in (2, 120)
+        for hours in (256, 8192)
     }
     for (minutes, hours), result in interleaved({key: (_time, at) for key, at in sets.items()}, args.repeats).items():
         yield {"Recordings, min": minutes, "Corpus, h": hours} | result
@@ -37,13 +38,6 @@ def _meetings(args, minutes):
         streamload.convert(folder, folder / "shards", shard_size=150)
     set_cached(folder / "shards", True)
     return folder / "shards"
-
-
-def _repeated(source, hours):
-    shards, out = ShardSet(source, Storage()), source.with_name(f"repeated-{hours}")
-    entries = [shards.shard(number) for number in range(len(shards))] * (hours // 4)
-    Storage().write(str(out / manifest.NAME), manifest.encode_manifest(entries, None))
-    return out
 
 
 def _time(source):

@@ -62,7 +62,7 @@ def _own_rows(manifest):
 
 def _cut_clips(args, profile, folder):
     rng, pool = np.random.default_rng(0), speech(args)
-    for number, seconds in enumerate(durations(args.clips * (2 if profile == "short" else 1), profile, rng)):
+    for number, seconds in enumerate(durations(round(args.clips * (4.75 if profile == "short" else 1)), profile, rng)):
         frames, path = int(seconds * RATE), folder / "audio" / f"utt{number:06d}.flac"
         start = rng.integers(len(pool) - frames)
         soundfile.write(path, pool[start : start + frames], RATE)

@@ -1,6 +1,8 @@
 """Very large shard sets that take little room: many indexes over one tar."""
 
 import json
+import os
+import shutil
 
 import msgspec
 import numpy as np
@@ -39,3 +41,18 @@ def _draw_indexes(base):
         packed, path = pack_index(rows[chosen], [labels[at] for at in chosen]), base / f"drawn-{number}.idx"
         path.write_bytes(packed.data)
         yield manifest.describe(source.shard(0).tar, str(path), packed, None, None)
+
+
+def repeated(source, times):
+    """A set that holds each shard of `source` several times, as hard links under new names."""
+    shards, out, entries = ShardSet(source, Storage()), source.with_name(f"{source.name}-x{times}"), []
+    shutil.rmtree(out, ignore_errors=True)
+    out.mkdir()
+    for number in range(times * len(shards)):
+        entry = shards.shard(number % len(shards))
+        for name in ("tar", "index"):
+            os.link(getattr(entry, name), out / f"{number}.{name}")
+            setattr(entry, name, f"{number}.{name}")
+        entries.append(entry)
+    (out / manifest.NAME).write_bytes(manifest.encode_manifest(entries, None))
+    return out

@@ -8,6 +8,7 @@ import time
 from pathlib import PurePath
 
 from benchmarks import corpus
+from benchmarks.generated import repeated
 from benchmarks.timing import interleaved, load_streamload, set_cached
 
 _LATENCY = 0.05
@@ -36,17 +37,17 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 def run(args):
-    source = corpus.shards(corpus.build(args), "flac")
-    size = sum(path.stat().st_size for path in source.iterdir())
+    small = corpus.shards(corpus.build(args), "flac")
     with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.folder, server.sent = source, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        for buffer_mb in (2000, 100):
-            server.sent.clear()
+        for times, buffer_mb in ((1, 2000), (1, 100), (6, 2000)):
+            server.folder, server.sent = (source := repeated(small, times)), []
+            size = sum(path.stat().st_size for path in source.iterdir())
             trials = {at: (load_streamload, at, False, {"buffer_mb": buffer_mb}) for at in (source, url)}
-            local, remote = interleaved(trials, args.repeats, lambda _: set_cached(source, True)).values()
+            local, remote = interleaved(trials, args.repeats, lambda _: set_cached(small, True)).values()
             yield {
+                "Corpus, MB": size / 1e6,
                 "buffer_mb": buffer_mb,
                 "Local, x real time": local["speed"],
                 "Remote, % of local": 100 * remote["speed"] / local["speed"],

@@ -61,6 +61,7 @@ def _decode_for_two_seconds(source, fbank):
     from streamload import Fbank
     from streamload.audio.decode import decode_into
     from streamload.audio.encode import decode_features
+    from streamload.loading.collate import torch_rfft
     from streamload.shards.shardset import ShardSet
     from streamload.storage.files import Storage
 
@@ -69,6 +70,8 @@ def _decode_for_two_seconds(source, fbank):
     payloads = [shards.payload(0, row, "features" if shards.features else "audio") for row in rows]
     sizes = rows["feature_frames" if shards.features else "frames"].tolist()
     out, extract = np.empty((max(sizes), 80) if shards.features else max(sizes), np.float32), Fbank()
+    features = np.empty((max(sizes) // 160 + 1, 80), np.float32)
+    np.empty(30 << 20, np.uint8)  # as in any process that has run a while, malloc now keeps the blocks that it frees
     began, seconds = time.perf_counter(), 0.0
     while time.perf_counter() - began < 2:
         for payload, size in zip(payloads, sizes):
@@ -77,6 +80,6 @@ def _decode_for_two_seconds(source, fbank):
             else:
                 decode_into(payload, 0, out[:size])
             if fbank:
-                extract(out[:size], corpus.RATE)
+                extract._fill(features[: extract.num_frames(size, corpus.RATE)], out[:size], corpus.RATE, torch_rfft)
         seconds += rows["micros"].sum() / 1e6
     return seconds / (time.perf_counter() - began)
