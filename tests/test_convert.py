@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -268,3 +269,24 @@ if __name__ == "__main__":
         [sys.executable, tmp_path / "main.py"], env=environment, capture_output=True, text=True, timeout=60
     )
     assert done.stdout == "[1, 1, 1]\n", done.stderr
+
+
+def test_parquet_loads_as_datasets_loads_it(manifest, tmp_path):
+    import datasets
+
+    clips = [{"bytes": path.read_bytes(), "path": path.name} for path in sorted(manifest.parent.glob("*.wav"))]
+    table = datasets.Dataset.from_dict(
+        {"id": [clip["path"] for clip in clips], "audio": clips, "text": list(map(str, range(80)))}
+    )
+    table.cast_column("audio", datasets.Audio(decode=False)).to_parquet(tmp_path / "a.parquet", batch_size=7)
+    theirs = {
+        row["id"]: row
+        for row in datasets.Dataset.from_parquet(str(tmp_path / "a.parquet"), cache_dir=tmp_path / "cache")
+    }
+    streamload.convert(tmp_path / "a.parquet", tmp_path / "out", shard_size=0.5)
+    for batch in loader(tmp_path / "out"):
+        for name, text, row, length in zip(batch["id"], batch["text"], batch["audio"].numpy(), batch["audio_lens"]):
+            expected = theirs.pop(name)
+            assert text == expected["text"]
+            assert np.array_equal(row[:length], soundfile.read(io.BytesIO(expected["audio"]["bytes"]))[0])
+    assert not theirs

@@ -35,6 +35,8 @@ def main():
             print(f"| {' | '.join(map(shown, row.values()))} |", flush=True)
             rows.append(row)
         (args.work / f"{suite}.json").write_text(json.dumps(rows, indent=1))
+        if suite == "speed":
+            importlib.import_module("benchmarks.chart").draw(rows, args.work / "speed.png")
 
 
 def shown(value):

@@ -135,13 +135,17 @@ class IndexedFeed:
         owners = [shards[item[SOURCE], item[SHARD]] for item in listed]
         heads = [shard.rows.item(item[ROW]) for shard, item in zip(owners, listed)]
         parts = [self._parts(*entry) for entry in zip(owners, listed, heads)]
-        self._reader.hurry(span for rows in parts for row in rows for span in (row[0], row[2]))
         if shaping.rate:
             played = np.array([head[_AT["rate"]] for head in heads]) * np.array(shaping.speeds)[items[:, SPEED]]
             lengths = resampled_length(items[:, FRAMES], played, shaping.rate)
         else:
             lengths = np.array([head[_AT["feature_frames"]] for head in heads], np.int64)
-        return Order(lengths, shaping.rate or 0, map(self._clip, owners, listed, heads, parts))
+
+        def clips() -> Iterator[Clip | DataError]:
+            self._reader.hurry(span for rows in parts for row in rows for span in (row[0], row[2]))
+            yield from map(self._clip, owners, listed, heads, parts)
+
+        return Order(lengths, shaping.rate or 0, clips())
 
     def _parts(self, shard: OpenShard, item: list[int], row: tuple[int, ...]) -> list[_Row]:
         parts: list[_Row] = []
