@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> str:
@@ -18,6 +19,7 @@ def check_positive(**values: float | None) -> None:
             raise ValueError(f"{name} must be a positive number, not {value!r}")
 
 
-def check_channel(channel: int | str | None) -> None:
-    if channel not in (None, "mix") and not (isinstance(channel, int) and channel >= 0):
+def check_channel(channel: Any) -> int | str | None:
+    if channel not in (None, "mix") and not (isinstance(channel, Integral) and int(channel) >= 0):
         raise ValueError(f"channel must be 'mix' or a channel number from 0, not {channel!r}")
+    return channel if channel in (None, "mix") else int(channel)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 from pyannote.core import Annotation, Segment, SlidingWindow
-from support import RATE, ids, loader, signal
+from support import RATE, ids, loader, make_shards, signal
 
 import streamload
 from streamload import Chunks
@@ -132,3 +132,10 @@ def test_the_real_meetings(samples, tmp_path):
         assert np.array_equal(
             row, soundfile.read(samples / f"meetings/{name}.wav", 5 * RATE, round(start * RATE), dtype="f4")[0]
         )
+
+
+@pytest.mark.parametrize("seconds", [0.75, 0.35])
+def test_chunks_have_one_width_from_any_rate(tmp_path, seconds):
+    odd = make_shards(tmp_path, [3.0] * 4, rate=22050)
+    for batch in loader(odd, max_duration=4 * seconds, chunks=Chunks(seconds), sample_rate=48000):
+        assert set(batch["audio_lens"].tolist()) == {batch["audio"].shape[1]} == {round(48000 * seconds)}

@@ -153,7 +153,38 @@ def test_a_rerun_makes_only_what_changed(tmp_path):
     assert streamload.convert(source, tmp_path / "out", shard_size=0.1).reused == shards - 1
     assert contents(tmp_path / "out") == whole
     soundfile.write(tmp_path / "corpus" / "utt0000.wav", -signal("utt0000", lengths(1)[0]), RATE)
-    assert streamload.convert(source, tmp_path / "out", shard_size=0.1).reused == shards - 1
+    assert streamload.convert(source, tmp_path / "out", shard_size=0.1, overwrite=True).reused == shards - 1
+
+
+@pytest.mark.parametrize("on_error", ["stop", "skip"])
+def test_a_finished_set_outlives_its_source(tmp_path, on_error):
+    out = make_shards(tmp_path, lengths(20))
+    whole = contents(out)
+    for path in (tmp_path / "corpus").glob("*[1-9].wav"):
+        path.unlink()
+    with pytest.raises(streamload.DataError, match="changed or gone"):
+        streamload.convert(tmp_path / "corpus/manifest.jsonl", out, shard_size=0.5, on_error=on_error)
+    assert contents(out) == whole
+
+
+def test_the_input_is_never_replaced(tmp_path):
+    out = make_shards(tmp_path, lengths(20))
+    manifest = (tmp_path / "corpus/manifest.jsonl").rename(tmp_path / "corpus/manifest.json")
+    for source, folder in ((out / "shard-*.tar", out), (manifest, manifest.parent)):
+        before = contents(folder)
+        with pytest.raises(streamload.DataError, match="replaced; choose another folder"):
+            streamload.convert(source, folder, overwrite=True)
+        assert contents(folder) == before
+
+
+def test_numpy_numbers_serve_as_options(tmp_path):
+    options = {"sample_rate": np.int64(8000), "channel": np.int64(0), "seed": np.int64(1)}
+    out = make_shards(tmp_path, lengths(9), features=streamload.Fbank(num_mel_bins=np.int64(23)), **options)
+    mix = streamload.Mix({out: np.float32(1)}, hours=np.float64(0.001))
+    running = loader(
+        mix, np.int64(1), max_duration=np.float32(4), chunks=streamload.Chunks(np.float64(0.25)), **options
+    )
+    assert next(iter(running))["audio"].shape[1] == 2000 and json.dumps(running.state_dict())
 
 
 def test_old_shards_never_mix_with_new_ones(manifest, tmp_path):

@@ -47,6 +47,13 @@ def test_each_full_pass_moves_on_and_a_peek_does_not(shards):
         assert ids(running) == ids(fixed)
 
 
+def test_the_datasets_epoch_is_followed_too(shards):
+    by_dataset, by_loader = loader(shards), loader(shards)
+    by_dataset.dataset.set_epoch(3)
+    by_loader.set_epoch(3)
+    assert ids(by_dataset) == ids(by_loader) != ids(loader(shards))
+
+
 def test_validation_order_is_the_same_in_every_epoch(shards):
     validation = loader(shards, 2, shuffle=False)
     assert ids(validation) == ids(validation) != []

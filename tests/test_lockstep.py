@@ -60,6 +60,8 @@ def _train(rank, shards, sharded):
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
 def test_training_equals_one_process_on_the_same_batches(uneven, sharded):
+    if sharded and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
     (short, weights), (long, other) = run_ranks(_train, 2, uneven, sharded)
     assert len(short) == len(long) and sum(short) > ACCUMULATE and short.index(True) % ACCUMULATE and not any(long)
     model = _model()

@@ -7,7 +7,7 @@ from support import RATE, ids, lengths, loader, make_shards, run_ranks
 
 import streamload
 from streamload import Mix
-from streamload.loading import collate
+from streamload.loading import catalog, collate
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +29,10 @@ def share(samples, source):
 @pytest.mark.parametrize("by_source", [False, True])
 @pytest.mark.parametrize("weight", [0.5, 0.2])
 def test_shares_hold_in_every_tenth_of_an_epoch(shards, large, weight, by_source):
-    mix = Mix({shards: weight, large: 1 - weight}, hours=0.5, one_source_per_batch=by_source)
+    mix = Mix({shards: weight, large: 1 - weight}, hours=1, one_source_per_batch=by_source)
     running = loader(mix, 2, max_duration=4)
     batches = [drawn([batch]) for batch in running]
-    assert (
-        running.dataset.hours == pytest.approx(0.5) == pytest.approx(running.stats()["audio_seconds"] / 3600, rel=0.01)
-    )
+    assert running.dataset.hours == pytest.approx(1) == pytest.approx(running.stats()["audio_seconds"] / 3600, rel=0.01)
     for tenth in np.array_split(np.arange(len(batches)), 10):
         assert share([sample for at in tenth for sample in batches[at]], shards) == pytest.approx(weight, abs=0.03)
 
@@ -66,7 +64,9 @@ def test_a_large_source_carries_on_until_it_is_covered(shards, large):
 
 def test_an_endless_mix_goes_on_evenly(shards):
     endless = loader(Mix([shards], endless=True), 2)
-    counts = Counter(ids(itertools.islice(endless, 100)))
+    counts = Counter(
+        ids(itertools.islice(endless, 40)) + ids(itertools.islice(endless, 60))
+    )  # a new iterator carries on
     assert (
         len(counts) == 200 and max(counts.values()) - min(counts.values()) <= 2 and endless.state_dict()["step"] == 100
     )
@@ -109,7 +109,8 @@ def test_rejected_samples_are_counted_and_never_decoded(shards, monkeypatch):
 
 
 @pytest.mark.parametrize("shard_size", [2, 0.1], ids=["few shards", "many shards"])
-def test_ranks_stay_balanced_under_duration_limits(tmp_path, shard_size):
+def test_ranks_stay_balanced_under_duration_limits(tmp_path, shard_size, monkeypatch):
+    monkeypatch.setattr(catalog, "_PROBED_SAMPLES", 0)  # as in a large corpus, most weights are estimates
     ordered = make_shards(tmp_path, sorted(lengths(1000, 0.05, 0.6)), shuffle=False, shard_size=shard_size)
     ranks = [loader(ordered, rank=rank, world_size=4, shuffle=False, max_sample_duration=0.4) for rank in range(4)]
     assert len(ids(itertools.chain(*ranks))) == sum(seconds <= 0.4 for seconds in lengths(1000, 0.05, 0.6))
@@ -118,6 +119,14 @@ def test_ranks_stay_balanced_under_duration_limits(tmp_path, shard_size):
         max(audio) < 1.05 * min(audio)
         and sum(rank.stats()["filtered"] + rank.stats()["samples"] for rank in ranks) == 1000
     )
+
+
+def test_a_very_strict_filter_finds_its_sample_or_says_that_there_is_none(shards, large, monkeypatch):
+    monkeypatch.setattr(catalog, "_PROBED_SAMPLES", 0)
+    monkeypatch.setattr(catalog, "PROBES", 2)
+    assert ids(loader(large, keep=lambda sample: sample["id"] == "utt1234")) == ["utt1234"]
+    with pytest.raises(streamload.DataError, match=r"no sample of .*large"):
+        list(loader(Mix({large: 1, shards: 1}), keep=lambda sample: sample["duration"] > 0.5))
 
 
 def _words(text):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import shutil
 
 import pytest
 from support import ids, imprint, lengths, loader, make_shards
@@ -202,3 +203,25 @@ def test_each_feature_repeats_and_resumes(shards, others, feature):
     if len(batches) < 24:
         rest = ids(resumed(states[5], source, 3, **options, max_duration=5))
         assert sorted(rest) == sorted(name for names, _ in batches[5:] for name in names if name != "<filler>")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"keep": lambda sample: True}, {"keep": lambda sample: sample["id"] != "utt0042"}),
+        ({"count_tokens": len}, {"count_tokens": lambda text: len(text.split())}),
+    ],
+)
+def test_a_function_that_answers_differently_is_refused(shards, before, after):
+    states = with_states(loader(shards, **before))[1]
+    with pytest.raises(streamload.DataError, match="answers differently"):
+        list(resumed(states[3], shards, 1, **after))
+    assert ids(resumed(states[0], shards, **after))
+
+
+def test_a_resume_does_not_guess_at_a_lost_index(shards, tmp_path):
+    copy = shutil.copytree(shards, tmp_path / "copy")
+    state = with_states(loader(copy))[1][4]
+    (copy / "shard-000001.idx").unlink()
+    with pytest.raises(streamload.DataError, match=r"shard-000001\.idx.*resume cannot skip"):
+        list(resumed(state, copy, on_error="skip"))

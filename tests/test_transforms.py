@@ -138,3 +138,14 @@ def test_misuse_is_explained(shards):
 
 def test_transforms_of_audio_choose_the_audio_of_a_set_with_both(tmp_path):
     assert "audio" in next(iter(loader(make_shards(tmp_path, [0.5], features="fbank"), transforms=[streamload.Gain()])))
+
+
+def test_resampled_audio_stays_within_full_scale(tmp_path):
+    square = shards_of(tmp_path, square=0.99 * np.sign(np.sin(np.arange(RATE) / 20)))
+    (batch,) = loader(square, transforms=iter([streamload.SpeedPerturb((0.9,))]))
+    assert batch["audio"].shape == (1, 17778) and batch["audio"].abs().max() == 1
+
+
+def test_a_batch_transform_cannot_break_the_budget(shards):
+    with pytest.raises(ValueError, match="past max_duration"):
+        list(loader(shards, batch_transforms=[lambda batch, rng: batch | {"audio": batch["audio"].repeat(1, 2)}]))

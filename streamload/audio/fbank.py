@@ -1,9 +1,8 @@
 """Log mel filterbank features, as Kaldi defines them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import scipy.fft
@@ -32,6 +31,8 @@ class Fbank:
     scale: float = 1.0  # samples are multiplied by this first
 
     def __post_init__(self) -> None:
+        for field in fields(self):  # plain numbers, not numpy's, since the settings are written to manifests
+            object.__setattr__(self, field.name, cast(type, field.type)(getattr(self, field.name)))
         if self.num_mel_bins < 1 or not 0 < self.frame_shift <= self.frame_length:
             raise ValueError(f"{self} needs a mel bin or more, and 0 < frame_shift <= frame_length")
 
@@ -49,11 +50,10 @@ class Fbank:
         if np.ndim(samples) != 1:
             raise ValueError(f"Fbank takes one channel of samples, not an array of shape {np.shape(samples)}")
         out = np.empty((int(self.num_frames(len(samples), rate)), self.num_mel_bins), np.float32)
-        self._fill(out, samples, rate, scipy.fft.rfft)
+        self._fill(out, samples, rate)
         return out
 
-    def _fill(self, out: np.ndarray, samples: np.ndarray, rate: int, rfft: Callable[[np.ndarray], np.ndarray]) -> None:
-        """The FFT is an argument since torch's is faster, and conversion does without torch."""
+    def _fill(self, out: np.ndarray, samples: np.ndarray, rate: int) -> None:
         if not (count := len(out)):
             return
         windows, bands = _tables(self, rate)
@@ -76,7 +76,7 @@ class Fbank:
             block[:, :width] = frames[at : at + _BLOCK]
             block -= offsets[at : at + _BLOCK]
             block *= windows[: len(rows)]  # whole rows, as numpy is quickest on those; the window zeroes the tail
-            squares = rfft(block).view(np.float32)
+            squares = scipy.fft.rfft(block).view(np.float32)
             squares *= squares
             for bins, band, weights in bands:
                 np.matmul(squares[:, band], weights, out=rows[:, bins])

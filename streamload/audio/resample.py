@@ -13,11 +13,11 @@ def resampled_length(frames: Any, rate: Any, target: Any) -> Any:
     return np.maximum(1, np.floor(frames * (target / rate) + 0.5)).astype(np.int64)
 
 
-def resample(samples: np.ndarray, rate: float, target: int) -> np.ndarray:
-    """Resample along the first axis, to exactly `resampled_length` frames."""
+def resample(samples: np.ndarray, rate: float, target: int, length: int | None = None) -> np.ndarray:
+    """Resample along the first axis, to exactly `length` frames, by default `resampled_length`."""
     if rate == target:
         return samples
-    length = int(resampled_length(len(samples), rate, target))
+    length = length or int(resampled_length(len(samples), rate, target))
     result = soxr.resample(samples, rate, target)[:length]
     if len(result) < length:
         result = np.pad(result, [(0, length - len(result))] + [(0, 0)] * (samples.ndim - 1))

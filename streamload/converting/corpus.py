@@ -62,14 +62,14 @@ def convert(
     """
     check_choice("audio", audio, AUDIO_CODECS)
     check_choice("feature_codec", feature_codec, FEATURE_CODECS)
-    check_channel(channel)
     check_positive(sample_rate=sample_rate, shard_size=shard_size)
     if isinstance(features, str):
         features = FEATURE_PRESETS[check_choice("features", features, FEATURE_PRESETS)]
     if part and (finish or not 0 <= part[0] <= part[1] or not part[1]):
         raise ValueError(f"part must be I/N with I from 0 to N-1 or 1 to N, and without finish; got {part}")
+    rate = None if sample_rate is None else int(sample_rate)
     skipping = output.skips_errors(on_error)
-    recipe = Recipe(audio, features, feature_codec, sample_rate, channel, seed if shuffle else None)
+    recipe = Recipe(audio, features, feature_codec, rate, check_channel(channel), int(seed) if shuffle else None)
     options = ReadOptions(
         format=format,
         audio_column=audio_column,
@@ -87,7 +87,7 @@ def convert(
         output.reject(skips, skipping, Skip(record.id, record.where, reason))
 
     with tempfile.TemporaryFile(buffering=1 << 20) as spool:
-        records = read_corpus(os.fspath(source), options, storage)
+        records = output.guard_inputs(read_corpus(os.fspath(source), options, storage), folder)
         layout = Layout(records, recipe, shard_size and float(shard_size) * 1e6, spool, storage, reject)
         if finish:
             ledger = output.read_ledger(folder, storage) or Ledger(layout.digest)
@@ -95,7 +95,9 @@ def convert(
             ledger = output.claim(folder, storage, Ledger(layout.digest, part[1] if part else 1), overwrite)
         earlier = dict(enumerate(ledger.receipts))
         numbers = range(part[0] % part[1], len(layout), part[1]) if part else range(len(layout))
-        tasks = (ShardTask(n, layout.lines(n), recipe, folder, storage, skipping, earlier.get(n)) for n in numbers)
+        tasks = (
+            ShardTask(n, layout.lines(n), recipe, folder, storage, skipping, overwrite, earlier.get(n)) for n in numbers
+        )
         where: dict[str, Any] = {"jobs": jobs, "scheduler": scheduler, "progress": progress}
         if finish:
             found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **where)

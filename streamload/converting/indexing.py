@@ -90,7 +90,7 @@ def _index_tar(
     if rows:
         name, packed = output.shard_name(number, "idx"), pack_index(make_rows(rows), labels)
         storage.write(join(out, name), packed.data)
-        receipt.note(describe(tar, name, packed, None, None), packed)
+        receipt.note(describe(tar.removeprefix(out.rstrip("/") + "/"), name, packed, None, None), packed)
     return receipt, np.array(ids, np.uint64)
 
 
@@ -121,9 +121,11 @@ def relabel(
             if (edited := edit(label.view(int(rows["micros"][row])))) is None:
                 continue
             try:
+                if unknown := edited.keys() - {"id", "text", "meta", "duration"}:
+                    raise ValueError(f"{', '.join(sorted(unknown))} would be lost; put other fields in meta")
                 label = msgspec.convert(msgspec.structs.asdict(label) | edited, Label)
                 labels.append(encode_label(label))
-            except (TypeError, ValueError, msgspec.ValidationError) as error:
+            except (AttributeError, TypeError, ValueError, msgspec.ValidationError) as error:
                 raise DataError(f"{name_sample(shard.tar, row, label)}: edit gave unusable labels: {error}") from None
             kept[row], rows["characters"][row] = True, len(label.text)
         if labels:

@@ -1,17 +1,20 @@
 """The output folder: its file names, the receipts that let a conversion resume, and the last step of every run."""
 
+import functools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from streamload.checks import check_choice
+from streamload.corpora.record import Record
 from streamload.errors import DataError
 from streamload.shards import manifest
-from streamload.shards.index import MICROS, Packed
+from streamload.shards.index import MAGIC, MICROS, Packed
 from streamload.storage.files import TEMPORARY, Storage
-from streamload.storage.urls import join, redact
+from streamload.storage.urls import is_remote, join, redact
 
 LEDGER = ".receipts"
 SKIPPED = "skipped.jsonl"
@@ -99,9 +102,28 @@ def read_ledger(out: str, storage: Storage) -> Ledger | None:
         return None
 
 
+def guard_inputs(records: Iterable[Record], out: str) -> Iterator[Record]:
+    """Refuse a corpus that is read from the very tars that the conversion would replace."""
+    resolve = functools.cache(lambda folder: folder.rstrip("/") if is_remote(folder) else os.path.realpath(folder))
+    for record in records:
+        if record.audio and record.audio[0].path.endswith(".tar"):
+            folder, _, name = record.audio[0].path.rpartition("/")
+            if _OURS.fullmatch(name) and resolve(folder) == resolve(out):
+                raise DataError(f"{redact(join(folder, name))} would be both read and replaced; choose another folder")
+        yield record
+
+
+def _names(out: str, storage: Storage) -> list[str]:
+    """What an output folder holds. A manifest that is not ours, such as the corpus's own, is never replaced."""
+    names, url = storage.names(out), join(out, manifest.NAME)
+    if manifest.NAME in names and f'"{manifest.FORMAT}"'.encode() not in storage.read(url, 0, 64):
+        raise DataError(f"{redact(url)} is not streamload's and would be replaced; choose another folder")
+    return names
+
+
 def claim(out: str, storage: Storage, ledger: Ledger, overwrite: bool) -> Ledger:
     """Take the folder for a conversion, unless that would destroy something finished or foreign."""
-    names = storage.names(out)
+    names = _names(out, storage)
     earlier = read_ledger(out, storage)
     if earlier is None or earlier.layout != ledger.layout:
         foreign = earlier is None and any(map(_OURS.fullmatch, names))
@@ -118,7 +140,10 @@ def claim(out: str, storage: Storage, ledger: Ledger, overwrite: bool) -> Ledger
 
 
 def claim_for_indexes(out: str, storage: Storage, overwrite: bool) -> None:
-    names = storage.names(out)
+    names = _names(out, storage)
+    indexes = (name for name in names if _OURS.fullmatch(name) and name.endswith(".idx"))
+    if foreign := next((name for name in indexes if storage.read(join(out, name), 0, len(MAGIC)) != MAGIC), None):
+        raise DataError(f"{redact(join(out, foreign))} is another program's index; choose another folder")
     if LEDGER in names:
         raise DataError(f"{redact(out)} holds converted shards; write the new indexes to another folder")
     if manifest.NAME in names and not overwrite:
@@ -136,7 +161,7 @@ def complete(out: str, storage: Storage, receipts: Sequence[Receipt], skips: lis
     current = {name for shard in shards for name in (shard.tar, shard.index)}
     for name in storage.names(out):
         stale = _OURS.fullmatch(name) and name not in current and (owns_tars or not name.endswith(".tar"))
-        if stale or name.endswith(TEMPORARY):
+        if stale or TEMPORARY.search(name):
             storage.remove(join(out, name))
     if skips:
         storage.write(join(out, SKIPPED), msgspec.json.Encoder().encode_lines(skips))

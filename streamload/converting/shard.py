@@ -18,7 +18,7 @@ from streamload.hashing import digest
 from streamload.shards import manifest
 from streamload.shards.writer import Encoded, TarWriter
 from streamload.storage.files import Storage
-from streamload.storage.urls import join
+from streamload.storage.urls import join, redact
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class ShardTask:
     out: str
     storage: Storage
     skip: bool
+    overwrite: bool
     earlier: Receipt | None  # from the last finished conversion into this folder
 
 
@@ -38,13 +39,20 @@ def find_shard(task: ShardTask) -> Receipt | None:
         receipt = msgspec.json.decode(task.storage.read(join(task.out, receipt_name(task.number))), type=Receipt | None)
     except FileNotFoundError:
         receipt = task.earlier
-    if receipt is None or (receipt.skips and not task.skip):
+    if receipt is None:
         return None
     if receipt.shard:
         sizes = [task.storage.size(join(task.out, name)) for name in (receipt.shard.tar, receipt.shard.index)]
         if sizes != [receipt.shard.tar_size, receipt.index_size]:
             return None
-    return receipt if receipt.inputs == _inputs(task) else None
+    if receipt.inputs == _inputs(task):
+        return None if receipt.skips and not task.skip else receipt
+    if receipt is task.earlier and not task.overwrite:  # the shard may be the only copy left
+        raise DataError(
+            f"source files of {redact(join(task.out, shard_name(task.number, 'tar')))} have changed or gone since the "
+            "set was finished; pass --overwrite to make such shards again from what is there now"
+        )
+    return None
 
 
 def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
@@ -52,8 +60,6 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
     if found := find_shard(task):
         return found, False
     storage, receipt_url = task.storage, join(task.out, receipt_name(task.number))
-    storage.remove(join(task.out, manifest.NAME))
-    storage.write(receipt_url, b"null")  # outranks the earlier receipt while the files change
     receipt = Receipt(_inputs(task))
     tar, index = shard_name(task.number, "tar"), shard_name(task.number, "idx")
     with storage.create(join(task.out, tar)) as file:
@@ -62,6 +68,9 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
             for sample in samples:
                 writer.add(sample)
         packed = writer.finish()
+        # The tar replaces any old one as this block ends. Until the receipt follows, nothing may vouch for either.
+        storage.remove(join(task.out, manifest.NAME))
+        storage.write(receipt_url, b"null")
     if len(packed.rows):
         storage.write(join(task.out, index), packed.data)
         receipt.note(manifest.describe(tar, index, packed, writer.size, writer.crc), packed)

@@ -2,23 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
 from streamload.loading.mix import Mix
-from streamload.loading.options import Options
-from streamload.sampling.items import SHARD, SOURCE, Shaping, Table
+from streamload.loading.options import Options, nothing_left
+from streamload.sampling.items import ROW, SHARD, SOURCE, TOKENS, Shaping, Table
 from streamload.sampling.plan import Data, Ingredient
 from streamload.sampling.tape import Placed, place
-from streamload.shards.index import MICROS, ROW
+from streamload.shards import index
+from streamload.shards.index import MICROS
 from streamload.shards.shardset import ShardSet, name_sample, spread
 from streamload.storage.readahead import File
 from streamload.storage.urls import is_remote, redact
 
-PROBES = 32  # indexes that are read to learn what the filters keep
+PROBES = 32  # indexes that are read at least to learn what the filters keep,
+_PROBED_SAMPLES = 200_000  # and more until they hold so many samples
 
 
 class OpenShard(NamedTuple):
@@ -32,31 +34,40 @@ class OpenShard(NamedTuple):
 class Catalog:
     """One source of the planner."""
 
-    def __init__(self, shards: ShardSet, number: int, options: Options) -> None:
-        self.shards, self._number, self._options = shards, number, options
+    def __init__(self, shards: ShardSet, number: int, options: Options, replanning: bool = False) -> None:
+        self.shards, self._number, self._options, self._replanning = shards, number, options, replanning
         self._open: dict[int, OpenShard] = {}
         self._placed: dict[tuple[int, int], Placed] = {}
+        self.verdicts = 0  # a CRC of what keep and count_tokens say of the probed shards
+        self.weights = kept_micros(shards, options.shaping)
+        if options.filters or options.needs_labels:
+            self._probe()
+        self.weights = np.maximum(self.weights, 1)
 
-    @cached_property
-    def weights(self) -> np.ndarray:
-        """Exact without filters or with few shards. Otherwise from the manifest's quantiles, scaled by a probe."""
-        estimates = kept_micros(self.shards, self._options.shaping)
-        if self._options.filters:
-            probes = spread(np.flatnonzero(estimates), PROBES).tolist()
-            exact = np.array([self._table(n, shard, 0).audio.sum() for n, shard in self.open(probes).items()], np.int64)
-            if not exact.any() and len(probes) < PROBES:
-                raise DataError(
-                    f"no sample of {redact(self.shards.location)} is left by the duration limits, keep and chunks"
-                )
-            estimates = (estimates * (exact.sum() / estimates[probes].sum())).astype(np.int64)
-            estimates[probes] = exact
-        return np.maximum(estimates, 1)
+    def _probe(self) -> None:
+        """Make the weights exact for a sample of the shards, or all of a small set, and scale the others to match."""
+        estimates, exact = self.weights, dict[int, int]()
+        candidates = np.flatnonzero(estimates)
+        count = np.clip(_PROBED_SAMPLES // int(self.shards.totals["samples"].mean()), PROBES, 8 * PROBES)
+        first = spread(candidates, count)
+        order = np.append(first, np.setdiff1d(candidates, first)).tolist()
+        for at in range(0, len(order), PROBES):
+            if at >= len(first) and any(exact.values()):  # a filter that is too strict for the sample looks further
+                break
+            for number, shard in self.open(order[at : at + PROBES]).items():
+                table = self._table(number, shard, 0)
+                exact[number] = int(table.audio.sum())
+                self.verdicts = crc32(table.items[:, [ROW, TOKENS]].tobytes(), self.verdicts)
+        if not any(exact.values()):
+            raise nothing_left(redact(self.shards.location))
+        probed = list(exact)
+        self.weights = (estimates * (sum(exact.values()) / estimates[probed].sum())).astype(np.int64)
+        self.weights[probed] = list(exact.values())
 
     def placed(self, wanted: Sequence[tuple[int, int]]) -> dict[tuple[int, int], Placed]:
-        weights = self.weights
         shards = self._open = self.open(number for number, _ in wanted)
         self._placed = {
-            key: self._placed.get(key) or place(self._table(key[0], shards[key[0]], key[1]), int(weights[key[0]]))
+            key: self._placed.get(key) or place(self._table(key[0], shards[key[0]], key[1]), int(self.weights[key[0]]))
             for key in wanted
         }
         return self._placed
@@ -77,6 +88,8 @@ class Catalog:
         except DataError as error:
             if self._options.max_skips is None:
                 raise
+            if self._replanning:
+                raise DataError(f"{error}. A resume cannot skip it, as it must replan what was delivered") from None
             return self._stand_ins(number), None, error
         return rows, self.shards.labels(number, rows) if self._options.needs_labels else None, None
 
@@ -88,7 +101,7 @@ class Catalog:
 
     def _stand_ins(self, number: int) -> np.ndarray:
         totals = self.shards.totals[number]
-        rows = np.zeros(totals["samples"], ROW)
+        rows = np.zeros(totals["samples"], index.ROW)
         rows["micros"], rows["rate"] = totals["micros"] // totals["samples"], max(self.shards.rates, default=1)
         rows["frames"] = np.maximum(rows["micros"] * rows["rate"] // MICROS, 1)
         return rows

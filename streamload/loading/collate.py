@@ -75,8 +75,7 @@ class Collator:
         self, order: Order, tally: Tally, skip: Callable[[DataError], None], filler: bool = False
     ) -> Batch | None:
         options, shaping = self._options, self._options.shaping
-        padded = self._padded_shape(order)
-        data = self._allocate(padded)
+        data = self._allocate(self._padded_shape(order))
         padding = options.feature_padding if options.feature_dim else 0.0
         samples: list[dict[str, Any]] = []
         lengths: list[int] = []
@@ -109,7 +108,7 @@ class Collator:
             length = len(signal)
             if shaping.fbank:
                 length = int(shaping.fbank.num_frames(length, order.rate))
-                shaping.fbank._fill(row[:length], signal, order.rate, torch_rfft)
+                shaping.fbank._fill(row[:length], signal, order.rate)
                 featured -= mark - (mark := perf_counter())
             row[length:] = padding
             samples.append(sample)
@@ -118,7 +117,7 @@ class Collator:
         if not samples:
             return None
 
-        data = np.ascontiguousarray(data[: len(samples), : padded[1] if shaping.chunks else max(lengths)])
+        data = np.ascontiguousarray(data[: len(samples), : None if shaping.chunks else max(lengths)])
         audio, room = self._seconds(sum(lengths), order.rate), self._seconds(len(data) * data.shape[1], order.rate)
         tally.add(samples=len(samples), audio_seconds=audio, padded_seconds=room)
         batch = _columns(samples) | {self._field: torch.from_numpy(data), f"{self._field}_lens": _tensor(lengths)}
@@ -130,7 +129,17 @@ class Collator:
                 rng = np.random.default_rng(digest("batch", *self._seed, *order.number))
                 batch = _apply(options.batch_transforms, batch, rng, lambda: f"the batch of {samples[0]['id']!r}")
                 batch["filler"] = filler
+            self._check_bounded(batch.get(self._field), data, order.rate)
         return batch
+
+    def _check_bounded(self, result: object, planned: np.ndarray, rate: int) -> None:
+        if isinstance(result, torch.Tensor) and result.numel() > planned.size:
+            seconds = self._seconds(result.numel() / (self._options.feature_dim or 1), rate)
+            if result.shape[2:] == planned.shape[2:] and seconds > self._options.budget.max_duration:
+                raise ValueError(
+                    f"batch_transforms grew {self._field} to {seconds:.1f} s, past max_duration; "
+                    "if that is meant, put the larger tensor under a key of its own"
+                )
 
     def _padded_shape(self, order: Order) -> tuple[int, ...]:
         chunks, dim = self._options.shaping.chunks, self._options.feature_dim
@@ -150,7 +159,9 @@ class Collator:
                 decode_into(data, start, stored[at : at + frames])
                 at += frames
             if not direct:
-                out[:] = resample(to_mono(stored, self._options.channel), clip.rate * clip.speed, rate)
+                mono = to_mono(stored, self._options.channel)
+                peak = max(1.0, mono.max(), -mono.min())  # resampling overshoots at sharp edges
+                np.clip(resample(mono, clip.rate * clip.speed, rate, len(out)), -peak, peak, out=out)
             return out
         except DataError as error:
             where = name_sample(clip.tar, clip.row, clip.label)
@@ -189,10 +200,6 @@ class Collator:
                 "it, but only SpeedPerturb may lengthen it, since batches are planned before they are read"
             )
         return sample, result
-
-
-def torch_rfft(frames: np.ndarray) -> np.ndarray:
-    return torch.fft.rfft(torch.from_numpy(frames)).numpy()
 
 
 def check_skips(skipped: float, limit: int, detail: str = "") -> None:

@@ -69,10 +69,12 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         check_positive(max_duration=max_duration or 0, max_items=max_items, max_tokens=max_tokens)
         check_positive(quadratic_duration=quadratic_duration, sample_rate=sample_rate, world_size=world_size)
         check_positive(min_sample_duration=min_sample_duration or None, max_sample_duration=max_sample_duration)
+        if max_skips is None or not 0 <= max_skips < math.inf:
+            raise ValueError(f"max_skips must be a whole number from 0, not {max_skips!r}")
         check_positive(buffer_mb=buffer_mb, cache_mb=cache_mb)
         check_choice("on_error", on_error, ("raise", "skip"))
         check_choice("load", load or "audio", ("audio", "features"))
-        check_channel(channel)
+        transforms = list(transforms)
         if features is not None and not isinstance(features, Fbank):
             raise TypeError(f"features must be a streamload.Fbank, not {features!r}; compute others in a transform")
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (world_size or 1):
@@ -97,14 +99,14 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             ),
             shuffle=bool(shuffle),
             seed=int(seed),
-            channel=channel,
+            channel=check_channel(channel),
             feature_dim=features.num_mel_bins if features else 0,
             feature_padding=feature_padding,
             keep=keep,
-            count_tokens=count_tokens if max_tokens else None,
+            count_tokens=count_tokens,
             transforms=tuple(transform for transform in transforms if not isinstance(transform, SpeedPerturb)),
             batch_transforms=tuple(batch_transforms),
-            max_skips=max_skips if on_error == "skip" else None,
+            max_skips=int(max_skips) if on_error == "skip" else None,
             buffer_mb=float(buffer_mb),
             cache_dir=os.path.abspath(os.path.expanduser(cache_dir)) if cache_dir else None,
             cache_mb=cache_mb,
@@ -122,12 +124,12 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         """An epoch's audio over all ranks, or None for tars without an index. Under duration limits, an estimate."""
         sets, mix = self._sources.sets, self._sources.mix
         sizes = [max(int(kept_micros(shards, self._options.shaping).sum()), 1) for shards in sets]
-        if mix and mix._endless:
+        if self._sources.endless:
             return math.inf
         return sum(mix._lengths(sizes) if mix else sizes) / MICROS / 3600 if sets else None
 
     def set_epoch(self, epoch: int) -> None:
-        """For use with a stock DataLoader. A `Loader` keeps its own epoch."""
+        """For use with a stock DataLoader."""
         self._epoch[0] = check_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from streamload.audio.resample import resampled_length
 from streamload.errors import DataError
+from streamload.hashing import digest
 from streamload.loading.catalog import PROBES, Catalog, OpenShard, planning_data
 from streamload.loading.clips import Clip, Order, Part
 from streamload.loading.mix import Mix
@@ -33,10 +34,19 @@ class IndexedFeed:
     ) -> None:
         self._options, self._job, self._worker, self._tally = options, job, worker, tally
         self._names = [redact(name) for name in mix._locations] if mix else [None]
-        self._catalogs = [Catalog(shards, number, options) for number, shards in enumerate(sets)]
+        replanning = any(stage.steps for stage in job.stages)
+        self._catalogs = [Catalog(shards, number, options, replanning) for number, shards in enumerate(sets)]
         self._kind = "audio" if options.shaping.rate else "features"
         self._payload = [_AT[f"{self._kind}_{field}"] for field in ("offset", "size", "crc")]
         self.plan = Plan(planning_data(self._catalogs, mix, options), job.epoch, job.stages)
+        self.verdicts = (
+            digest(*(catalog.verdicts for catalog in self._catalogs)) >> 32 if options.needs_labels else None
+        )
+        if replanning and job.verdicts != self.verdicts:
+            raise DataError(
+                "keep or count_tokens answers differently than when the loader state was saved, so the rest of the "
+                "epoch cannot be told; restore the function, or leave the state out and start the epoch afresh"
+            )
         cache = DiskCache(options.cache_dir, options.cache_mb * 1e6, options.storage) if options.cache_dir else None
         self._reader = ReadAhead(options.storage, options.buffer_mb * 1e6, cache)
         self._shards: dict[int, Shards] = {}  # of each track's current window
@@ -138,6 +148,9 @@ class IndexedFeed:
         if shaping.rate:
             played = np.array([head[_AT["rate"]] for head in heads]) * np.array(shaping.speeds)[items[:, SPEED]]
             lengths = resampled_length(items[:, FRAMES], played, shaping.rate)
+            if shaping.chunks:  # one width, whatever the rounding at each stored rate
+                width, full = round(shaping.chunks.duration * shaping.rate), np.rint(shaping.chunks.duration * played)
+                lengths = np.where(items[:, FRAMES] == full, width, np.minimum(lengths, width))
         else:
             lengths = np.array([head[_AT["feature_frames"]] for head in heads], np.int64)
 

@@ -13,7 +13,7 @@ from streamload.errors import DataError
 from streamload.loading import state
 from streamload.loading.collate import Batch, check_skips
 from streamload.loading.dataset import ShardDataset, check_epoch
-from streamload.loading.options import mixed_rates
+from streamload.loading.options import mixed_rates, nothing_left
 from streamload.loading.state import Job, State
 from streamload.loading.stats import Tally, bottleneck, is_starved, report
 from streamload.loading.workers import WorkerOptions, Workers
@@ -24,7 +24,7 @@ class Loader:
     """Iterates over a `ShardDataset` with worker processes.
 
     Each full pass moves to the next epoch. A pass that is abandoned starts over, from the point that
-    `load_state_dict` set if there is one.
+    `load_state_dict` set if there is one. Only an endless `Mix` carries on.
     """
 
     def __init__(
@@ -43,7 +43,9 @@ class Loader:
             raise ValueError(f"num_workers must be 0 or more, not {num_workers}")
         check_positive(prefetch_factor=prefetch_factor)
         self.dataset = dataset
-        self._how = WorkerOptions(num_workers, persistent_workers, pin_memory, prefetch_factor, multiprocessing_context)
+        self._how = WorkerOptions(
+            int(num_workers), persistent_workers, pin_memory, int(prefetch_factor), multiprocessing_context
+        )
         self._workers = Workers(dataset._sources, dataset._options, self._how)
         self._epoch = 0
         self._origin: list[Stage] = []  # where a pass over this epoch starts
@@ -53,6 +55,8 @@ class Loader:
         self._pass: weakref.ref[Pass] | None = None
         self._tally = Tally()
         self._counted: tuple[Job, int] | None = None
+        self._verdicts: int | None = None
+        self._dataset_epoch = 0
         self._warned = False
 
     @property
@@ -71,17 +75,20 @@ class Loader:
         stages = [stage for stage in self._reached if stage.steps]
         steps = sum(stage.steps for stage in stages)
         ended = self._after_epoch and not stages
-        return state.to_json(State(state.VERSION, self._epoch, steps, stages, ended, *self.dataset._fingerprint()))
+        return state.to_json(
+            State(state.VERSION, self._epoch, steps, stages, ended, *self.dataset._fingerprint(), self._verdicts)
+        )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Have the next pass carry on from a saved place, on any number of ranks and workers."""
         loaded = state.parse_state(saved, *self.dataset._fingerprint())
         self._move_to(loaded.epoch, loaded.stages, loaded.after_epoch)
         self._loaded_after_epoch = loaded.after_epoch
+        self._verdicts = loaded.verdicts
 
     def num_batches(self) -> int:
         """This rank's exact number of steps in the current epoch, counting any from before a resume."""
-        if self.dataset.hours == float("inf"):
+        if self.dataset._sources.endless:
             raise TypeError("an endless Mix has no number of batches")
         job = self._job("count")
         if not self._counted or self._counted[0] != job:
@@ -105,6 +112,11 @@ class Loader:
 
     def _begin(self, spare: bool = False) -> contextlib.closing["Pass"]:
         self._end_pass()
+        if int(self.dataset._epoch) != self._dataset_epoch:  # a loop written for a stock DataLoader
+            self._dataset_epoch = int(self.dataset._epoch)
+            self.set_epoch(self._dataset_epoch)
+        if self.dataset._sources.endless:
+            self._origin = [stage for stage in self._reached if stage.steps]
         job = self._job("batches", spare)
         if job.rank == 0:
             self.dataset._warn_of_idle_workers(job.stages[-1].layout)
@@ -133,7 +145,7 @@ class Loader:
                 f"tars without an index resume only as they were saved, with {stages[0].layout}, not {layout}; "
                 "restore that, or run `streamload index` on them and start the epoch afresh"
             )
-        return Job(self._epoch, stages, rank, want, spare)
+        return Job(self._epoch, stages, rank, want, spare, self._verdicts)
 
     def _ask(self, job: Job) -> Any:
         how = dataclasses.replace(self._how, count=min(self._how.count, 1), persistent=False)
@@ -184,6 +196,8 @@ class Pass:
     def finish(self) -> None:
         self._check_open()
         if self._job:
+            if self.tally["filtered"] and not self.tally["samples"] and self._loader.dataset._sources.tars:
+                warnings.warn(str(nothing_left("this rank's tars")), stacklevel=3)
             self._loader._move_to(self._job.epoch + 1, [], after_epoch=True)
 
     def close(self) -> None:
@@ -201,7 +215,8 @@ class Pass:
         rates: set[int] = set()
         with contextlib.closing(self._loader._workers.run(job)) as messages:
             try:
-                for kind, value, amounts, rate in messages:
+                for kind, value, amounts, rate, verdicts in messages:
+                    self._loader._verdicts = verdicts
                     if kind != "end" and to_replay:
                         to_replay -= 1
                         continue

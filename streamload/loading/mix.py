@@ -35,8 +35,8 @@ class Mix:
         self._weights = list(sources.values()) if isinstance(sources, Mapping) else None
         for location, weight in zip(self._locations, self._weights or ()):
             check_positive(**{f"the weight of {location}": weight})
-        self._temperature, self._hours = temperature, hours
-        self._endless, self._by_source = endless, one_source_per_batch
+        self._temperature, self._hours = float(temperature), hours and float(hours)
+        self._endless, self._by_source = bool(endless), bool(one_source_per_batch)
 
     def _lengths(self, sizes: Sequence[int]) -> list[int]:
         """Each source's microseconds in an epoch. Exact, so that weights by size give every sample once."""

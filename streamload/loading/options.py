@@ -108,3 +108,7 @@ def many_channels(where: str, channels: set[int]) -> DataError:
         f"{where}: the audio has {' or '.join(map(str, sorted(channels)))} channels and batches hold one; "
         "pass channel='mix' for their mean, or a channel's number"
     )
+
+
+def nothing_left(where: str) -> DataError:
+    return DataError(f"no sample of {where} is left by the duration limits, keep and chunks; loosen them")

@@ -29,8 +29,14 @@ class Sources:
     mix: Mix | None
     tars: list[str]  # without an index; there are either these or sets
 
+    @property
+    def endless(self) -> bool:
+        return bool(self.mix and self.mix._endless)
+
     def fingerprint(self) -> str:
-        names = [shards.fingerprint() for shards in self.sets] + [os.path.basename(redact(tar)) for tar in self.tars]
+        """Local tars are known by name and size, so they may move. Others are known by where they are."""
+        names = [shards.fingerprint() for shards in self.sets]
+        names += [f"{os.path.basename(t)} {os.path.getsize(t)}" if os.path.isfile(t) else redact(t) for t in self.tars]
         samples = sum(int(shards.totals["samples"].sum()) for shards in self.sets)
         return f"{samples} samples, {digest(*names):016x}" if self.sets else f"{len(names)} tars, {digest(*names):016x}"
 
@@ -47,7 +53,8 @@ def open_sources(source: SourceLike, storage: Storage) -> Sources:
         return Sources([], None, expand(names, storage))
     if _names_tars(name := os.fspath(source)):
         return Sources([], None, expand(name, storage))
-    return Sources([ShardSet(name.removesuffix(manifest.NAME) or ".", storage)], None, [])
+    folder, file = os.path.split(name)
+    return Sources([ShardSet(folder or "." if file == manifest.NAME else name, storage)], None, [])
 
 
 def _names_tars(name: str) -> bool:

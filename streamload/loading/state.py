@@ -19,6 +19,7 @@ class Job(msgspec.Struct):
     rank: int
     want: Literal["batches", "count", "worst"] = "batches"
     spare: bool = False  # whether to send a filler after the last batch
+    verdicts: int | None = None  # as in the state
 
 
 class State(msgspec.Struct):
@@ -31,6 +32,7 @@ class State(msgspec.Struct):
     after_epoch: bool  # saved between the end of the previous epoch and this one's first batch
     identity: dict[str, Any]  # what must never change
     options: dict[str, Any]  # what must not change within an epoch
+    verdicts: int | None  # a hash of what keep and count_tokens answered, which only workers can check
 
 
 def under(stages: list[Stage], layout: Layout) -> list[Stage]:
@@ -39,7 +41,7 @@ def under(stages: list[Stage], layout: Layout) -> list[Stage]:
 
 
 def to_json(value: Any) -> Any:
-    return msgspec.json.decode(msgspec.json.encode(value))
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda number: number.item()))  # numpy's numbers
 
 
 def parse_state(saved: Mapping[str, Any], identity: dict[str, Any], options: dict[str, Any]) -> State:

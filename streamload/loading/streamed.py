@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 
 class StreamedFeed:
+    verdicts = None
+
     def __init__(self, tars: Sequence[str], options: Options, job: Job, worker: int, tally: Tally) -> None:
         self._all, self._options, self._job, self._worker, self._tally = tars, options, job, worker, tally
         self._seed = (options.seed, job.epoch) if options.shuffle else (0, 0)

@@ -23,6 +23,7 @@ class Message(NamedTuple):
     value: Any  # the batch; at the end, the job's answer or the spare filler
     amounts: dict[str, float]  # what the worker has counted since its last message
     rate: int = 0
+    verdicts: int | None = None
 
 
 def fresh(shape: tuple[int, ...]) -> np.ndarray:
@@ -51,11 +52,11 @@ def work(sources: Sources, options: Options, job: Job, allocate: Allocate = fres
                 if order is None:
                     yield Message("replayed", None, {})
                 else:
-                    yield Message("batch", collator.batch(order, feed), tally.drain(), order.rate)
+                    yield Message("batch", collator.batch(order, feed), tally.drain(), order.rate, feed.verdicts)
             if job.spare and worker == 0:
                 answer = collator.filler(feed)
         elif isinstance(feed, IndexedFeed) and job.want == "count":
             answer = feed.plan.count(job.rank)
         elif isinstance(feed, IndexedFeed):
             answer = {name: collator.batch(order, feed) for name, order in feed.worst().items()}
-        yield Message("end", answer, tally.drain())
+        yield Message("end", answer, tally.drain(), 0, feed.verdicts)

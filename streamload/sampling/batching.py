@@ -95,8 +95,13 @@ def leaving_order(first: int, count: int, phase: float) -> np.ndarray:
 
 
 def worker_phase(worker: int, workers: int, *seed: int | str) -> float:
-    """Where a worker's numbers start. A rank's workers are evenly spaced, so their turns cover all lengths too."""
-    return float(uniform(np.zeros(1), "order", *seed)[0]) + worker / workers
+    """Where a worker's numbers start. A rank's workers are staggered, so their turns cover all lengths too."""
+    return float(uniform(np.zeros(1), "order", *seed)[0]) + stagger(worker, workers)
+
+
+def stagger(worker: int, workers: int) -> float:
+    """Evenly spaced numbers between 0 and 1, far apart for workers whose turns are adjacent."""
+    return (sum(other * _GOLDEN % 1 < worker * _GOLDEN % 1 for other in range(workers)) + 0.5) / workers
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from streamload.sampling.batching import Budget, worker_phase
+from streamload.sampling.batching import Budget, stagger, worker_phase
 from streamload.sampling.remainder import Leftover, Piece, Remainder
 from streamload.sampling.stream import Stream, Window
 from streamload.sampling.tape import Pool, Source, Strand, Tape
@@ -173,10 +173,10 @@ class Plan:
 
     def _turns(self, worker: int) -> Iterator[int]:
         """The track of each of a worker's steps, the same on all ranks. Workers are staggered, so they alternate."""
-        stagger = (worker + 0.5) / self.layout.workers
+        offset = stagger(worker, self.layout.workers)
 
         def times(track: int) -> Iterator[tuple[float, int]]:
-            phase = 1 - stagger if track % 2 else stagger
+            phase = 1 - offset if track % 2 else offset
             return (((nth + phase) / self._pace[track], track) for nth in itertools.count())
 
         return (track for _, track in heapq.merge(*map(times, range(len(self.tracks)))))

@@ -2,17 +2,17 @@
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from streamload.errors import DataError
 from streamload.sampling.batching import Budget, Cutter, leaving_order
 from streamload.sampling.tape import Pool
 
-_MAX_EMPTY_ROUNDS = 1000
+_SAMPLED_BATCHES = 400
 
 
 class Stretch(NamedTuple):
@@ -46,43 +46,37 @@ class Stream:
         self._unseen = self._stretches(rounds, window_micros)
         self._seen: list[Stretch] = []
         self._starts = [0]  # batches before each window that has been counted
-        self._empty = 0  # rounds since the last batch
 
     def count(self, limit: float = math.inf) -> int:
         """The number of batches, or `limit` if there are more."""
         while self._starts[-1] < limit and (stretch := self._stretch(len(self._starts) - 1)):
-            self._counted(self._cut(stretch)[0].count)
+            self._starts.append(self._starts[-1] + self._cut(stretch)[0].count)
         return int(min(self._starts[-1], limit))
 
     def windows(self, skip: int = 0) -> Iterator[Window]:
         """The windows that are left after `skip` batches."""
         skip = self.count(skip)
-        first = int(np.searchsorted(self._starts, skip))
+        first = bisect_left(self._starts, skip)
         for number in itertools.count(first - (self._starts[first] > skip)):
             if not (stretch := self._stretch(number)):
                 return
             cutter, dropped = self._cut(stretch)
             if number == len(self._starts) - 1:
-                self._counted(cutter.count)
+                self._starts.append(self._starts[-1] + cutter.count)
             batches, before = cutter.batches(), self._starts[number]
             order = leaving_order(before, len(batches), self._phase)[max(skip - before, 0) :]
             yield Window(stretch, [batches[at] for at in order], dropped * (before >= skip), before < skip)
 
     def density(self) -> float:
         """Batches for the whole share, as the first windows let one expect."""
-        windows = list(itertools.islice(self.windows(), 2))
-        covered = sum(window.stretch.high - window.stretch.low for window in windows)
-        return sum(len(window.batches) for window in windows) * float((self.share[1] - self.share[0]) / (covered or 1))
+        self.count(_SAMPLED_BATCHES)
+        windows = min(bisect_left(self._starts, _SAMPLED_BATCHES), len(self._starts) - 1)
+        covered = sum(stretch.high - stretch.low for stretch in self._seen[:windows])
+        return self._starts[windows] * float((self.share[1] - self.share[0]) / (covered or 1))
 
     def _cut(self, stretch: Stretch) -> tuple[Cutter, int]:
         items, dropped = self._pool(stretch.round).take(stretch.low, stretch.high)
         return Cutter(items, self._budget, self._shuffle), dropped
-
-    def _counted(self, batches: int) -> None:
-        self._empty = 0 if batches else self._empty + (self._seen[len(self._starts) - 1].low == self.share[0])
-        if self._empty > _MAX_EMPTY_ROUNDS:
-            raise DataError("the filters leave no samples for an endless run; loosen them")
-        self._starts.append(self._starts[-1] + batches)
 
     def _stretch(self, number: int) -> Stretch | None:
         self._seen += itertools.islice(self._unseen, max(number + 1 - len(self._seen), 0))

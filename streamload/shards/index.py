@@ -14,7 +14,7 @@ from streamload.limits import MAX_LINE_BYTES
 VERSION = 1
 MICROS = 1_000_000
 _HEADER = struct.Struct("<4sIQ")  # magic, version, rows
-_MAGIC = b"SLIX"
+MAGIC = b"SLIX"
 
 ROW = np.dtype(
     [
@@ -85,7 +85,7 @@ def pack_index(rows: np.ndarray, labels: Sequence[bytes]) -> Packed:
     rows["label_size"] = sizes
     rows["label_offset"] = rows_end(len(rows)) + np.cumsum(sizes) - sizes
     rows["label_crc"] = [crc32(label) for label in labels]
-    head = _HEADER.pack(_MAGIC, VERSION, len(rows)) + rows.tobytes()
+    head = _HEADER.pack(MAGIC, VERSION, len(rows)) + rows.tobytes()
     return Packed(rows, head + b"".join(labels), crc32(head))
 
 
@@ -95,7 +95,7 @@ def rows_end(count: int) -> int:
 
 def unpack_rows(head: bytes, count: int, crc: int) -> np.ndarray:
     """The rows in the first `rows_end(count)` bytes of an index, checked against what the manifest says."""
-    if head[: _HEADER.size] != _HEADER.pack(_MAGIC, VERSION, count) or crc32(head) != crc:
+    if head[: _HEADER.size] != _HEADER.pack(MAGIC, VERSION, count) or crc32(head) != crc:
         raise DataError("is damaged, or is not the one that the manifest lists")
     return np.frombuffer(head, ROW, count, _HEADER.size)
 

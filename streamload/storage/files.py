@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from streamload.errors import StorageError
 from streamload.storage.remote import Remote
 from streamload.storage.urls import is_http, is_remote, redact
 
-TEMPORARY = ".unfinished"
+TEMPORARY = re.compile(r"\.[0-9a-f]{8}\.unfinished$")  # the name of a file that `create` has not finished
 
 
 class Storage:
@@ -72,7 +73,7 @@ class Storage:
                 self._store(url, "put_file", spool.name, url)
             return
         os.makedirs(os.path.dirname(url), exist_ok=True)
-        temporary = f"{url}.{uuid.uuid4().hex[:8]}{TEMPORARY}"
+        temporary = f"{url}.{uuid.uuid4().hex[:8]}.unfinished"
         try:
             with open(temporary, "wb", buffering=1 << 20) as file:
                 yield file

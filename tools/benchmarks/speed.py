@@ -61,7 +61,6 @@ def _decode_for_two_seconds(source, fbank):
     from streamload import Fbank
     from streamload.audio.decode import decode_into
     from streamload.audio.encode import decode_features
-    from streamload.loading.collate import torch_rfft
     from streamload.shards.shardset import ShardSet
     from streamload.storage.files import Storage
 
@@ -80,6 +79,6 @@ def _decode_for_two_seconds(source, fbank):
             else:
                 decode_into(payload, 0, out[:size])
             if fbank:
-                extract._fill(features[: extract.num_frames(size, corpus.RATE)], out[:size], corpus.RATE, torch_rfft)
+                extract._fill(features[: extract.num_frames(size, corpus.RATE)], out[:size], corpus.RATE)
         seconds += rows["micros"].sum() / 1e6
     return seconds / (time.perf_counter() - began)

@@ -174,3 +174,31 @@ def test_relabel_fixes_text_and_cuts_a_subset_without_audio(shards, tmp_path):
         streamload.relabel(original, original, lambda label: label, overwrite=True)
     summary = streamload.relabel(original, tmp_path / "long", lambda label: label if label["duration"] > 0.9 else None)
     assert summary.samples == len(ids(loader(tmp_path / "long"))) == sum(s > 0.9 for s in lengths(200))
+
+
+def test_an_index_beside_its_tars_moves_with_them_and_spares_other_files(tars, tmp_path):
+    folder = shutil.copytree(tars, tmp_path / "here", ignore=shutil.ignore_patterns("*.gz"))
+    for name in ("notes.unfinished", "shard-000009.idx"):
+        (folder / name).write_text("mine")
+    with pytest.raises(streamload.DataError, match="another program's index"):
+        streamload.index(folder, folder, overwrite=True)
+    (folder / "shard-000009.idx").unlink()
+    streamload.index(folder, folder)
+    assert (folder / "notes.unfinished").exists()
+    assert_is_the_corpus(list(loader(folder.rename(tmp_path / "there"))))
+
+
+def test_a_state_from_other_tars_of_the_same_name_is_refused(tars, tmp_path):
+    shutil.copy(tars / "train-001.tar", tmp_path / "train-000.tar")
+    with pytest.raises(streamload.DataError, match="data was"):
+        loader(tmp_path / "train-000.tar").load_state_dict(loader(tars / "train-000.tar").state_dict())
+
+
+def test_filters_that_leave_nothing_of_the_tars_are_a_warning(tars):
+    with pytest.warns(UserWarning, match="no sample"):
+        assert not list(loader(tars / "train-000.tar", min_sample_duration=100))
+
+
+def test_relabel_refuses_a_field_that_it_would_lose(shards, tmp_path):
+    with pytest.raises(streamload.DataError, match="speaker would be lost"):
+        streamload.relabel(shards, tmp_path, lambda label: label | {"speaker": "x"})
