@@ -162,7 +162,7 @@ def test_a_finished_set_outlives_its_source(tmp_path, on_error):
     whole = contents(out)
     for path in (tmp_path / "corpus").glob("*[1-9].wav"):
         path.unlink()
-    with pytest.raises(streamload.DataError, match="changed or gone"):
+    with pytest.raises(streamload.DataError, match="--overwrite"):
         streamload.convert(tmp_path / "corpus/manifest.jsonl", out, shard_size=0.5, on_error=on_error)
     assert contents(out) == whole
 

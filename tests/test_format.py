@@ -35,7 +35,9 @@ def test_a_state_of_version_1_resumes():
     assert resumed.epoch == 2 and [batch["id"] for batch in resumed] == json.loads((V1 / "rest.json").read_text())
 
 
-@pytest.mark.parametrize(("by_source", "expected"), [(False, ""), (True, "")])
+@pytest.mark.parametrize(
+    ("by_source", "expected"), [(False, "c85304339c3d486d9ed0267956cb48a1"), (True, "2b8083d9bb7314376e921b9459229648")]
+)
 def test_the_plans_that_states_of_version_1_refer_to(by_source, expected):
     """Large enough for all lanes, several windows, and groups of old ranks."""
     sources = [Synthetic(np.split(1 + 9 * uniform(np.arange(40_000), n), 50), n, (0.9, 1.0, 1.1)) for n in range(2)]

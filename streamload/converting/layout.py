@@ -65,7 +65,6 @@ class Layout:
             groups.append(source_hash if here[1] is None else _hash(encode(here[1])))
             claims.append((record.claimed or 0.0) if record.end is None else record.end - record.start)
         spool.flush()
-        self.digest = digest.hexdigest()
         self._offsets = np.frombuffer(offsets, np.int64)
 
         names, kept = np.frombuffer(ids, np.uint64), np.ones(len(ids), bool)
@@ -76,6 +75,8 @@ class Layout:
             raise DataError("the corpus holds no usable samples")
         sizes = self._estimate_bytes(np.frombuffer(claims, np.float32)[self._order], recipe, storage)
         self._bounds = _cut(sizes, np.frombuffer(sources, np.uint64)[self._order], shard_bytes)
+        digest.update(repr(self._bounds).encode())  # they move when probed files change or go
+        self.digest = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

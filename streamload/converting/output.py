@@ -129,7 +129,7 @@ def claim(out: str, storage: Storage, ledger: Ledger, overwrite: bool) -> Ledger
         foreign = earlier is None and any(map(_OURS.fullmatch, names))
         if (manifest.NAME in names or foreign) and not overwrite:
             raise DataError(
-                f"{redact(out)} already holds shards made from other input or with other options; "
+                f"{redact(out)} already holds shards made from other or since changed input, or with other options; "
                 "choose another folder, or pass --overwrite to replace them"
             )
         storage.remove(join(out, manifest.NAME))

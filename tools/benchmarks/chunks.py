@@ -45,5 +45,5 @@ def _time(source):
 
     began = time.perf_counter()
     loader = Loader(ShardDataset(source, max_duration=160, chunks=Chunks(5)), 2)
-    times, counts = zip(*((time.perf_counter(), len(batch["id"])) for batch in itertools.islice(loader, 400)))
+    times, counts = zip(*((time.perf_counter(), len(batch["id"])) for batch in itertools.islice(loader, 300)))
     return {"First batch, s": times[0] - began, "ms a chunk": 1000 * (times[-1] - times[0]) / sum(counts[1:])}

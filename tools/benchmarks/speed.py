@@ -17,7 +17,6 @@ WORKLOADS = {
     "short": ("short", "flac", False, True),
     "float16": ("long", "float16", False, True),
     "flac-cold": ("long", "flac", False, False),
-    "wav-cold": ("long", "wav", False, False),
 }
 
 
