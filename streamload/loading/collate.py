@@ -3,7 +3,6 @@
 import logging
 import random
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -82,11 +81,8 @@ class Collator:
         planned = iter(order.lengths.tolist())
         if options.transforms or options.batch_transforms:
             _seed_globals(digest(*self._seed, *order.number))
-        read = decoded = transformed = featured = 0.0
-        mark = perf_counter()
         for clip in order.clips:
-            began = perf_counter()
-            read += began - mark
+            tally.lap("read")
             length = next(planned, 0)
             try:
                 if isinstance(clip, DataError):
@@ -95,25 +91,22 @@ class Collator:
                 signal = self._decode(clip, order.rate, np.empty(length, np.float32) if shaping.fbank else row[:length])
             except DataError as error:
                 skip(error)
-                mark = perf_counter()
                 continue
             sample = self._labels(clip)
-            mark = perf_counter()
-            decoded += mark - began
+            tally.lap("decode")
             if options.transforms:
                 sample, signal = self._transform(sample, signal, clip, order.rate)
                 if not shaping.fbank:
                     row[: len(signal)] = signal
-                transformed -= mark - (mark := perf_counter())
+                tally.lap("transforms")
             length = len(signal)
             if shaping.fbank:
                 length = int(shaping.fbank.num_frames(length, order.rate))
                 shaping.fbank._fill(row[:length], signal, order.rate)
-                featured -= mark - (mark := perf_counter())
+                tally.lap("features")
             row[length:] = padding
             samples.append(sample)
             lengths.append(length)
-        tally.add(read_seconds=read, decode_seconds=decoded, transforms_seconds=transformed, features_seconds=featured)
         if not samples:
             return None
 
@@ -125,10 +118,10 @@ class Collator:
         if filler:
             batch["id"] = [FILLER_ID] * len(samples)
         if options.batch_transforms:
-            with tally.timing("transforms"):
-                rng = np.random.default_rng(digest("batch", *self._seed, *order.number))
-                batch = _apply(options.batch_transforms, batch, rng, lambda: f"the batch of {samples[0]['id']!r}")
-                batch["filler"] = filler
+            rng = np.random.default_rng(digest("batch", *self._seed, *order.number))
+            batch = _apply(options.batch_transforms, batch, rng, lambda: f"the batch of {samples[0]['id']!r}")
+            batch["filler"] = filler
+            tally.lap("transforms")
             self._check_bounded(batch.get(self._field), data, order.rate)
         return batch
 

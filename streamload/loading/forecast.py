@@ -46,7 +46,7 @@ def forecast(dataset: ShardDataset, ranks: int, workers: int, epoch: int = 0) ->
         "step_imbalance": max(steps) / float(np.mean(steps)) - 1,
         "useful_share": float(useful / (ranks * slowest.sum())),
         "window_hours": float(window / MICROS / 3600),
-        "window_mb": float(window * data.ingredients[0].bytes_per_micro / 1e6),
+        "window_mb": float(window * plan.bytes_per_micro / 1e6),
         "batch_mb": batch_mb,
         "batch_buffers_mb": _BATCHES_IN_FLIGHT * batch_mb,
     }

@@ -48,7 +48,7 @@ class IndexedFeed:
                 "epoch cannot be told; restore the function, or leave the state out and start the epoch afresh"
             )
         cache = DiskCache(options.cache_dir, options.cache_mb * 1e6, options.storage) if options.cache_dir else None
-        self._reader = ReadAhead(options.storage, options.buffer_mb * 1e6, cache)
+        self._reader = ReadAhead(options.storage, self.plan.buffer_bytes, cache)
         self._shards: dict[int, Shards] = {}  # of each track's current window
 
     def close(self) -> None:

@@ -1,11 +1,7 @@
 """Where a pass's time went, and what it delivered."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from time import perf_counter
-from typing import TypeVar
-
-T = TypeVar("T")
 
 STAGES = ("plan", "read", "decode", "features", "transforms")
 _COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "left_over")
@@ -21,6 +17,8 @@ _CAUSES = {
 class Tally(dict[str, float]):
     """Counts and seconds, gathered in a worker and added up in the loader."""
 
+    _mark = 0.0
+
     def __missing__(self, name: str) -> float:
         return 0
 
@@ -33,19 +31,11 @@ class Tally(dict[str, float]):
         self.clear()
         return amounts
 
-    @contextlib.contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        began = perf_counter()
-        yield
-        self[f"{stage}_seconds"] += perf_counter() - began
-
-    def timed(self, values: Iterable[T], stage: str) -> Iterator[T]:
-        """The values, with the time spent making them counted."""
-        began = perf_counter()
-        for value in values:
-            self[f"{stage}_seconds"] += perf_counter() - began
-            yield value
-            began = perf_counter()
+    def lap(self, stage: str | None) -> None:
+        """Count the time since the last lap towards a stage, or towards none."""
+        began, self._mark = self._mark, perf_counter()
+        if stage:
+            self[f"{stage}_seconds"] += self._mark - began
 
 
 def report(tally: Tally) -> dict[str, float]:

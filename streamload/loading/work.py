@@ -38,21 +38,23 @@ def work(sources: Sources, options: Options, job: Job, allocate: Allocate = fres
         gc.freeze()  # a collection would walk, and so copy, all that was inherited from the training process
 
     tally = Tally()
-    with tally.timing("plan"):
-        feed = (
-            StreamedFeed(sources.tars, options, job, worker, tally)
-            if sources.tars
-            else IndexedFeed(sources.sets, sources.mix, options, job, worker, tally)
-        )
+    tally.lap(None)
+    feed = (
+        StreamedFeed(sources.tars, options, job, worker, tally)
+        if sources.tars
+        else IndexedFeed(sources.sets, sources.mix, options, job, worker, tally)
+    )
     collator = Collator(options, job, tally, allocate if job.want == "batches" else fresh)
     with contextlib.closing(feed):
         answer: Any = None
         if job.want == "batches":
-            for order in tally.timed(feed.orders(), "read" if sources.tars else "plan"):
+            for order in feed.orders():
+                tally.lap("read" if sources.tars else "plan")
                 if order is None:
                     yield Message("replayed", None, {})
                 else:
                     yield Message("batch", collator.batch(order, feed), tally.drain(), order.rate, feed.verdicts)
+                tally.lap(None)  # idle until the loader asked for more
             if job.spare and worker == 0:
                 answer = collator.filler(feed)
         elif isinstance(feed, IndexedFeed) and job.want == "count":

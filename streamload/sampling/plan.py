@@ -109,17 +109,26 @@ class Plan:
         return (step for turn in itertools.zip_longest(*workers) for step in turn if step)
 
     @cached_property
+    def bytes_per_micro(self) -> float:
+        parts = self._data.ingredients
+        return sum(part.length * part.bytes_per_micro for part in parts) / sum(part.length for part in parts)
+
+    @property
+    def buffer_bytes(self) -> float:
+        """How far to read ahead: a window and a little more, even where the buffer would allow two."""
+        return min(self.layout.buffer_mb * 1e6, max(self.window_micros * self.bytes_per_micro / WINDOW_SHARE, 128e6))
+
+    @cached_property
     def window_micros(self) -> float:
         ingredients = self._data.ingredients
         total = sum(part.length for part in ingredients)
-        density = sum(part.length * part.bytes_per_micro for part in ingredients) / total
         batch = self.layout.budget.micros
         # A window that held a small source twice would put copies of a sample side by side in a batch.
         one_pass = min(int(part.source.weights.sum()) * total / part.length for part in ingredients)
         longest: float = WINDOW_BATCHES * batch * len(self.tracks)
         if one_pass < total:
             longest = min(longest, max(one_pass, 16 * batch))
-        return max(min(longest, WINDOW_SHARE * self.layout.buffer_mb * 1e6 / density), 2 * batch)
+        return max(min(longest, WINDOW_SHARE * self.layout.buffer_mb * 1e6 / self.bytes_per_micro), 2 * batch)
 
     def _count(self, rank: int) -> int:
         """A rank's steps in this stage, those delivered included."""

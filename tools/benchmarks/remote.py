@@ -41,7 +41,7 @@ def run(args):
     with _Server(("127.0.0.1", 0), _Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        for times, buffer_mb in ((1, 2000), (1, 100), (6, 2000)):
+        for times, buffer_mb in ((1, 2000), (6, 2000), (6, 300)):
             server.folder, server.sent = (source := repeated(small, times)), []
             size = sum(path.stat().st_size for path in source.iterdir())
             trials = {at: (load_streamload, at, False, {"buffer_mb": buffer_mb}) for at in (source, url)}
