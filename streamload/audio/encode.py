@@ -6,6 +6,7 @@ import struct
 import lilcom
 import numpy as np
 import soundfile
+from lilcom_extension import decompress_float
 from zlib_ng.zlib_ng import crc32
 
 from streamload.audio.decode import Sound
@@ -49,13 +50,14 @@ def encode_features(features: np.ndarray, codec: str) -> tuple[str, bytes]:
     return "npy", buffer.getvalue()
 
 
-def decode_features(data: bytes, shape: tuple[int, int]) -> np.ndarray:
+def decode_features(data: bytes, out: np.ndarray) -> np.ndarray:
+    """Fill and return `out`, which is contiguous float32. `lilcom.decompress` would cost a copy."""
     try:
         if data.startswith(_NPY):
-            return np.frombuffer(data, "<f2", offset=10 + int.from_bytes(data[8:10], "little")).reshape(shape)
-        if tuple(lilcom.get_shape(data)) != shape:
-            raise ValueError(f"they do not have the shape {shape}")
-        return lilcom.decompress(data)
+            out[:] = np.frombuffer(data, "<f2", offset=10 + int.from_bytes(data[8:10], "little")).reshape(out.shape)
+        elif tuple(lilcom.get_shape(data)) != out.shape or decompress_float(data, out) != 0:
+            raise ValueError(f"they are not a matrix of shape {out.shape}")
+        return out
     except ValueError as error:
         raise DataError(f"the features cannot be decoded: {error}") from None
 

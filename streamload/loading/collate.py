@@ -144,8 +144,7 @@ class Collator:
     def _decode(self, clip: Clip, rate: int, out: np.ndarray) -> np.ndarray:
         try:
             if not rate:
-                out[:] = decode_features(clip.parts[0].data, (clip.frames, self._options.feature_dim))
-                return out
+                return decode_features(clip.parts[0].data, out)
             direct = clip.channels == 1 and clip.rate * clip.speed == rate
             stored, at = out if direct else np.empty((clip.frames, clip.channels), np.float32), 0
             for data, start, frames in clip.parts:

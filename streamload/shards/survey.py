@@ -81,7 +81,7 @@ def load(shards: ShardSet, entry: Entry, kind: str) -> np.ndarray:
 
 def decode_payload(shards: ShardSet, row: np.void, kind: str, data: bytes) -> np.ndarray:
     if kind == "features" and shards.features:
-        return decode_features(data, (int(row["feature_frames"]), shards.features.dim))
+        return decode_features(data, np.empty((row["feature_frames"], shards.features.dim), np.float32))
     audio = np.empty((row["frames"], row["channels"]), np.float32)
     decode_into(data, int(row["start"]), audio)
     return audio

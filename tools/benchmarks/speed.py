@@ -74,7 +74,7 @@ def _decode_for_two_seconds(source, fbank):
     while time.perf_counter() - began < 2:
         for payload, size in zip(payloads, sizes):
             if shards.features:
-                out[:size] = decode_features(payload, (size, 80))
+                decode_features(payload, out[:size])
             else:
                 decode_into(payload, 0, out[:size])
             if fbank:
