@@ -70,7 +70,7 @@ def test_reverb_adds_the_echo_without_a_delay(shards, tmp_path):
 
 def test_specaugment_masks_bands_and_stretches_within_their_limits(shards):
     masks = streamload.SpecAugment(freq_masks=2, freq_width=10, time_masks=2, time_width=8, max_time_share=0.2)
-    plain = loader(shards, features=streamload.Fbank())
+    plain = loader(shards, 1, features=streamload.Fbank())
     bands, stretches = [], []
     for batch, clean in zip(loader(shards, 1, features=streamload.Fbank(), batch_transforms=[masks]), plain):
         for got, original, length in zip(batch["features"], clean["features"], batch["features_lens"]):
