@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import time
 import weakref
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -61,6 +63,10 @@ class Workers:
         loader, arena, iterators, _ = self._running = self._running or self._start()
         try:
             arena.post(msgspec.json.encode(job))
+            if sys.version_info < (3, 11):
+                # A child of Python 3.10 deadlocks if it is forked while a native thread is entering the interpreter,
+                # as gloo's do just after a collective. Let them finish.
+                time.sleep(0.1)
             iterators[:] = [iter(loader)]
             # Not __next__, whose profiler record would be a quarter of this process's work on a batch.
             yield from iter(iterators[0]._next_data, None)
