@@ -7,38 +7,39 @@ if TYPE_CHECKING:
     from streamload.audio.fbank import Fbank as Fbank
     from streamload.converting.corpus import convert as convert
     from streamload.converting.indexing import index as index
-    from streamload.converting.indexing import relabel as relabel
+    from streamload.converting.relabelling import relabel as relabel
+    from streamload.converting.verify import verify as verify
     from streamload.distributed.joining import join as join
     from streamload.distributed.stepping import lockstep as lockstep
     from streamload.errors import DataError as DataError
     from streamload.errors import StorageError as StorageError
     from streamload.loading.dataset import ShardDataset as ShardDataset
     from streamload.loading.loader import Loader as Loader
-    from streamload.loading.mix import Mix as Mix
-    from streamload.loading.transforms import AddNoise as AddNoise
-    from streamload.loading.transforms import Gain as Gain
-    from streamload.loading.transforms import Reverb as Reverb
-    from streamload.loading.transforms import SpecAugment as SpecAugment
-    from streamload.loading.transforms import SpeedPerturb as SpeedPerturb
-    from streamload.loading.turns import speaker_targets as speaker_targets
-    from streamload.sampling.items import Chunks as Chunks
-    from streamload.shards.checking import verify as verify
+    from streamload.pipeline.mix import Mix as Mix
+    from streamload.pipeline.transforms import AddNoise as AddNoise
+    from streamload.pipeline.transforms import Gain as Gain
+    from streamload.pipeline.transforms import Reverb as Reverb
+    from streamload.pipeline.transforms import SpecAugment as SpecAugment
+    from streamload.pipeline.transforms import SpeedPerturb as SpeedPerturb
+    from streamload.pipeline.turns import speaker_targets as speaker_targets
+    from streamload.sampling.chunks import Chunks as Chunks
 
 # Names are imported on first use, so that the command line and conversion jobs do without torch.
 _HOMES = {
     "audio.fbank": ["Fbank"],
     "converting.corpus": ["convert"],
-    "converting.indexing": ["index", "relabel"],
+    "converting.indexing": ["index"],
+    "converting.relabelling": ["relabel"],
     "distributed.joining": ["join"],
     "distributed.stepping": ["lockstep"],
     "errors": ["DataError", "StorageError"],
     "loading.dataset": ["ShardDataset"],
     "loading.loader": ["Loader"],
-    "loading.mix": ["Mix"],
-    "loading.transforms": ["AddNoise", "Gain", "Reverb", "SpecAugment", "SpeedPerturb"],
-    "loading.turns": ["speaker_targets"],
-    "sampling.items": ["Chunks"],
-    "shards.checking": ["verify"],
+    "pipeline.mix": ["Mix"],
+    "pipeline.transforms": ["AddNoise", "Gain", "Reverb", "SpecAugment", "SpeedPerturb"],
+    "pipeline.turns": ["speaker_targets"],
+    "sampling.chunks": ["Chunks"],
+    "converting.verify": ["verify"],
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

@@ -59,6 +59,7 @@ def test_the_code_runs(page, project, tmp_path, monkeypatch):
         "optimizer": torch.optim.SGD(model.parameters()),
         "scheduler": None,
     }
+    assert {"icefall.md", "wenet.md", "trainers.md", "converting.md"} <= {page.name for page in PAGES}
     for kind, code in BLOCK.findall(page.read_text()):
         if kind == "python":
             exec(compile(code, page, "exec"), names)
@@ -80,8 +81,17 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_public_name_and_option():
+    """An option counts only as a word of its own, in code, in the section or row of its name."""
     text = (ROOT / "docs/reference.md").read_text()
     for name in streamload.__all__:
-        assert f"`{name}" in text
+        entry = re.search(rf"^## `{name}\(.*?(?=^## )|^\| `{name}\b[^\n]*", text, re.MULTILINE | re.DOTALL)
+        assert entry, name
         if name not in ("convert", "index", "relabel", "verify") and not name.endswith("Error"):
-            assert all(option in text for option in inspect.signature(getattr(streamload, name)).parameters), name
+            words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]*)`", entry[0]))))
+            assert set(inspect.signature(getattr(streamload, name)).parameters) <= words, name
+
+
+def test_files_that_the_docs_name_exist():
+    named = {name for page in PAGES for name in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text())}
+    ours = [name for name in named if (ROOT / "streamload" / name.split("/")[0]).is_dir()]
+    assert len(ours) > 5 and not [name for name in ours if not (ROOT / "streamload" / name).exists()]

@@ -119,5 +119,7 @@ def _watch_the_main_process(shards):
     sys.setprofile(None)
     assert not [path for path in opened if str(shards) in path]
     assert "loading/loader.py" in entered
-    work = ("sampling/", "audio/", "storage/read", "loading/indexed", "loading/work.py")
-    assert not [file for file in entered if file.startswith(work)]
+    # All else is the workers' job. A list of what is allowed cannot go stale when files are renamed.
+    folders, files = ("loading/", "__init__", "checks", "hashing"), ("pipeline/indexed.py", "pipeline/job.py")
+    for_the_state_and_the_slots = ("shards/reading.py", "shards/fields.py", "pipeline/contents.py")
+    assert not [file for file in entered if not file.startswith(folders + files + for_the_state_and_the_slots)]

@@ -7,7 +7,8 @@ from support import RATE, ids, lengths, loader, make_shards, run_ranks
 
 import streamload
 from streamload import Mix
-from streamload.loading import catalog, collate
+from streamload.pipeline import catalog
+from streamload.shards import fields
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +98,8 @@ def test_sets_that_are_not_alike_are_refused(shards, tmp_path):
 
 
 def test_rejected_samples_are_counted_and_never_decoded(shards, monkeypatch):
-    decoded, decode = [], collate.decode_into
-    monkeypatch.setattr(collate, "decode_into", lambda *arguments: decoded.append(decode(*arguments)))
+    decoded, decode = [], fields.decode_into
+    monkeypatch.setattr(fields, "decode_into", lambda *arguments: decoded.append(decode(*arguments)))
     options = {"min_sample_duration": 0.25, "max_sample_duration": 0.8, "keep": lambda s: s["meta"]["speaker"] != "s2"}
     ranks = [loader(shards, rank=rank, world_size=3, **options) for rank in range(3)]
     expected = [f"utt{n:04d}" for n, seconds in enumerate(lengths(200)) if 0.25 <= seconds <= 0.8 and n % 5 != 2]

@@ -1,34 +1,51 @@
 import ast
+import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 from support import ROOT, make_corpus
 
-LAYERS = [
-    "audio",
-    "storage",
-    "corpora",
-    "shards",
-    "converting",
-    "sampling",
-    "loading",
-    "distributed",
-    "integrations",
-    "cli",
-]
+import streamload
+
+PACKAGE = ROOT / "streamload"
+LAYERS = "audio storage shards corpora converting sampling pipeline loading distributed integrations cli".split()  # noqa: SIM905
 
 
-def test_a_folder_imports_only_those_above_it():
+def folders_imported_by(layer):
+    files, names = list((PACKAGE / layer).rglob("*.py")), set()
+    assert len(files) > 1
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+            assert not [name for name in names if name.startswith("streamload.") and "._" in name]
+        elif isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+    return {name.split(".")[1] for name in names if name.startswith("streamload.")} & set(LAYERS)
+
+
+def test_a_folder_imports_only_those_above_it_and_nothing_private():
+    assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
     for depth, layer in enumerate(LAYERS):
-        for path in (ROOT / "streamload" / layer).glob("*.py"):
-            modules = [
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            assert not {f"streamload.{below}" for below in LAYERS[depth + 1 :]} & {
-                ".".join(m.split(".")[:2]) for m in modules
-            }, path
+        assert folders_imported_by(layer) <= set(LAYERS[: depth + 1]), layer
+    assert folders_imported_by("sampling") == {"sampling"}
+    assert "pipeline" in folders_imported_by("loading")
+
+
+def test_the_architecture_page_lists_the_folders_in_that_order():
+    assert re.findall(r"^\| `(\w+)/`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE) == LAYERS
+
+
+def test_public_names_explain_themselves_in_an_editor():
+    for name in streamload.__all__:
+        value = getattr(streamload, name)
+        assert len(value.__doc__) > 50 and "docs/" not in value.__doc__, name
+        if not name.endswith("Error"):
+            for parameter in inspect.signature(value).parameters:
+                assert re.search(rf"\b{parameter}\b", value.__doc__), (name, parameter)
 
 
 def test_a_built_wheel_works_outside_the_checkout(tmp_path):

@@ -6,22 +6,25 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from streamload.sampling.batching import Budget, Cutter
-from streamload.sampling.items import LENGTH, ROW, SHARD, SOURCE, TOKENS, Shaping, make_table
-from streamload.sampling.plan import Data, Ingredient, Layout, Plan, Stage
-from streamload.sampling.tape import place
+from streamload.audio.resample import resampled_length
+from streamload.sampling.batching import Batcher, Budget
+from streamload.sampling.epoch_order import PlacedItems, SourceQuota
+from streamload.sampling.items import FRAMES, LENGTH, ROW, SHARD, SOURCE, SPEED, TOKENS, make_items
+from streamload.sampling.layout import Layout, PlanData, Stage
+from streamload.sampling.plan import Plan
 from streamload.shards import index
+from streamload.units import to_micros
 
 
 class Synthetic:
     """A source with these durations in each shard."""
 
     def __init__(self, shards, number=0, speeds=(1.0,)):
-        self.number, self.shaping, self.rows, self.opened = number, Shaping(rate=16000, speeds=speeds), [], set()
+        self.number, self.speeds, self.rows, self.opened = number, np.array(speeds), [], set()
         for seconds in shards:
             rows = np.zeros(len(seconds), index.ROW)
             rows["frames"], rows["rate"] = np.asarray(seconds) * 16000, 16000
-            rows["micros"] = index.to_micros(rows["frames"].astype(np.int64), 16000)
+            rows["micros"] = to_micros(rows["frames"].astype(np.int64), 16000)
             rows["characters"] = 1 + np.arange(len(rows)) * 7919 % 97
             self.rows.append(rows)
         self.weights = np.array([rows["micros"].sum() for rows in self.rows])
@@ -29,17 +32,20 @@ class Synthetic:
 
     def placed(self, wanted):
         tables = {}
-        for shard, lap in wanted:
+        for shard, source_pass in wanted:
             self.opened.add(shard)
             rows = self.rows[shard]
-            table = make_table(rows, None, rows["characters"], self.shaping, self.number, shard, lap)
-            table.items[:, SOURCE], table.items[:, SHARD] = self.number, shard
-            tables[shard, lap] = place(table, int(self.weights[shard]))
+            kept, seed = np.ones(len(rows), bool), (self.number, shard, source_pass)
+            made = make_items(rows, kept, rows["characters"], None, len(self.speeds), *seed)
+            items = made.items
+            samples = resampled_length(items[:, FRAMES], 16000 * self.speeds[items[:, SPEED]], 16000)
+            items[:, SOURCE], items[:, SHARD], items[:, LENGTH] = self.number, shard, to_micros(samples, 16000)
+            tables[shard, source_pass] = PlacedItems(made, int(self.weights[shard]))
         return tables
 
-    def ingredient(self, passes=1.0):
+    def quota(self, passes=1.0):
         size = int(self.weights.sum())
-        return Ingredient(self, round(size * passes), 0.032, self.samples.total() / size)
+        return SourceQuota(self, self.number, round(size * passes), 0.032, self.samples.total() / size)
 
 
 def random_source(rng, number=0, most_shards=12, most_rows=120):
@@ -81,7 +87,7 @@ def asr_like(count, shards, seed=0):
 def test_once_and_bounded_for_any_layout(seed):
     rng = np.random.default_rng(seed)
     source, layout = random_source(rng), random_layout(rng)
-    data = Data([source.ingredient()], None if seed % 5 == 0 else seed)
+    data = PlanData([source.quota()], None if seed % 5 == 0 else seed)
     ranks = run(data, [Stage(layout, 0)], epoch=seed % 3)
     assert seen(ranks) == source.samples
     budget = layout.budget
@@ -93,31 +99,31 @@ def test_once_and_bounded_for_any_layout(seed):
         penalised = longest + longest**2 / (budget.quadratic_duration or np.inf)
         assert len(items) == 1 or len(items) * penalised <= budget.max_duration + 1e-6
     plan = Plan(data, seed % 3, [Stage(layout, 0)])
-    assert [plan.count(rank) for rank in range(layout.ranks)] == list(map(len, ranks))
+    assert [plan.schedule(rank).count() for rank in range(layout.ranks)] == list(map(len, ranks))
 
 
 def test_one_shard_feeds_eight_consumers_equally():
     source = asr_like(2000, 1)
-    ranks = run(Data([source.ingredient()], 0), [Stage(Layout(4, 2, Budget(100), 1000), 0)])
+    ranks = run(PlanData([source.quota()], 0), [Stage(Layout(4, 2, Budget(100), 1000), 0)])
     assert seen(ranks) == source.samples
     assert np.ptp([seconds(steps) for steps in ranks]) < 0.05 * seconds(ranks[0])
 
 
 def test_fewer_samples_than_consumers():
     source = Synthetic([[1.0, 2.0], [3.0]])
-    assert seen(run(Data([source.ingredient()], 0), [Stage(Layout(4, 4, Budget(10), 1000), 0)])) == source.samples
+    assert seen(run(PlanData([source.quota()], 0), [Stage(Layout(4, 4, Budget(10), 1000), 0)])) == source.samples
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_balanced_by_audio_time_not_by_shard_count(seed):
     source = Synthetic([[2.0] * 500] * 8 + [[20.0] * 500] * 8)
-    ranks = run(Data([source.ingredient()], seed), [Stage(Layout(4, 2, Budget(200), 1000), 0)])
+    ranks = run(PlanData([source.quota()], seed), [Stage(Layout(4, 2, Budget(200), 1000), 0)])
     assert np.ptp([seconds(steps) for steps in ranks]) < 0.01 * seconds(ranks[0])
     assert np.ptp([len(steps) for steps in ranks]) <= 4
 
 
 def test_balanced_ranks_meet_batches_of_like_length_with_little_padding():
-    ranks = run(Data([asr_like(120_000, 60).ingredient()], 0), [Stage(Layout(4, 2, Budget(600), 1500), 0)])
+    ranks = run(PlanData([asr_like(120_000, 60).quota()], 0), [Stage(Layout(4, 2, Budget(600), 1500), 0)])
     longest = np.array([[step.items[:, LENGTH].max() for step in steps] for steps in zip(*ranks)])
     assert np.median(longest.max(axis=1) / longest.min(axis=1)) < 1.1
     assert abs(np.corrcoef(longest[:, 0], np.arange(len(longest)))[0, 1]) < 0.1  # no sweep from short to long
@@ -128,7 +134,7 @@ def test_balanced_ranks_meet_batches_of_like_length_with_little_padding():
 def test_no_batch_is_a_runt():
     for count in (11, 101, 109, 1001):
         items = Synthetic([[1.0] * count]).placed([(0, 0)])[0, 0].items
-        sizes = [len(batch) for batch in Cutter(items, Budget(10), True).batches()]
+        sizes = [len(batch) for batch in Batcher(items, Budget(10), True).batches()]
         assert len(sizes) == -(-count // 10) and max(sizes) - min(sizes) <= 1
 
 
@@ -137,7 +143,7 @@ def test_order_and_membership_change_with_epoch_and_seed_only():
 
     def batches(seed, epoch):
         return [
-            frozenset(keys([step])) for steps in run(Data([source.ingredient()], seed), stages, epoch) for step in steps
+            frozenset(keys([step])) for steps in run(PlanData([source.quota()], seed), stages, epoch) for step in steps
         ]
 
     assert batches(0, 1) == batches(0, 1)
@@ -150,7 +156,7 @@ def test_order_and_membership_change_with_epoch_and_seed_only():
 def test_resuming_at_any_step_gives_the_rest(seed):
     rng = np.random.default_rng(seed)
     sources = [random_source(rng, number, 4, 40) for number in range(2)]
-    data = Data([source.ingredient(1.3) for source in sources], seed, by_source=seed % 3 == 0)
+    data = PlanData([source.quota(1.3) for source in sources], seed, by_source=seed % 3 == 0)
     layout = random_layout(rng, 3)
     whole = run(data, [Stage(layout, 0)])
     for cut in range(max(map(len, whole)) + 2):
@@ -162,7 +168,7 @@ def test_resuming_at_any_step_gives_the_rest(seed):
 def test_changes_of_layout_lose_and_repeat_nothing(seed):
     rng = np.random.default_rng(seed)
     sources = [random_source(rng, number) for number in range(2)]
-    data = Data([source.ingredient() for source in sources], seed, by_source=seed % 4 == 0)
+    data = PlanData([source.quota() for source in sources], seed, by_source=seed % 4 == 0)
     stages, delivered = [], Counter()
     for _ in range(4):
         layout = random_layout(rng, 20 if seed % 2 else 4)
@@ -176,14 +182,14 @@ def test_changes_of_layout_lose_and_repeat_nothing(seed):
 @pytest.mark.parametrize(("old", "new"), [((2, 2), (3, 1)), ((2, 2), (2, 4)), ((24, 1), (5, 2))])
 def test_the_rest_stays_balanced_on_a_new_layout(old, new):
     stages = [Stage(Layout(*old, Budget(100), 50), 500 // old[0]), Stage(Layout(*new, Budget(100), 50), 0)]
-    totals = [seconds(steps) for steps in run(Data([asr_like(12_000, 9).ingredient()], 0), stages)]
+    totals = [seconds(steps) for steps in run(PlanData([asr_like(12_000, 9).quota()], 0), stages)]
     assert np.ptp(totals) < 0.05 * np.mean(totals)
 
 
 @pytest.mark.parametrize("by_source", [False, True])
 def test_an_endless_run_covers_pass_after_pass_across_a_change_of_layout(by_source):
     sources = [Synthetic([np.random.default_rng(n).uniform(1, 5, 100)] * 3, n) for n in range(2)]
-    data = Data([source.ingredient() for source in sources], 0, endless=True, by_source=by_source)
+    data = PlanData([source.quota() for source in sources], 0, endless=True, by_source=by_source)
     first, second = Layout(2, 2, Budget(30), 1000), Layout(3, 1, Budget(40), 1000)
     counts = seen(run(data, [Stage(first, 0)], limit=100)) + seen(
         run(data, [Stage(first, 100), Stage(second, 0)], limit=100)
@@ -193,5 +199,5 @@ def test_an_endless_run_covers_pass_after_pass_across_a_change_of_layout(by_sour
 
 def test_flat_a_first_batch_opens_few_shards_of_many():
     source = asr_like(200_000, 2000)
-    next(Plan(Data([source.ingredient()], 0), 0, [Stage(Layout(64, 4, Budget(600), 1000), 0)]).all_steps(37))
+    next(Plan(PlanData([source.quota()], 0), 0, [Stage(Layout(64, 4, Budget(600), 1000), 0)]).all_steps(37))
     assert 48 <= len(source.opened) <= 4 * 96  # four workers, each with a run or two in every lane

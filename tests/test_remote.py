@@ -7,13 +7,15 @@ import traceback
 
 import numpy as np
 import pytest
-from servers import s3_server, web_server
+from benchmarks.range_server import web_server
+from servers import s3_server
 from support import ids, imprint, lengths, loader, make_corpus, wait_until
 
 import streamload
 from streamload.storage import cache
-from streamload.storage.files import Storage
-from streamload.storage.readahead import File, ReadAhead
+from streamload.storage.location import Location
+from streamload.storage.ranges import File, Ranges
+from streamload.storage.readahead import ReadAhead
 
 QUICK = {"timeout": 0.5, "retries": 2}
 
@@ -44,7 +46,7 @@ def test_passing_faults_change_nothing(shards, fault):
 
 def test_a_retry_continues_from_the_byte_reached(shards):
     with web_server(shards, lambda path, number: "close" if number < 3 else None) as server:
-        data = Storage(QUICK).read(f"{server.url}/shard-000000.tar", 1000, 400_000)
+        data = Location.of(f"{server.url}/shard-000000.tar", QUICK).read(1000, 400_000)
     assert data == (shards / "shard-000000.tar").read_bytes()[1000:401_000] and server.sent == 400_000
 
 
@@ -81,8 +83,8 @@ def test_errors_and_logs_show_no_credentials(shards, fault, caplog):
 
 def test_reading_ahead_fills_the_cap_and_no_more(shards):
     with web_server(shards) as server:
-        reader, file = ReadAhead(Storage(), 160_000, None), File(f"{server.url}/shard-000000.tar", 0)
-        reader.expect(file, np.arange(80), np.arange(80) * 5000, np.full(80, 5000))
+        reader, file = ReadAhead(160_000, None), File(Location(f"{server.url}/shard-000000.tar"), 0)
+        reader.expect(Ranges(file, np.arange(80) * 5000, np.full(80, 5000)))
         data = (shards / "shard-000000.tar").read_bytes()
         for used in (0, 40):
             assert all(reader.read((file, at * 5000, 5000)) == data[at * 5000 :][:5000] for at in range(used))
@@ -117,9 +119,9 @@ def test_a_shared_cache_spares_the_second_epoch_and_survives_damage(shards, tmp_
 
 def _churn(url, folder):
     cache.BLOCK = 50_000
-    churning = cache.DiskCache(str(folder), 300_000, Storage())
+    churning = cache.DiskCache(str(folder), 300_000)
     for version in range(5000):
-        churning.read_many(f"{url}/shard-000000.tar", version, [(0, 400_000)])
+        churning.read_many(Location(f"{url}/shard-000000.tar"), version, [(0, 400_000)])
 
 
 def test_the_cache_keeps_its_cap_when_sharers_are_killed(shards, tmp_path):
@@ -162,7 +164,7 @@ def test_converting_to_and_loading_from_s3(s3, tmp_path):
 
     streamload.index(f"{url}/shard-*.tar", tmp_path / "index", storage_options=s3)
     assert len(ids(loader(tmp_path / "index", 1, storage_options=s3))) == 60
-    Storage(s3).write(f"{url}/shard-000000.tar", local["shard-000000.tar"][:50_000])
+    Location.of(f"{url}/shard-000000.tar", s3).write(local["shard-000000.tar"][:50_000])
     with pytest.raises(streamload.DataError, match=r"shard-000000\.tar, sample \d+.*cut short"):
         batches(url, storage_options=s3)
     wrong = s3 | {"secret": "hunter2", "retries": 0}

@@ -134,9 +134,10 @@ def test_no_audio_from_before_the_resume_point_is_read(shards, monkeypatch):
     _, states = with_states(loader(shards, max_duration=3))
     announced, read, expect, fetch = set(), [], ReadAhead.expect, ReadAhead.read
 
-    def spy_expect(self, file, rows, offsets, *rest, **more):
-        announced.update((file.url, offset) for offset in offsets.tolist() if file.url.endswith(".tar"))
-        expect(self, file, rows, offsets, *rest, **more)
+    def spy_expect(self, ranges, first):
+        if ranges.file.location.suffix == "tar":
+            announced.update((ranges.file, offset) for offset in ranges.offsets.tolist())
+        expect(self, ranges, first)
 
     monkeypatch.setattr(ReadAhead, "expect", spy_expect)
     monkeypatch.setattr(ReadAhead, "read", lambda self, span: read.append(span[2]) or fetch(self, span))

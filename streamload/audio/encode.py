@@ -1,20 +1,16 @@
-"""Samples and features to the bytes that a shard stores, and features back."""
+"""Samples to the bytes that a shard stores."""
 
 import io
 import struct
 
-import lilcom
 import numpy as np
 import soundfile
-from lilcom_extension import decompress_float
 from zlib_ng.zlib_ng import crc32
 
 from streamload.audio.decode import Sound
 from streamload.errors import DataError
 
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
-_NPY = b"\x93NUMPY\x01\x00"
-_LILCOM_TICK = -5  # Lhotse's precision: errors of at most 1/64
 
 
 def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
@@ -37,29 +33,6 @@ def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
     pcm = whole.astype(np.int16) if bits == 16 else whole.astype(np.int32) << 8
     suffix = "wav" if codec == "wav" or samples.shape[1] > 8 else "flac"  # FLAC holds up to 8 channels
     return suffix, _write(pcm, sound.rate, suffix.upper(), f"PCM_{bits}")
-
-
-def encode_features(features: np.ndarray, codec: str) -> tuple[str, bytes]:
-    """(suffix, bytes) for `codec`: lilcom or float16."""
-    if codec == "lilcom":
-        return "llc", lilcom.compress(np.array(features, np.float32), _LILCOM_TICK)  # it overwrites its input
-    if np.abs(features).max() > np.finfo(np.float16).max:
-        raise DataError("the features are too large for float16; store them with lilcom")
-    buffer = io.BytesIO()
-    np.save(buffer, np.ascontiguousarray(features, "<f2"))
-    return "npy", buffer.getvalue()
-
-
-def decode_features(data: bytes, out: np.ndarray) -> np.ndarray:
-    """Fill and return `out`, which is contiguous float32. `lilcom.decompress` would cost a copy."""
-    try:
-        if data.startswith(_NPY):
-            out[:] = np.frombuffer(data, "<f2", offset=10 + int.from_bytes(data[8:10], "little")).reshape(out.shape)
-        elif tuple(lilcom.get_shape(data)) != out.shape or decompress_float(data, out) != 0:
-            raise ValueError(f"they are not a matrix of shape {out.shape}")
-        return out
-    except ValueError as error:
-        raise DataError(f"the features cannot be decoded: {error}") from None
 
 
 def _write(samples: np.ndarray, rate: int, container: str, subtype: str) -> bytes:

@@ -16,19 +16,31 @@ _PREEMPHASIS = 0.97
 
 @dataclass(frozen=True, kw_only=True)
 class Fbank:
-    """Filterbank settings, by default Lhotse's. Call it with mono samples in ±1 and their rate.
+    """Log mel filterbank features as Kaldi defines them, by default with Lhotse's settings.
+
+    Pass it as `features=` to `ShardDataset` or `convert`, or call it with mono samples in ±1 and
+    their rate. There is no dither.
 
     >>> Fbank()(np.zeros(16000, np.float32), 16000).shape
     (100, 80)
+
+    Args:
+        num_mel_bins: Values in a frame.
+        frame_length: Seconds that a frame covers.
+        frame_shift: Seconds from one frame to the next.
+        low_freq: The lower edge of the first bin, in Hz.
+        high_freq: The upper edge of the last. Zero or less counts down from half the sample rate.
+        snip_edges: Keep only the frames that lie wholly within the audio.
+        scale: Samples are multiplied by this first. Kaldi's are 16-bit numbers, so it uses 32768.
     """
 
     num_mel_bins: int = 80
     frame_length: float = 0.025
     frame_shift: float = 0.01
     low_freq: float = 20.0
-    high_freq: float = -400.0  # zero or less counts down from half the sample rate
+    high_freq: float = -400.0
     snip_edges: bool = False
-    scale: float = 1.0  # samples are multiplied by this first
+    scale: float = 1.0
 
     def __post_init__(self) -> None:
         for field in fields(self):  # plain numbers, not numpy's, since the settings are written to manifests
@@ -50,10 +62,11 @@ class Fbank:
         if np.ndim(samples) != 1:
             raise ValueError(f"Fbank takes one channel of samples, not an array of shape {np.shape(samples)}")
         out = np.empty((int(self.num_frames(len(samples), rate)), self.num_mel_bins), np.float32)
-        self._fill(out, samples, rate)
+        self.compute_into(out, samples, rate)
         return out
 
-    def _fill(self, out: np.ndarray, samples: np.ndarray, rate: int) -> None:
+    def compute_into(self, out: np.ndarray, samples: np.ndarray, rate: int) -> None:
+        """Like calling, but write to `out`, a float32 array of `num_frames` rows."""
         if not (count := len(out)):
             return
         windows, bands = _tables(self, rate)

@@ -13,7 +13,7 @@ def resampled_length(frames: Any, rate: Any, target: Any) -> Any:
     return np.maximum(1, np.floor(frames * (target / rate) + 0.5)).astype(np.int64)
 
 
-def resample(samples: np.ndarray, rate: float, target: int, length: int | None = None) -> np.ndarray:
+def resample(samples: np.ndarray, rate: float, target: float, length: int | None = None) -> np.ndarray:
     """Resample along the first axis, to exactly `length` frames, by default `resampled_length`."""
     if rate == target:
         return samples

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import streamload
 from streamload.cli import common
 
 _GOOD_ENOUGH = 0.9  # of the best throughput
@@ -24,15 +25,14 @@ def bench(
     """Time the loader on your data and storage for each number of workers."""
     from streamload.checks import check_choice
     from streamload.converting.corpus import FEATURE_PRESETS
-    from streamload.loading.dataset import ShardDataset
+    from streamload.converting.jobs import usable_cores
     from streamload.loading.stats import bottleneck
-    from streamload.shards.jobs import usable_cores
 
     cores = usable_cores()
     if workers and not all(count.strip().isdecimal() and int(count) for count in workers.split(",")):
         raise ValueError(f"--workers takes positive numbers with commas between them, not {workers!r}")
     counts = sorted(map(int, workers.split(","))) if workers else [1 << n for n in range(min(cores, 32).bit_length())]
-    dataset = ShardDataset(
+    dataset = streamload.ShardDataset(
         shards,
         max_duration=max_duration,
         features=FEATURE_PRESETS[check_choice("--features", features, FEATURE_PRESETS)] if features else None,
@@ -63,9 +63,7 @@ def bench(
 
 
 def _time(dataset: Any, workers: int, epoch: int, seconds: float) -> dict[str, Any]:
-    from streamload.loading.loader import Loader
-
-    loader = Loader(dataset, workers)
+    loader = streamload.Loader(dataset, workers)
     loader.set_epoch(epoch)
     began = time.perf_counter()
     with warnings.catch_warnings():

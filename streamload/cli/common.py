@@ -43,15 +43,15 @@ def say_fields(fields: Mapping[str, object]) -> None:
 
 
 def say_summary(summary: "Summary", out: str) -> None:
-    from streamload.storage.urls import join, redact
+    from streamload.storage.location import Location
 
     reused = f" ({summary.reused} already there)" if summary.reused else ""
     size = f"{summary.samples:,} samples, {hours(summary.hours)}, {summary.bytes / 1e6:,.1f} MB"
-    say(f"{size} in {summary.shards:,} shards{reused}: {redact(out)}")
+    say(f"{size} in {summary.shards:,} shards{reused}: {Location(out)}")
     if summary.without_text:
         say(f"{summary.without_text:,} samples have no transcript; if they should, name its field with --text-column")
     if summary.skipped:
-        say(f"{summary.skipped:,} samples skipped, listed in {redact(join(out, 'skipped.jsonl'))}")
+        say(f"{summary.skipped:,} samples skipped, listed in {Location(out) / 'skipped.jsonl'}")
 
 
 def hours(value: float) -> str:

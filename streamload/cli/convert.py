@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import streamload
 from streamload.cli import common
 
 
@@ -45,8 +46,6 @@ def convert(
 ) -> None:
     """Convert a corpus to shards. Run again, it makes only what is missing."""
     arguments = dict(locals())
-    from streamload.converting import corpus
-
     numbers = re.fullmatch(r"(\d+)/(\d+)", part or "")
     if part and not numbers:
         raise ValueError(f"--part takes I/N, such as 0/8, not {part!r}")
@@ -54,7 +53,7 @@ def convert(
     arguments["channel"] = common.parse_channel(channel)
     arguments["storage_options"] = common.parse_storage(storage_options)
     began = time.perf_counter()
-    summary = corpus.convert(**arguments, progress=True)
+    summary = streamload.convert(**arguments, progress=True)
     common.say_summary(summary, out)
     then = "; when all parts are done, run the command with --finish in place of --part" if part else ""
     common.say(f"Took {time.perf_counter() - began:,.1f} s{then}")

@@ -2,6 +2,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+import streamload
 from streamload.cli import common
 
 
@@ -18,6 +19,4 @@ def index(
 ) -> None:
     """Index WebDataset, WeNet or NeMo tars where they lie."""
     arguments: dict[str, Any] = locals() | {"storage_options": common.parse_storage(storage_options)}
-    from streamload.converting import indexing
-
-    common.say_summary(indexing.index(**arguments, progress=True), out)
+    common.say_summary(streamload.index(**arguments, progress=True), out)

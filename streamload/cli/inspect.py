@@ -22,28 +22,29 @@ def inspect(
 
     from streamload.cli.picture import draw
     from streamload.shards import survey
-    from streamload.shards.shardset import ShardSet
-    from streamload.storage.files import Storage
-    from streamload.storage.urls import redact
+    from streamload.shards.fields import AUDIO
+    from streamload.shards.reading import SetReader
+    from streamload.storage.location import Location
 
     if save_audio and id is None:
         raise ValueError("--save-audio needs --id")
-    opened = ShardSet(shards, Storage(common.parse_storage(storage_options)))
-    entry = None if id is None else survey.find(opened, id)
-    if picture or not entry:
+    opened = SetReader(Location.of(shards, common.parse_storage(storage_options)))
+    sample = None if id is None else survey.find(opened, id)
+    if picture or not sample:
         facts, durations = survey.survey(opened)
     if picture:
-        draw(opened, durations, [entry] if entry else survey.entries(opened, 0)[:3], max_duration, picture)
-    if entry:
-        row = entry.row
-        facts = msgspec.to_builtins(entry.label) | entry.label.view(int(row["micros"]))
-        facts |= {"sample_rate": int(row["rate"]), "channels": int(row["channels"]), "frames": int(row["frames"])}
-        facts |= {"shard": redact(opened.shard(entry.shard).tar), "row": entry.number}
+        shown = [sample] if sample else survey.samples_of(opened.shard(0))[:3]
+        draw(durations, shown, max_duration, picture)
+    if sample:
+        audio = sample.shard.index.payload(AUDIO, sample.row)
+        facts = msgspec.to_builtins(sample.label) | sample.label.view(sample.micros)
+        facts |= {"sample_rate": audio.rate, "channels": audio.channels, "frames": audio.frames}
+        facts |= {"shard": str(sample.shard.tar.location), "row": sample.row}
         if save_audio:
-            audio = survey.load(opened, entry, "audio")
+            samples = sample.load(AUDIO)
             with open(save_audio, "wb") as file:
-                soundfile.write(file, audio, int(row["rate"]), "FLOAT", format="WAV")
-    (common.say_json if json else common.say_fields if entry else _say_survey)(facts)
+                soundfile.write(file, samples, audio.rate, "FLOAT", format="WAV")
+    (common.say_json if json else common.say_fields if sample else _say_survey)(facts)
 
 
 def _say_survey(facts: dict[str, Any]) -> None:

@@ -9,24 +9,25 @@ import numpy as np
 from streamload.audio.fbank import Fbank
 from streamload.errors import require
 from streamload.hashing import mix
-from streamload.sampling.batching import Budget, Cutter
+from streamload.sampling.batching import Batcher, Budget
 from streamload.sampling.items import KEY, LENGTH, NO_ITEMS
-from streamload.sampling.plan import WINDOW_BATCHES
-from streamload.shards.index import MICROS
-from streamload.shards.shardset import ShardSet, spread
-from streamload.shards.survey import Entry, load
+from streamload.sampling.layout import WINDOW_BATCHES
+from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.reading import spread
+from streamload.shards.survey import Sample
+from streamload.units import MICROS
 
 _BLUE, _ORANGE = "#3b6ea5", "#e8a33d"
 
 
-def draw(shards: ShardSet, durations: np.ndarray, entries: list[Entry], max_duration: float, path: str) -> None:
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 3.2 + 2.1 * len(entries)), layout="constrained")
-    grid = figure.add_gridspec(1 + len(entries), 2, height_ratios=[1.6] + [1] * len(entries))
+def draw(durations: np.ndarray, samples: list[Sample], max_duration: float, path: str) -> None:
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 3.2 + 2.1 * len(samples)), layout="constrained")
+    grid = figure.add_gridspec(1 + len(samples), 2, height_ratios=[1.6] + [1] * len(samples))
     histogram = figure.add_subplot(grid[0, 0], title="Durations", xlabel="seconds", ylabel="samples")
     histogram.hist(durations, 40, color=_BLUE)
     _draw_batch(figure.add_subplot(grid[0, 1], xlabel="seconds", ylabel="item"), durations, max_duration)
-    for at, entry in enumerate(entries, 1):
-        _draw_sample(figure.add_subplot(grid[at, :], ylabel="mel bin"), shards, entry)
+    for at, sample in enumerate(samples, 1):
+        _draw_sample(figure.add_subplot(grid[at, :], ylabel="mel bin"), sample)
     figure.axes[-1].set_xlabel("seconds")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -38,7 +39,7 @@ def _draw_batch(axes: Any, durations: np.ndarray, max_duration: float) -> None:
     window = spread(durations, max(int(WINDOW_BATCHES * max_duration / durations.mean()), 1))
     items = np.zeros((len(window), NO_ITEMS.shape[1]), np.int64)
     items[:, LENGTH], items[:, KEY] = window * MICROS, mix(np.arange(len(window))) >> np.uint64(32)
-    batches = Cutter(items, Budget(max_duration), shuffle=True).batches()
+    batches = Batcher(items, Budget(max_duration), shuffle=True).batches()
     seconds = np.sort(batches[len(batches) // 2][:, LENGTH]) / MICROS
     axes.barh(range(len(seconds)), seconds, 1, color=_BLUE, label="audio")
     axes.barh(range(len(seconds)), seconds[-1] - seconds, 1, left=seconds, color=_ORANGE, label="padding")
@@ -46,12 +47,12 @@ def _draw_batch(axes: Any, durations: np.ndarray, max_duration: float) -> None:
     axes.legend(loc="lower left")
 
 
-def _draw_sample(axes: Any, shards: ShardSet, entry: Entry) -> None:
-    if shards.features:
-        features = load(shards, entry, "features")
+def _draw_sample(axes: Any, sample: Sample) -> None:
+    if FEATURES in sample.shard.fields:
+        features = sample.load(FEATURES)
     else:
-        features = Fbank()(load(shards, entry, "audio").mean(axis=1), int(entry.row["rate"]))
-    extent = (0, entry.row["micros"] / MICROS, 0, features.shape[1])
+        features = Fbank()(sample.load(AUDIO).mean(axis=1), sample.shard.index.payload(AUDIO, sample.row).rate)
+    extent = (0, sample.micros / MICROS, 0, features.shape[1])
     axes.imshow(features.T.astype(np.float32), origin="lower", aspect="auto", extent=extent, cmap="magma")
-    title = " ".join(f"{entry.label.id}: {entry.label.text}".split())
+    title = " ".join(f"{sample.label.id}: {sample.label.text}".split())
     axes.set_title(textwrap.fill(title, 115, max_lines=2), loc="left", fontsize=9, parse_math=False)

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
+import streamload
 from streamload.cli import common
 
 
@@ -22,10 +23,9 @@ def plan(
     json: common.Json = False,
 ) -> None:
     """Show an epoch's steps, padding, imbalance and memory, from the indexes alone."""
-    from streamload.loading.dataset import ShardDataset
     from streamload.loading.forecast import forecast
 
-    dataset = ShardDataset(
+    dataset = streamload.ShardDataset(
         shards,
         max_duration=max_duration,
         max_items=max_items,

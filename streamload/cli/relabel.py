@@ -2,6 +2,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import streamload
 from streamload.cli import common
 
 
@@ -16,8 +17,6 @@ def relabel(
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Fix transcripts or cut a subset by writing new indexes, and no audio."""
-    from streamload.converting import indexing
-
     if not text and not keep:
         raise ValueError("pass --text, --keep or both")
     options = common.parse_storage(storage_options)
@@ -31,17 +30,16 @@ def relabel(
             return None
         return {"text": texts.get(label["id"], label["text"])}
 
-    common.say_summary(indexing.relabel(shards, out, edit, overwrite=overwrite, storage_options=options), out)
+    common.say_summary(streamload.relabel(shards, out, edit, overwrite=overwrite, storage_options=options), out)
     if unseen:
         common.say(f"warning: {len(unseen):,} listed ids are not in the set, such as {min(unseen)!r}", error=True)
 
 
 def _lines(path: str, options: dict[str, Any] | None) -> list[str]:
-    from streamload.corpora.text import lines
-    from streamload.storage.files import Storage
-    from streamload.storage.urls import absolute
+    from streamload.corpora.common.text import lines
+    from streamload.storage.location import Location
 
-    return [line.strip() for _, line in lines(absolute(path), Storage(options))]
+    return [line for _, line in lines(Location.of(path, options))]
 
 
 def _id_and_text(line: str) -> tuple[str, str]:

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+import streamload
 from streamload.cli import common
 
 
@@ -13,10 +14,8 @@ def verify(
     json: common.Json = False,
 ) -> None:
     """Check every CRC, list the damage, and exit with 1 if there is any."""
-    from streamload.shards import checking
-
     options = common.parse_storage(storage_options)
-    faults = checking.verify(shards, decode=decode, jobs=jobs, storage_options=options, progress=not json)
+    faults = streamload.verify(shards, decode=decode, jobs=jobs, storage_options=options, progress=not json)
     if json:
         common.say_json({"faults": faults})
     else:

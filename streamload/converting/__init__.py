@@ -1,1 +1,1 @@
-"""Making shard sets: from a corpus, from existing tars, or from another set."""
+"""Making and checking shard sets: `convert`, `index`, `relabel`, `verify`, and their job pool."""

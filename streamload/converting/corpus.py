@@ -9,22 +9,19 @@ import msgspec
 from streamload.audio.fbank import Fbank
 from streamload.checks import check_channel, check_choice, check_positive
 from streamload.converting import output
+from streamload.converting.jobs import run_jobs
 from streamload.converting.layout import Layout
 from streamload.converting.output import Ledger, Receipt, Skip, Summary
 from streamload.converting.prepare import Recipe
 from streamload.converting.shard import ShardTask, check_alike, find_shard, make_shard
+from streamload.corpora.common.record import ReadOptions, Record
 from streamload.corpora.detect import read_corpus
-from streamload.corpora.record import ReadOptions, Record
 from streamload.errors import DataError
-from streamload.shards.jobs import run_jobs
-from streamload.storage.files import Storage
-from streamload.storage.urls import absolute, join, redact
+from streamload.storage.location import Location, PathLike, absolute
 
 AUDIO_CODECS = ("copy", "flac", "wav", "opus", "none")
 FEATURE_CODECS = ("lilcom", "float16")
 FEATURE_PRESETS = {"fbank": Fbank(), "kaldi-fbank": Fbank.kaldi()}
-
-PathLike = str | os.PathLike[str]
 
 
 def convert(
@@ -56,9 +53,38 @@ def convert(
     storage_options: dict[str, Any] | None = None,
     progress: bool = False,
 ) -> Summary:
-    """Convert a corpus to shards in the folder `out`. Run again, it makes only the shards that are missing.
+    """Convert a corpus to a shard set. Run again, it makes only the shards that are missing.
 
-    The arguments are the options of `streamload convert`, with `part` as (I, N).
+    >>> convert("data/train/manifest.jsonl", "shards/train", sample_rate=16000).samples
+
+    Args:
+        source: A manifest, table, Kaldi directory, folder of audio, or tars.
+        out: The folder or object-store URL for the shards.
+        audio: How audio is stored: "flac", "wav", "opus" or "none". "copy" keeps sound files as
+            they are, and makes FLAC of the rest.
+        features: Compute and store features: an `Fbank`, "fbank" or "kaldi-fbank".
+        feature_codec: How features are stored: "lilcom" or "float16".
+        sample_rate: Resample audio to this.
+        channel: Make audio mono: "mix" for the channels' mean, or a channel's number from 0.
+        shard_size: About so many MB in a shard. The default is 32 to 512, by the corpus's size.
+        shuffle, seed: Shuffle the corpus, keeping each recording in one shard.
+        on_error: "stop" at a bad sample, or "skip" it and list it in `out`/skipped.jsonl.
+        overwrite: Replace a different set that `out` already holds.
+        format: The source's format, such as "jsonl", "kaldi" or "lhotse". The default detects it.
+        audio_column, text_column, id_column: The source's names for these, if they are unusual.
+        audio_root: The folder where relative paths start.
+        rttm, uem: Files or folders with speaker turns, and with annotated regions.
+        allow_shell: Run the shell commands that the corpus holds.
+        jobs: Processes to run. The default is one for each core.
+        part: (I, N) makes only the Ith of N shares of the shards, for a cluster's job array.
+        finish: Complete the set once every part has run.
+        scheduler: The address of a Dask cluster to run on.
+        storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
+        progress: Show a progress bar.
+
+    Returns:
+        A summary with `samples`, `hours`, `shards`, `bytes`, `skipped`, `without_text` and
+        `reused`, the number of shards that an earlier run had made.
     """
     check_choice("audio", audio, AUDIO_CODECS)
     check_choice("feature_codec", feature_codec, FEATURE_CODECS)
@@ -80,24 +106,22 @@ def convert(
         uem=absolute(uem) if uem else None,
         allow_shell=allow_shell,
     )
-    folder, storage = absolute(out), Storage(storage_options)
+    folder = Location.of(out, storage_options)
     skips: list[Skip] = []
 
     def reject(record: Record, reason: str) -> None:
         output.reject(skips, skipping, Skip(record.id, record.where, reason))
 
     with tempfile.TemporaryFile(buffering=1 << 20) as spool:
-        records = output.guard_inputs(read_corpus(os.fspath(source), options, storage), folder)
-        layout = Layout(records, recipe, shard_size and float(shard_size) * 1e6, spool, storage, reject)
+        records = output.guard_inputs(read_corpus(os.fspath(source), options, folder.remote), folder)
+        layout = Layout(records, recipe, shard_size and float(shard_size) * 1e6, spool, reject)
         if finish:
-            ledger = output.read_ledger(folder, storage) or Ledger(layout.digest)
+            ledger = output.read_ledger(folder) or Ledger(layout.digest)
         else:
-            ledger = output.claim(folder, storage, Ledger(layout.digest, part[1] if part else 1), overwrite)
+            ledger = output.claim(folder, Ledger(layout.digest, part[1] if part else 1), overwrite)
         earlier = dict(enumerate(ledger.receipts))
         numbers = range(part[0] % part[1], len(layout), part[1]) if part else range(len(layout))
-        tasks = (
-            ShardTask(n, layout.lines(n), recipe, folder, storage, skipping, overwrite, earlier.get(n)) for n in numbers
-        )
+        tasks = (ShardTask(n, layout.lines(n), recipe, folder, skipping, overwrite, earlier.get(n)) for n in numbers)
         where: dict[str, Any] = {"jobs": jobs, "scheduler": scheduler, "progress": progress}
         if finish:
             found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **where)
@@ -111,17 +135,17 @@ def convert(
         made = [(receipt.features, receipt.shard.tar) for receipt in receipts if receipt.shard]
         for info, tar in made:
             check_alike(made[0][0], info, tar)
-        storage.write(join(folder, output.LEDGER), msgspec.json.encode(Ledger(layout.digest, 1, receipts)))
-        output.complete(folder, storage, receipts, skips, owns_tars=True)
+        (folder / output.LEDGER).write(msgspec.json.encode(Ledger(layout.digest, 1, receipts)))
+        output.complete(folder, receipts, skips, owns_tars=True)
     return Summary.of(receipts, len(skips), reused=sum(not fresh for _, fresh in results))
 
 
-def _all_present(found: list[Receipt | None], parts: int, folder: str) -> list[Receipt]:
+def _all_present(found: list[Receipt | None], parts: int, folder: Location) -> list[Receipt]:
     missing = [number for number, receipt in enumerate(found) if receipt is None]
     if missing:
         names = ", ".join(f"{n}/{parts}" for n in sorted({number % parts for number in missing})[:20])
         raise DataError(
-            f"{redact(folder)} cannot be finished: {len(missing)} of {len(found)} shards are missing or were made "
+            f"{folder} cannot be finished: {len(missing)} of {len(found)} shards are missing or were made "
             f"with other options; run --part {names} with the same source and options"
         )
     return [receipt for receipt in found if receipt]

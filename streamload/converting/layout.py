@@ -16,10 +16,10 @@ import numpy as np
 import soundfile
 
 from streamload.converting.prepare import Recipe
-from streamload.corpora.record import Record
+from streamload.corpora.common.record import Record
 from streamload.errors import DataError
 from streamload.hashing import mix
-from streamload.storage.files import Storage
+from streamload.storage.location import Location
 
 decode_record = msgspec.json.Decoder(Record).decode
 
@@ -38,7 +38,6 @@ class Layout:
         recipe: Recipe,
         shard_bytes: float | None,
         spool: IO[bytes],
-        storage: Storage,
         reject: Callable[[Record, str], None],
     ) -> None:
         self._spool = spool
@@ -73,7 +72,7 @@ class Layout:
         self._order = order[kept[order]]
         if not len(self._order):
             raise DataError("the corpus holds no usable samples")
-        sizes = self._estimate_bytes(np.frombuffer(claims, np.float32)[self._order], recipe, storage)
+        sizes = self._estimate_bytes(np.frombuffer(claims, np.float32)[self._order], recipe)
         self._bounds = _cut(sizes, np.frombuffer(sources, np.uint64)[self._order], shard_bytes)
         digest.update(repr(self._bounds).encode())  # they move when probed files change or go
         self.digest = digest.hexdigest()
@@ -101,10 +100,10 @@ class Layout:
             seen.setdefault(record.id, record.where)
         return repeats
 
-    def _estimate_bytes(self, claims: np.ndarray, recipe: Recipe, storage: Storage) -> np.ndarray:
+    def _estimate_bytes(self, claims: np.ndarray, recipe: Recipe) -> np.ndarray:
         """Each record's size in a shard, from the corpus's claims and the headers of a few files."""
         places = np.unique(np.linspace(0, len(claims) - 1, _PROBES).astype(int))
-        probes = [_probe(decode_record(self._line(self._order[at])), recipe, storage) for at in places]
+        probes = [_probe(decode_record(self._line(self._order[at])), recipe) for at in places]
         known = [(claims[at], *probe) for at, probe in zip(places, probes) if probe]
         claimed, seconds, stored = np.array(known or [(10.0, 10.0, 10.0 * _audio_rate(recipe, 16000, 1))]).T
         per_second = stored.sum() / seconds.sum()
@@ -153,7 +152,7 @@ def _audio_rate(recipe: Recipe, rate: int, channels: int) -> float:
     return values * _BYTES_PER_VALUE.get(recipe.audio, _BYTES_PER_VALUE["flac"])
 
 
-def _probe(record: Record, recipe: Recipe, storage: Storage) -> tuple[float, float] | None:
+def _probe(record: Record, recipe: Recipe) -> tuple[float, float] | None:
     """(seconds, bytes of stored audio) by the header of a local file. Faults are left for the conversion to report."""
     blob = record.audio[0] if record.audio else None
     if blob is None or blob.kind != "file" or not os.path.isfile(blob.path):
@@ -162,7 +161,7 @@ def _probe(record: Record, recipe: Recipe, storage: Storage) -> tuple[float, flo
         size = os.path.getsize(blob.path) if blob.size is None else blob.size
         whole = blob.size is None and not blob.offset
         info = soundfile.info(
-            blob.path if whole else io.BytesIO(storage.read(blob.path, blob.offset, min(size, 1 << 24)))
+            blob.path if whole else io.BytesIO(Location(blob.path).read(blob.offset, min(size, 1 << 24)))
         )
     except (OSError, soundfile.LibsndfileError):
         return None

@@ -1,6 +1,5 @@
 """The output folder: its file names, the receipts that let a conversion resume, and the last step of every run."""
 
-import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,12 +8,12 @@ from dataclasses import dataclass
 import msgspec
 
 from streamload.checks import check_choice
-from streamload.corpora.record import Record
+from streamload.corpora.common.record import Record
 from streamload.errors import DataError
 from streamload.shards import manifest
-from streamload.shards.index import MAGIC, MICROS, Packed
-from streamload.storage.files import TEMPORARY, Storage
-from streamload.storage.urls import is_remote, join, redact
+from streamload.shards.index import MAGIC, Index
+from streamload.storage.location import UNFINISHED, Location
+from streamload.units import MICROS
 
 LEDGER = ".receipts"
 SKIPPED = "skipped.jsonl"
@@ -37,9 +36,20 @@ class Receipt(msgspec.Struct):
     skips: list[Skip] = []
     without_text: int = 0
 
-    def note(self, shard: manifest.Shard, index: Packed) -> None:
-        self.shard, self.index_size = shard, len(index.data)
-        self.without_text = int((index.rows["characters"] == 0).sum())
+    def write_index(
+        self,
+        file: Location,
+        index: Index,
+        labels: Sequence[bytes],
+        tar: str,
+        tar_size: int | None = None,
+        tar_crc: int | None = None,
+    ) -> None:
+        """Write the shard's index, and note the shard for the manifest."""
+        data, crc = index.encode(labels)
+        file.write(data)
+        self.shard = manifest.describe(tar, file.name, index, crc, tar_size, tar_crc)
+        self.index_size, self.without_text = len(data), int((index.rows["characters"] == 0).sum())
 
 
 class Ledger(msgspec.Struct):
@@ -52,7 +62,7 @@ class Ledger(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Summary:
-    """What a run of `convert`, `index` or `relabel` produced."""
+    """What a run of `convert`, `index` or `relabel` produced. It counts samples, unless noted."""
 
     samples: int
     hours: float
@@ -95,74 +105,78 @@ def reject(skips: list[Skip], skipping: bool, skip: Skip) -> None:
     skips.append(skip)
 
 
-def read_ledger(out: str, storage: Storage) -> Ledger | None:
+def read_ledger(out: Location) -> Ledger | None:
     try:
-        return msgspec.json.decode(storage.read(join(out, LEDGER)), type=Ledger)
+        return msgspec.json.decode((out / LEDGER).read(), type=Ledger)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 
 
-def guard_inputs(records: Iterable[Record], out: str) -> Iterator[Record]:
+def guard_inputs(records: Iterable[Record], out: Location) -> Iterator[Record]:
     """Refuse a corpus that is read from the very tars that the conversion would replace."""
-    resolve = functools.cache(lambda folder: folder.rstrip("/") if is_remote(folder) else os.path.realpath(folder))
+    checked = None
     for record in records:
-        if record.audio and record.audio[0].path.endswith(".tar"):
-            folder, _, name = record.audio[0].path.rpartition("/")
-            if _OURS.fullmatch(name) and resolve(folder) == resolve(out):
-                raise DataError(f"{redact(join(folder, name))} would be both read and replaced; choose another folder")
+        if record.audio and (path := record.audio[0].path) != checked and path.endswith(".tar"):
+            checked, tar = path, out.at(path)
+            if _OURS.fullmatch(tar.name) and is_same_folder(tar.parent, out):
+                raise DataError(f"{tar} would be both read and replaced; choose another folder")
         yield record
 
 
-def _names(out: str, storage: Storage) -> list[str]:
+def is_same_folder(one: Location, other: Location) -> bool:
+    return os.path.realpath(one.url) == os.path.realpath(other.url)
+
+
+def _names(out: Location) -> list[str]:
     """What an output folder holds. A manifest that is not ours, such as the corpus's own, is never replaced."""
-    names, url = storage.names(out), join(out, manifest.NAME)
-    if manifest.NAME in names and f'"{manifest.FORMAT}"'.encode() not in storage.read(url, 0, 64):
-        raise DataError(f"{redact(url)} is not streamload's and would be replaced; choose another folder")
+    names, file = out.names(), out / manifest.NAME
+    if manifest.NAME in names and f'"{manifest.FORMAT}"'.encode() not in file.read(0, 64):
+        raise DataError(f"{file} is not streamload's and would be replaced; choose another folder")
     return names
 
 
-def claim(out: str, storage: Storage, ledger: Ledger, overwrite: bool) -> Ledger:
+def claim(out: Location, ledger: Ledger, overwrite: bool) -> Ledger:
     """Take the folder for a conversion, unless that would destroy something finished or foreign."""
-    names = _names(out, storage)
-    earlier = read_ledger(out, storage)
+    names = _names(out)
+    earlier = read_ledger(out)
     if earlier is None or earlier.layout != ledger.layout:
         foreign = earlier is None and any(map(_OURS.fullmatch, names))
         if (manifest.NAME in names or foreign) and not overwrite:
             raise DataError(
-                f"{redact(out)} already holds shards made from other or since changed input, or with other options; "
+                f"{out} already holds shards made from other or since changed input, or with other options; "
                 "choose another folder, or pass --overwrite to replace them"
             )
-        storage.remove(join(out, manifest.NAME))
+        (out / manifest.NAME).remove()
     ledger.receipts = earlier.receipts if earlier else []
     if ledger != earlier:
-        storage.write(join(out, LEDGER), msgspec.json.encode(ledger))
+        (out / LEDGER).write(msgspec.json.encode(ledger))
     return ledger
 
 
-def claim_for_indexes(out: str, storage: Storage, overwrite: bool) -> None:
-    names = _names(out, storage)
+def claim_for_indexes(out: Location, overwrite: bool) -> None:
+    names = _names(out)
     indexes = (name for name in names if _OURS.fullmatch(name) and name.endswith(".idx"))
-    if foreign := next((name for name in indexes if storage.read(join(out, name), 0, len(MAGIC)) != MAGIC), None):
-        raise DataError(f"{redact(join(out, foreign))} is another program's index; choose another folder")
+    if foreign := next((name for name in indexes if (out / name).read(0, len(MAGIC)) != MAGIC), None):
+        raise DataError(f"{out / foreign} is another program's index; choose another folder")
     if LEDGER in names:
-        raise DataError(f"{redact(out)} holds converted shards; write the new indexes to another folder")
+        raise DataError(f"{out} holds converted shards; write the new indexes to another folder")
     if manifest.NAME in names and not overwrite:
-        raise DataError(f"{redact(out)} already has a {manifest.NAME}; choose another folder, or pass --overwrite")
-    storage.remove(join(out, manifest.NAME))
+        raise DataError(f"{out} already has a {manifest.NAME}; choose another folder, or pass --overwrite")
+    (out / manifest.NAME).remove()
 
 
-def complete(out: str, storage: Storage, receipts: Sequence[Receipt], skips: list[Skip], owns_tars: bool) -> None:
+def complete(out: Location, receipts: Sequence[Receipt], skips: list[Skip], owns_tars: bool) -> None:
     """Clear away what earlier runs left, list the skipped samples, and write the manifest."""
     made = [receipt for receipt in receipts if receipt.shard]
     shards = [receipt.shard for receipt in receipts if receipt.shard]
     if not shards:
         first = f"; the first was skipped at {skips[0].where}: {skips[0].reason}" if skips else ""
-        raise DataError(f"no sample is left for {redact(out)}{first}")
+        raise DataError(f"no sample is left for {out}{first}")
     current = {name for shard in shards for name in (shard.tar, shard.index)}
-    for name in storage.names(out):
+    for name in out.names():
         stale = _OURS.fullmatch(name) and name not in current and (owns_tars or not name.endswith(".tar"))
-        if stale or TEMPORARY.search(name):
-            storage.remove(join(out, name))
+        if stale or UNFINISHED.search(name):
+            (out / name).remove()
     if skips:
-        storage.write(join(out, SKIPPED), msgspec.json.Encoder().encode_lines(skips))
-    storage.write(join(out, manifest.NAME), manifest.encode_manifest(shards, made[0].features))
+        (out / SKIPPED).write(msgspec.json.Encoder().encode_lines(skips))
+    (out / manifest.NAME).write(manifest.encode_manifest(shards, made[0].features))

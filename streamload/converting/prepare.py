@@ -2,21 +2,24 @@
 
 import dataclasses
 import itertools
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from streamload.audio.arrays import encode_features
 from streamload.audio.decode import Sound, check_length, measure
-from streamload.audio.encode import encode_audio, encode_features
+from streamload.audio.encode import encode_audio
 from streamload.audio.fbank import Fbank
 from streamload.audio.resample import resample, resampled_length, to_mono
-from streamload.corpora.opener import Opener
-from streamload.corpora.record import Record
+from streamload.converting.opener import Opener
+from streamload.corpora.common.record import Record
 from streamload.errors import DataError
-from streamload.shards.index import MICROS, Label, encode_label, to_micros
+from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.index import Entry, Payload
+from streamload.shards.labels import Label, encode_label
 from streamload.shards.manifest import FeatureInfo
-from streamload.shards.writer import Encoded
+from streamload.shards.writing import Encoded
+from streamload.units import to_micros
 
 PART_SECONDS = 30  # recordings with speaker turns are stored in parts of about this length
 
@@ -56,8 +59,7 @@ def prepare(record: Record, opener: Opener, recipe: Recipe) -> tuple[list[Encode
             settings = {"type": "fbank", "sample_rate": part.rate, **dataclasses.asdict(recipe.fbank)}
             made = FeatureInfo(recipe.fbank.num_mel_bins, recipe.fbank.frame_shift, settings)
         sample = _encode(part_label, part, computed, None, made, recipe)
-        sample.row["follows"] = int(number > 0)
-        samples.append(sample)
+        samples.append(sample._replace(entry=sample.entry._replace(follows=number > 0)))
     return samples, made
 
 
@@ -94,20 +96,22 @@ def _encode(
     info: FeatureInfo | None,
     recipe: Recipe,
 ) -> Encoded:
-    members, row = {}, {"characters": len(label.text)}
+    members, payloads, micros = {}, {}, 0
     if features is not None and info:
         if not len(features):
             raise DataError("the sample is too short for one frame of features")
         if not np.isfinite(features).all():
             raise DataError("the features hold NaN or infinite values")
         reusable = lilcom if recipe.feature_codec == "lilcom" else None
-        members["features"] = ("llc", reusable) if reusable else encode_features(features, recipe.feature_codec)
-        row |= {"feature_frames": len(features), "micros": math.ceil(len(features) * info.frame_shift * MICROS - 1e-3)}
+        members[FEATURES] = ("llc", reusable) if reusable else encode_features(features, recipe.feature_codec)
+        payloads[FEATURES], micros = Payload(frames=len(features)), int(info.field().micros(len(features)))
     if sound:
         frames, channels = sound.samples.shape
         if recipe.audio != "none":
-            suffix, data = members["audio"] = encode_audio(sound, recipe.audio)
+            suffix, data = members[AUDIO] = encode_audio(sound, recipe.audio)
             if suffix == "opus" and (suffix, data) != sound.original:
                 frames = measure(data)[0]
-        row |= {"frames": frames, "rate": sound.rate, "channels": channels, "micros": to_micros(frames, sound.rate)}
-    return Encoded(label.id, encode_label(label), dict(sorted(members.items())), row)
+        payloads[AUDIO] = Payload(frames=frames, rate=sound.rate, channels=channels)
+        micros = to_micros(frames, sound.rate)
+    entry = Entry(micros, len(label.text), payloads)
+    return Encoded(label.id, encode_label(label), dict(sorted(members.items())), entry)

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 import msgspec
 
 from streamload.converting.layout import decode_record
+from streamload.converting.opener import Opener
 from streamload.converting.output import Receipt, Skip, receipt_name, reject, shard_name
 from streamload.converting.prepare import Recipe, prepare
-from streamload.corpora.opener import Opener
-from streamload.corpora.record import Record
+from streamload.corpora.common.record import Record
 from streamload.errors import DataError
 from streamload.hashing import digest
 from streamload.shards import manifest
-from streamload.shards.writer import Encoded, TarWriter
-from streamload.storage.files import Storage
-from streamload.storage.urls import join, redact
+from streamload.shards.index import Index
+from streamload.shards.writing import Encoded, TarWriter
+from streamload.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,7 @@ class ShardTask:
     number: int
     lines: bytes
     recipe: Recipe
-    out: str
-    storage: Storage
+    out: Location
     skip: bool
     overwrite: bool
     earlier: Receipt | None  # from the last finished conversion into this folder
@@ -36,20 +35,20 @@ class ShardTask:
 def find_shard(task: ShardTask) -> Receipt | None:
     """The receipt of a shard that is in place and was made from the same input in the same way."""
     try:
-        receipt = msgspec.json.decode(task.storage.read(join(task.out, receipt_name(task.number))), type=Receipt | None)
+        receipt = msgspec.json.decode((task.out / receipt_name(task.number)).read(), type=Receipt | None)
     except FileNotFoundError:
         receipt = task.earlier
     if receipt is None:
         return None
     if receipt.shard:
-        sizes = [task.storage.size(join(task.out, name)) for name in (receipt.shard.tar, receipt.shard.index)]
+        sizes = [(task.out / name).size() for name in (receipt.shard.tar, receipt.shard.index)]
         if sizes != [receipt.shard.tar_size, receipt.index_size]:
             return None
     if receipt.inputs == _inputs(task):
         return None if receipt.skips and not task.skip else receipt
     if receipt is task.earlier and not task.overwrite:  # the shard may be the only copy left
         raise DataError(
-            f"source files of {redact(join(task.out, shard_name(task.number, 'tar')))} have changed or gone since the "
+            f"source files of {task.out / shard_name(task.number, 'tar')} have changed or gone since the "
             "set was finished; pass --overwrite to make such shards again from what is there now"
         )
     return None
@@ -59,22 +58,22 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
     """The shard's receipt, and whether the shard had to be made."""
     if found := find_shard(task):
         return found, False
-    storage, receipt_url = task.storage, join(task.out, receipt_name(task.number))
-    receipt = Receipt(_inputs(task))
-    tar, index = shard_name(task.number, "tar"), shard_name(task.number, "idx")
-    with storage.create(join(task.out, tar)) as file:
+    receipt, receipt_file = Receipt(_inputs(task)), task.out / receipt_name(task.number)
+    tar, index_file = (task.out / shard_name(task.number, suffix) for suffix in ("tar", "idx"))
+    with tar.create() as file:
         writer = TarWriter(file)
         for samples in _in_final_order(task, receipt):
             for sample in samples:
                 writer.add(sample)
-        packed = writer.finish()
-        # The tar replaces any old one as this block ends. Until the receipt follows, nothing may vouch for either.
-        storage.remove(join(task.out, manifest.NAME))
-        storage.write(receipt_url, b"null")
-    if len(packed.rows):
-        storage.write(join(task.out, index), packed.data)
-        receipt.note(manifest.describe(tar, index, packed, writer.size, writer.crc), packed)
-    storage.write(receipt_url, msgspec.json.encode(receipt))
+        writer.finish()
+        # The tar replaces any old one as this block ends. Until the receipt follows, nothing may
+        # vouch for either.
+        (task.out / manifest.NAME).remove()
+        receipt_file.write(b"null")
+    if writer.entries:
+        index = Index.of(writer.entries)
+        receipt.write_index(index_file, index, writer.labels, tar.name, writer.size, writer.crc)
+    receipt_file.write(msgspec.json.encode(receipt))
     return receipt, True
 
 
@@ -94,7 +93,7 @@ def _in_final_order(task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]
 
 def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]]:
     written = False
-    with contextlib.closing(Opener(task.storage)) as opener:
+    with contextlib.closing(Opener(task.out.remote)) as opener:
         for record in records:
             try:
                 samples, features = prepare(record, opener, task.recipe)

@@ -1,1 +1,1 @@
-"""One small reader per outside format, each yielding `Record`s."""
+"""One reader for each outside format. Readers only parse: they yield records, and load no audio."""

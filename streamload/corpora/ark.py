@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from streamload.audio.arrays import load_npy
 from streamload.errors import DataError, require
 
 Read = Callable[[int, int], bytes]  # (offset from the object's start, size)
@@ -31,7 +32,7 @@ def ark_audio(read: Read) -> tuple[bytes, bool]:
     raise _unexpected(head, "audio of a stated length")
 
 
-def ark_matrix(read: Read, load_npy: Callable[[bytes], np.ndarray]) -> np.ndarray:
+def ark_matrix(read: Read) -> np.ndarray:
     head = read(0, 32)
     if head.startswith(b"NPY"):
         return load_npy(_framed(read, head, len(b"NPY")))

@@ -3,43 +3,42 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from streamload.corpora.common.paths import is_audio, walk
+from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.rows import unusable
+from streamload.corpora.common.text import lines
 from streamload.corpora.kaldi import entries
-from streamload.corpora.paths import is_audio, is_folder, walk
-from streamload.corpora.record import Blob, ReadOptions, Record
-from streamload.corpora.rows import unusable
-from streamload.corpora.text import lines
 from streamload.errors import DataError
-from streamload.storage.files import Storage
-from streamload.storage.urls import join, redact
+from streamload.storage.location import Location
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _BESIDE = (".txt", ".normalized.txt", ".lab")
 _LIST = ".trans.txt"
 
 
-def read_folder(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
-    if not is_folder(source, storage):
-        raise DataError(f"{redact(source)} is not a folder")
-    transcribed = any(_has_transcripts(names) for _, names in walk(source, storage))
-    for folder, names in walk(source, storage):
+def read_folder(source: Location, options: ReadOptions) -> Iterator[Record]:
+    if not source.is_folder():
+        raise DataError(f"{source} is not a folder")
+    transcribed = any(_has_transcripts(names) for _, names in walk(source))
+    for folder, names in walk(source):
         if options.format is None and (metadata := [name for name in names if name in METADATA_NAMES]):
             raise DataError(
-                f"{redact(join(folder, metadata[0]))} describes a part of this folder; "
+                f"{folder / metadata[0]} describes a part of this folder; "
                 "convert one such part at a time, or pass over its labels with --format folder"
             )
-        prefix = f"{folder}/"[len(source.rstrip("/")) :].lstrip("/")
-        yield from _read_one(folder, names, prefix, transcribed, storage)
+        prefix = f"{folder.url}/"[len(source.url.rstrip("/")) :].lstrip("/")
+        yield from _read_one(folder, names, prefix, transcribed)
 
 
-def _read_one(folder: str, names: list[str], prefix: str, transcribed: bool, storage: Storage) -> Iterator[Record]:
+def _read_one(folder: Location, names: list[str], prefix: str, transcribed: bool) -> Iterator[Record]:
     audio = {name: name.rpartition(".")[0] for name in names if is_audio(name)}
     stems, texts = Counter(audio.values()), _text_files(names)
     listed: dict[str, Record] = {}
     for name in names:
         if name.lower().endswith(_LIST):
-            path = join(folder, name)
-            for key, number, text in entries(path, storage):
-                where = f"{redact(path)}:{number}"
+            path = folder / name
+            for key, number, text in entries(path):
+                where = f"{path}:{number}"
                 if key not in stems:
                     yield unusable(key, where, f"there is no audio file for {key!r}; restore it, or remove the line")
                 elif key in listed:
@@ -47,17 +46,17 @@ def _read_one(folder: str, names: list[str], prefix: str, transcribed: bool, sto
                 else:
                     listed[key] = Record(key, where, text=text, meta={"speaker": key.partition("-")[0]})
     for name, stem in audio.items():
-        path, own = join(folder, name), stem if stems[stem] == 1 else name
-        if (legible := path.encode(errors="backslashreplace").decode()) != path:
+        path, own = (folder / name), stem if stems[stem] == 1 else name
+        if (legible := str(path).encode(errors="backslashreplace").decode()) != str(path):
             yield unusable("", legible, "the file's name is not UTF-8; rename it, for example with convmv")
             continue
         if line := listed.get(stem):
-            yield Record(own, line.where, (Blob(path),), line.text, dict(line.meta))
+            yield Record(own, line.where, (Blob(path.url),), line.text, dict(line.meta))
             continue
-        record = Record(prefix + own, redact(path), (Blob(path),))
+        record = Record(prefix + own, str(path), (Blob(path.url),))
         if beside := _beside(name, texts):
             try:
-                record.text = " ".join(text for _, text in lines(join(folder, beside), storage))
+                record.text = " ".join(text for _, text in lines((folder / beside)))
             except DataError as error:
                 record.problem = str(error)
         elif transcribed:

@@ -4,30 +4,29 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from streamload.corpora.paths import Paths, folder_of
-from streamload.corpora.record import ReadOptions, Record
-from streamload.corpora.rows import Rows, columns, unusable
-from streamload.corpora.text import lines, parse_object
+from streamload.corpora.common.paths import Paths
+from streamload.corpora.common.record import ReadOptions, Record
+from streamload.corpora.common.rows import Rows, columns, unusable
+from streamload.corpora.common.text import lines, parse_object
 from streamload.errors import DataError
-from streamload.storage.files import Storage
-from streamload.storage.urls import redact
+from streamload.storage.location import Location
 
 
-def read_jsonl(source: str, options: ReadOptions, storage: Storage, *, segments: bool = True) -> Iterator[Record]:
-    rows = Rows(options, Paths(folder_of(source), options.audio_root), segments=segments)
-    first = (row for _, row in islice(objects(source, storage), 100) if isinstance(row, dict))
+def read_jsonl(source: Location, options: ReadOptions, *, segments: bool = True) -> Iterator[Record]:
+    rows = Rows(options, Paths(source.parent, options.audio_root), segments=segments)
+    first = (row for _, row in islice(objects(source), 100) if isinstance(row, dict))
     rows.transcribed = any(columns(tuple(row), None, None, None).text for row in first)
-    for where, row in objects(source, storage):
+    for where, row in objects(source):
         if isinstance(row, Record):
             yield row
         elif not row.get("_skipme"):
             yield rows.record(row, where)
 
 
-def objects(path: str, storage: Storage) -> Iterator[tuple[str, dict[str, Any] | Record]]:
+def objects(path: Location) -> Iterator[tuple[str, dict[str, Any] | Record]]:
     """Each line's place and object, or the record that says why it holds none."""
-    name, first = redact(path), True
-    for number, line in lines(path, storage):
+    name, first = str(path), True
+    for number, line in lines(path):
         if line[0] != "{" and line.startswith(("#", "//")):
             continue
         if first and (line[0] == "[" or line == "{"):

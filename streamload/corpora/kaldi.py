@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from streamload.corpora.lookup import Lookup
-from streamload.corpora.paths import Paths, exists, folder_of, name_of
-from streamload.corpora.record import Blob, ReadOptions, Record, StoredFeatures
-from streamload.corpora.rows import unusable
-from streamload.corpora.text import check_span, lines, seconds
+from streamload.corpora.common.lookup import Lookup
+from streamload.corpora.common.paths import Paths
+from streamload.corpora.common.record import Blob, ReadOptions, Record, StoredFeatures
+from streamload.corpora.common.rows import unusable
+from streamload.corpora.common.text import check_span, lines, seconds
 from streamload.errors import DataError
-from streamload.storage.files import Storage
-from streamload.storage.urls import join, redact
+from streamload.storage.location import Location
 
 _LISTS = ("segments", "wav.scp", "feats.scp")  # the first one present lists the utterances
 _LABELS = {"utt2spk": "speaker", "utt2lang": "language"}
@@ -19,23 +18,23 @@ _RANGE = re.compile(r"(.+)\[(?:(\d+):(\d+)|:?)(?:,(?:(\d+:\d+)|:?))?\]")
 _MEND = "mend the files, for example with utils/fix_data_dir.sh"
 
 
-def read_kaldi(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
-    return _Directory(folder_of(source) if name_of(source) in _LISTS else source, options, storage).records()
+def read_kaldi(source: Location, options: ReadOptions) -> Iterator[Record]:
+    return _Directory(source.parent if source.name in _LISTS else source, options).records()
 
 
-def entries(path: str, storage: Storage) -> Iterator[tuple[str, int, str]]:
+def entries(path: Location) -> Iterator[tuple[str, int, str]]:
     """(key, line number, rest) for each line."""
-    for number, line in lines(path, storage):
+    for number, line in lines(path):
         parts = line.split(None, 1)
         yield parts[0], number, parts[1] if len(parts) > 1 else ""
 
 
-def scp_entries(path: str, options: ReadOptions, storage: Storage) -> Iterator[tuple[str, int, str]]:
+def scp_entries(path: Location, options: ReadOptions) -> Iterator[tuple[str, int, str]]:
     """Like `entries`, but a shell command passes only if the user allows it."""
-    for entry in entries(path, storage):
+    for entry in entries(path):
         if entry[2].endswith("|") and not options.allow_shell:
             raise DataError(
-                f"{redact(path)}:{entry[1]}: this entry is a shell command; "
+                f"{path}:{entry[1]}: this entry is a shell command; "
                 "if you trust the corpus, let it run with --allow-shell"
             )
         yield entry
@@ -52,26 +51,26 @@ def scp_blob(entry: str, paths: Paths) -> Blob:
 
 
 class _Directory:
-    def __init__(self, folder: str, options: ReadOptions, storage: Storage) -> None:
-        self._folder, self._options, self._storage = folder, options, storage
+    def __init__(self, folder: Location, options: ReadOptions) -> None:
+        self._folder, self._options = folder, options
         known = (*_LISTS, *_LABELS, "text", "utt2dur", "spk2gender", "frame_shift")
-        present = [name for name in known if exists(join(folder, name), storage)]
+        present = [name for name in known if (folder / name).exists()]
         if "wav.scp" not in present:
             if "feats.scp" not in present:
-                raise DataError(f"{redact(folder)} is no Kaldi data directory: it has neither wav.scp nor feats.scp")
+                raise DataError(f"{folder} is no Kaldi data directory: it has neither wav.scp nor feats.scp")
             present = [name for name in present if name != "segments"]
         self._list = present.pop(0)
         self._frame_shift = 0.01
         if "frame_shift" in present:
             for value, _, _ in self._entries(present.pop()):
-                self._frame_shift = seconds(value, f"frame shift in {redact(folder)}")
+                self._frame_shift = seconds(value, f"frame shift in {folder}")
         self._tables = {name: Lookup(self._entries(name)) for name in present}
         self._audio_paths = Paths(folder, options.audio_root)
         self._feature_paths = Paths(folder, None, [options.audio_root] if options.audio_root else [])
         self._transcribed = 0
 
     def records(self) -> Iterator[Record]:
-        name = redact(join(self._folder, self._list))
+        name = self._folder / self._list
         for key, number, rest in self._entries(self._list):
             try:
                 record = self._record(key, f"{name}:{number}", rest)
@@ -79,16 +78,16 @@ class _Directory:
                 record = unusable(key, f"{name}:{number}", error)
             yield record
         if "text" in self._tables and self._transcribed != self._tables["text"].count:
-            listed, name = Lookup(self._entries(self._list)), redact(join(self._folder, "text"))
+            listed, name = Lookup(self._entries(self._list)), self._folder / "text"
             for key, number, _ in self._entries("text"):
                 if not listed.get(key):
                     yield unusable(key, f"{name}:{number}", f"{key!r} is not in {self._list}; {_MEND}")
 
     def _entries(self, name: str) -> Iterator[tuple[str, int, str]]:
-        path = join(self._folder, name)
+        path = self._folder / name
         if name.endswith(".scp"):
-            return scp_entries(path, self._options, self._storage)
-        return entries(path, self._storage)
+            return scp_entries(path, self._options)
+        return entries(path)
 
     def _get(self, name: str, key: str) -> str | None:
         found = self._tables[name].get(key) if name in self._tables else ()

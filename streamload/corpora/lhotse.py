@@ -7,16 +7,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from streamload.corpora.features import CODECS, unsupported
+from streamload.corpora.common.lookup import Lookup
+from streamload.corpora.common.paths import Paths, visible_names
+from streamload.corpora.common.record import Blob, ReadOptions, Record, StoredFeatures
+from streamload.corpora.common.rows import unusable
+from streamload.corpora.common.text import check_span
 from streamload.corpora.jsonl import objects
-from streamload.corpora.lookup import Lookup
-from streamload.corpora.paths import Paths, exists, folder_of, is_folder, name_of, visible_names
-from streamload.corpora.record import Blob, ReadOptions, Record, StoredFeatures
-from streamload.corpora.rows import unusable
-from streamload.corpora.text import check_span
 from streamload.errors import DataError
-from streamload.storage.files import Storage
-from streamload.storage.urls import join, redact
+from streamload.storage.location import Location
 
 _CHUNK_FRAMES = 500
 _SLACK = 0.05  # seconds by which a supervision may miss the edges of its cut
@@ -95,28 +93,28 @@ def kind_of(row: dict[str, Any]) -> str | None:
     return "supervisions" if {"recording_id", "start", "duration", "channel"} <= row.keys() else None
 
 
-def read_lhotse(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
-    if is_folder(source, storage):
-        names = [name for name in visible_names(source, storage) if ".json" in name]
+def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
+    if source.is_folder():
+        names = [name for name in visible_names(source) if ".json" in name]
         found = next(filter(None, ([n for n in names if kind in n] for kind in ("cuts", "recordings"))), [])
         if len(found) != 1:
-            raise DataError(f"{redact(source)} holds {len(found)} cut or recording manifests; name the one to read")
-        source = join(source, found[0])
-    kind = next((kind_of(row) for _, row in objects(source, storage) if isinstance(row, dict)), None)
+            raise DataError(f"{source} holds {len(found)} cut or recording manifests; name the one to read")
+        source = source / found[0]
+    kind = next((kind_of(row) for _, row in objects(source) if isinstance(row, dict)), None)
     recordings = None
     if kind in ("recordings", "supervisions"):
         other = "supervisions" if kind == "recordings" else "recordings"
-        partner = join(folder_of(source), other.join(name_of(source).rsplit(kind, 1)))
-        if partner != source and exists(partner, storage):
+        partner = source.parent / other.join(source.name.rsplit(kind, 1))
+        if partner != source and partner.exists():
             recording_file, source = (source, partner) if kind == "recordings" else (partner, source)
-            recordings = Lookup(_by_id(recording_file, storage))
+            recordings = Lookup(_by_id(recording_file))
         elif kind == "supervisions":
             raise DataError(
-                f"{redact(source)} holds supervisions; put their recordings beside it, "
+                f"{source} holds supervisions; put their recordings beside it, "
                 "under the same name with 'recordings' for 'supervisions'"
             )
-    reader = _Reader(folder_of(source), options)
-    for where, row in objects(source, storage):
+    reader = _Reader(source.parent, options)
+    for where, row in objects(source):
         if isinstance(row, Record):
             yield row
             continue
@@ -177,7 +175,7 @@ def stored_features(features: Features, blob: Blob, codec: str, **part: Any) -> 
 
 
 class _Reader:
-    def __init__(self, folder: str, options: ReadOptions) -> None:
+    def __init__(self, folder: Location, options: ReadOptions) -> None:
         self._allow_shell = options.allow_shell
         self._audio_paths = Paths(folder, options.audio_root)
         self._feature_paths = Paths(folder, None, [options.audio_root] if options.audio_root else [])
@@ -192,8 +190,8 @@ class _Reader:
             self._audio(record, cut.recording, [cut.channel] if isinstance(cut.channel, int) else cut.channel)
         elif record.features is None:
             raise DataError("the cut has neither a recording nor features; remove it")
-        elif record.features.codec not in CODECS:
-            raise unsupported(record.features.codec)
+        else:
+            record.features.check_supported()
         return record
 
     def _audio(self, record: Record, recording: Recording, wanted: list[int]) -> None:
@@ -263,8 +261,8 @@ def _plain(custom: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def _by_id(path: str, storage: Storage) -> Iterator[tuple[str, int, str]]:
-    for where, row in objects(path, storage):
+def _by_id(path: Location) -> Iterator[tuple[str, int, str]]:
+    for where, row in objects(path):
         if isinstance(row, Record):
             raise DataError(f"{where}: {row.problem}")
         yield str(row.get("id")), int(where.rpartition(":")[2]), msgspec.json.encode(row).decode()

@@ -1,55 +1,54 @@
 """Parquet files whose audio column holds encoded files, as on the Hugging Face hub, or paths."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from streamload.corpora.paths import Paths, folder_of, is_folder, is_glob, matching, name_of, suffix_of, walk
-from streamload.corpora.record import Blob, ReadOptions, Record
-from streamload.corpora.rows import Rows, columns, no_column
-from streamload.corpora.text import open_file
+from streamload.corpora.common.paths import Paths, files_below
+from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.rows import Rows, columns, no_column
 from streamload.errors import DataError, StorageError, require
-from streamload.storage.files import Storage
-from streamload.storage.urls import join, redact
+from streamload.storage.location import Location
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|validation|valid)(?![a-z])")
 _BATCH = 4096
 
 
-def read_parquet(source: str, options: ReadOptions, storage: Storage, *, segments: bool = True) -> Iterator[Record]:
+def read_parquet(source: Location, options: ReadOptions, *, segments: bool = True) -> Iterator[Record]:
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
-    for name, path in _files(source, storage).items():
-        with open_file(path, storage) as file:
+    for name, path in _files(source).items():
+        with path.open() as file:
             try:
                 yield from _read(parquet.ParquetFile(file), path, name, options, segments)
             except (StorageError, DataError):
                 raise
             except (arrow.ArrowException, OSError) as error:
-                raise DataError(f"{redact(path)} is not a whole parquet file ({error}); copy it again") from None
+                raise DataError(f"{path} is not a whole parquet file ({error}); copy it again") from None
 
 
-def _files(source: str, storage: Storage) -> dict[str, str]:
+def _files(source: Location) -> dict[str, Location]:
     """The files, by their names below the folder that they share."""
-    if is_glob(source):
-        paths, top = matching(source, storage), folder_of(re.split(r"[*?\[]", source)[0] + "x")
-    elif is_folder(source, storage):
-        found = (join(folder, name) for folder, names in walk(source, storage) for name in names)
-        paths, top = [path for path in found if suffix_of(path) == "parquet"], source.rstrip("/")
-        splits = sorted({split for path in paths for split in _SPLIT.findall(path[len(top) :])[:1]})
+    if source.is_glob:
+        paths, top = source.matches(), posixpath.dirname(re.split(r"[*?\[]", source.url)[0])
+    elif source.is_folder():
+        paths = [path for path in files_below(source) if path.suffix == "parquet"]
+        top = source.url.rstrip("/")
+        splits = sorted({split for p in paths for split in _SPLIT.findall(p.url[len(top) :])[:1]})
         if len(splits) > 1:
             raise DataError(
-                f"{redact(source)} holds several splits ({', '.join(splits)}); "
+                f"{source} holds several splits ({', '.join(splits)}); "
                 "name one with a pattern in quotes, such as 'data/train-*.parquet'"
             )
     else:
-        return {name_of(source): source}
-    return {path[len(top) :].lstrip("/"): path for path in paths}
+        return {source.name: source}
+    return {path.url[len(top) :].lstrip("/"): path for path in paths}
 
 
-def _read(file: Any, path: str, name: str, options: ReadOptions, segments: bool) -> Iterator[Record]:
-    schema, shown = file.schema_arrow, redact(path)
+def _read(file: Any, path: Location, name: str, options: ReadOptions, segments: bool) -> Iterator[Record]:
+    schema, shown = file.schema_arrow, str(path)
     binary = tuple(field.name for field in schema if "binary" in str(field.type))
     named = options.audio_column, options.text_column, options.id_column
     audio = columns(binary, *named).audio or (binary[0] if len(binary) == 1 and not named[0] else None)
@@ -60,7 +59,7 @@ def _read(file: Any, path: str, name: str, options: ReadOptions, segments: bool)
     if audio not in binary and "array: " in str(schema.field(audio).type):
         raise DataError(f"{shown}: {audio!r} holds decoded arrays; cast it to datasets.Audio() and save it again")
     options = msgspec.structs.replace(options, audio_column=audio)
-    rows = Rows(options, Paths(folder_of(path), options.audio_root), segments=segments and audio not in binary)
+    rows = Rows(options, Paths(path.parent, options.audio_root), segments=segments and audio not in binary)
     number = 0
     for group in range(file.num_row_groups):
         outside = _outside(file, group, audio) if audio in binary else {}
@@ -71,7 +70,7 @@ def _read(file: Any, path: str, name: str, options: ReadOptions, segments: bool)
             if audio in row:
                 yield rows.record(row, where)
             else:
-                blob = Blob(path, "parquet", index, None, audio, group)
+                blob = Blob(path.url, "parquet", index, None, audio, group)
                 yield rows.record(row, where, (blob,), f"{name.removesuffix('.parquet')}/{number}")
             number += 1
 

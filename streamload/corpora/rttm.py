@@ -3,15 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from streamload.corpora.common.lookup import Lookup
+from streamload.corpora.common.paths import Paths, files_below, is_audio
+from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.rows import segment_id, unusable
+from streamload.corpora.common.text import check_span, lines, seconds
 from streamload.corpora.kaldi import scp_blob, scp_entries
-from streamload.corpora.lookup import Lookup
-from streamload.corpora.paths import Paths, exists, folder_of, is_audio, is_folder, name_of, suffix_of, walk
-from streamload.corpora.record import Blob, ReadOptions, Record
-from streamload.corpora.rows import segment_id, unusable
-from streamload.corpora.text import check_span, lines, seconds
 from streamload.errors import DataError
-from streamload.storage.files import Storage
-from streamload.storage.urls import absolute, join, redact
+from streamload.storage.location import Location
 
 _OTHER_TYPES = {
     *("SPKR-INFO", "SEGMENT", "NOSCORE", "NO_RT_METADATA", "LEXEME", "NON-LEX", "NON-SPEECH"),
@@ -20,25 +19,25 @@ _OTHER_TYPES = {
 Entry = tuple[str, list[str]]  # where, fields
 
 
-def read_rttm(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
+def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
     """`source` is an RTTM file, or the audio: a folder, a Kaldi directory or one file."""
-    labels = absolute(options.rttm) if options.rttm else source
-    rttms = _files(labels, "rttm", storage)
+    labels = source.at(options.rttm) if options.rttm else source
+    rttms = _files(labels, "rttm")
     if not rttms:
-        raise DataError(f"{redact(labels)} holds no .rttm file; name one with --rttm")
+        raise DataError(f"{labels} holds no .rttm file; name one with --rttm")
     if options.uem:
-        uems = _files(absolute(options.uem), "uem", storage)
+        uems = _files(source.at(options.uem), "uem")
         if not uems:
-            raise DataError(f"{redact(options.uem)} holds no .uem file")
+            raise DataError(f"{source.at(options.uem)} holds no .uem file")
     elif rttms == [labels]:
-        beside = join(folder_of(labels), name_of(labels).removesuffix(".gz").rsplit(".", 1)[0] + ".uem")
-        uems = [beside] if exists(beside, storage) else []
+        beside = labels.parent / (labels.name.removesuffix(".gz").rsplit(".", 1)[0] + ".uem")
+        uems = [beside] if beside.exists() else []
     else:
-        uems = _files(labels, "uem", storage)
-    turns, regions = _Lines(rttms, True, storage), _Lines(uems, False, storage)
+        uems = _files(labels, "uem")
+    turns, regions = _Lines(rttms, True), _Lines(uems, False)
     if not turns.lookup.count:
-        raise DataError(f"{redact(labels)} holds no SPEAKER lines; check the export")
-    audio = _Audio(folder_of(source) if rttms == [source] else source, options, storage)
+        raise DataError(f"{labels} holds no SPEAKER lines; check the export")
+    audio = _Audio(source.parent if rttms == [source] else source, options)
     for uri in sorted({*turns.lookup, *regions.lookup}):
         spoken, annotated = turns.get(uri), regions.get(uri)
         where = (spoken or annotated)[0][0]
@@ -87,30 +86,29 @@ def _region(where: str, fields: list[str]) -> tuple[float, float]:
     return start, end
 
 
-def _files(path: str, suffix: str, storage: Storage) -> list[str]:
-    if not is_folder(path, storage):
+def _files(path: Location, suffix: str) -> list[Location]:
+    if not path.is_folder():
         return [path]
-    found = ((folder, name) for folder, names in walk(path, storage) for name in names)
-    return [join(folder, name) for folder, name in found if suffix in (name, suffix_of(name))]
+    return [file for file in files_below(path) if suffix in (file.name, file.suffix)]
 
 
 class _Lines:
     """The lines of RTTM or UEM files, by recording."""
 
-    def __init__(self, paths: list[str], rttm: bool, storage: Storage) -> None:
-        self._names = [redact(path) for path in paths]
-        self.lookup = Lookup(self._rows(paths, rttm, storage))
+    def __init__(self, paths: list[Location], rttm: bool) -> None:
+        self._names = paths
+        self.lookup = Lookup(self._rows(paths, rttm))
 
     def get(self, uri: str) -> list[Entry]:
         found = ((number, value.split()) for number, value in self.lookup.get(uri))
         return [(f"{self._names[int(file)]}:{number}", fields) for number, (file, *fields) in found]
 
-    def _rows(self, paths: list[str], rttm: bool, storage: Storage) -> Iterator[tuple[str, int, str]]:
+    def _rows(self, paths: list[Location], rttm: bool) -> Iterator[tuple[str, int, str]]:
         form = (
             "an RTTM line, 'SPEAKER uri channel start duration ...'" if rttm else "a UEM line, 'uri channel start end'"
         )
         for file, path in enumerate(paths):
-            for number, line in lines(path, storage):
+            for number, line in lines(path):
                 fields = line.split()
                 if line.startswith((";", "#")) or (rttm and fields[0].upper() in _OTHER_TYPES):
                     continue
@@ -122,34 +120,36 @@ class _Lines:
 class _Audio:
     """Finds a recording by its name: in wav.scp, or among the files below a folder."""
 
-    def __init__(self, source: str, options: ReadOptions, storage: Storage) -> None:
+    def __init__(self, source: Location, options: ReadOptions) -> None:
         self._exact: dict[str, list[str]] = defaultdict(list)
         self._loose: dict[str, list[str]] = defaultdict(list)  # ES2004a for ES2004a.Mix-Headset.wav
         self._paths = Paths(source, options.audio_root)
-        self._place = scp = join(source, "wav.scp")
-        if is_audio(name_of(source)):
+        self._place = scp = source / "wav.scp"
+        if is_audio(source.name):
             self._place = source
-            self._add(source, name_of(source))
-        elif exists(scp, storage):
-            for key, _, entry in scp_entries(scp, options, storage):
+            self._add(source, source.name)
+        elif scp.exists():
+            for key, _, entry in scp_entries(scp, options):
                 self._exact[key].append(entry)
         else:
-            self._place = absolute(options.audio_root) if options.audio_root else source
-            for folder, names in walk(self._place, storage):
-                for name in filter(is_audio, names):
-                    self._add(join(folder, name), join(folder, name)[len(self._place) :].lstrip("/"))
+            self._place = source.at(options.audio_root) if options.audio_root else source
+            for file in files_below(self._place):
+                if is_audio(file.name):
+                    self._add(file, file.url[len(self._place.url) :].lstrip("/"))
         self._listed = self._place == scp
 
-    def _add(self, path: str, relative: str) -> None:
-        name = name_of(relative)
+    def _add(self, path: Location, relative: str) -> None:
+        name = path.name
         for key in {name, name.rpartition(".")[0], relative.rpartition(".")[0]}:
-            self._exact[key].append(path)
-        self._loose[name.partition(".")[0]].append(path)
+            self._exact[key].append(path.url)
+        self._loose[name.partition(".")[0]].append(path.url)
 
     def find(self, uri: str) -> Blob:
         found = self._exact.get(uri) or self._loose.get(uri, [])
         if not found:
-            raise DataError(f"{redact(self._place)} has no audio named {uri!r}; say where it lies with --audio-root")
+            raise DataError(f"{self._place} has no audio named {uri!r}; say where it lies with --audio-root")
         if len(found) > 1:
-            raise DataError(f"{uri!r} could be {redact(found[0])} or {redact(found[1])}; narrow it with --audio-root")
+            raise DataError(
+                f"{uri!r} could be {Location(found[0])} or {Location(found[1])}; narrow it with --audio-root"
+            )
         return scp_blob(found[0], self._paths) if self._listed else Blob(found[0])

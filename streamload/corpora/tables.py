@@ -6,18 +6,16 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from streamload.corpora.paths import Paths, folder_of, is_audio, is_folder
-from streamload.corpora.record import ReadOptions, Record
-from streamload.corpora.rows import ID_NAMES, Rows, columns, fold, no_column, unusable
-from streamload.corpora.text import lines
+from streamload.corpora.common.paths import Paths, is_audio
+from streamload.corpora.common.record import ReadOptions, Record
+from streamload.corpora.common.rows import ID_NAMES, Rows, columns, fold, no_column, unusable
+from streamload.corpora.common.text import lines
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
-from streamload.storage.files import Storage
-from streamload.storage.urls import join, redact
+from streamload.storage.location import Location
 
 _HEADER_WITHIN = 20  # lines
 _ESCAPED = re.compile(r'"[^"]*(?:""[^"]*)+"')
-_COMMA_NUMBER = re.compile(r"-?\d+,\d+")
 
 
 class Header(NamedTuple):
@@ -31,10 +29,10 @@ class Header(NamedTuple):
         return {"clientid", "path", "sentence"} <= set(map(fold, self.names))
 
 
-def find_header(path: str, options: ReadOptions, storage: Storage) -> Header | None:
+def find_header(path: Location, options: ReadOptions) -> Header | None:
     """The line and delimiter that give the most known column names, the audio's among them."""
     best, most = None, 0
-    for number, line in islice(lines(path, storage, exact=True), _HEADER_WITHIN):
+    for number, line in islice(lines(path, exact=True), _HEADER_WITHIN):
         if not line.strip() or len(line) >= 1 << 16:
             continue
         for delimiter in "\t|" if "|" in line else ",\t;":
@@ -46,49 +44,51 @@ def find_header(path: str, options: ReadOptions, storage: Storage) -> Header | N
     return best
 
 
-def read_table(source: str, options: ReadOptions, storage: Storage, *, segments: bool = True) -> Iterator[Record]:
-    header = _header(source, options, storage)
-    rows = Rows(options, Paths(folder_of(source), options.audio_root), segments=segments)
-    for where, row in _rows(source, header, options, storage):
+def read_table(source: Location, options: ReadOptions, *, segments: bool = True) -> Iterator[Record]:
+    header = _header(source, options)
+    rows = Rows(
+        options, Paths(source.parent, options.audio_root), segments=segments, decimal_comma=header.delimiter == ";"
+    )
+    for where, row in _rows(source, header, options):
         yield row if isinstance(row, Record) else rows.record(row, where)
 
 
-def read_common_voice(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
-    if is_folder(source, storage):
-        raise DataError(f"Common Voice's lists overlap; name one, such as {redact(join(source, 'train.tsv'))}")
-    header, folder = _header(source, options, storage), folder_of(source)
-    rows = Rows(options, Paths(folder, options.audio_root or join(folder, "clips")), segments=False)
-    for where, row in _rows(source, header, options, storage):
+def read_common_voice(source: Location, options: ReadOptions) -> Iterator[Record]:
+    if source.is_folder():
+        raise DataError(f"Common Voice's lists overlap; name one, such as {source / 'train.tsv'}")
+    header, folder = _header(source, options), source.parent
+    rows = Rows(options, Paths(folder, options.audio_root or (folder / "clips").url), segments=False)
+    for where, row in _rows(source, header, options):
         record = row if isinstance(row, Record) else rows.record(row, where)
         record.id = record.id.removesuffix(".mp3")
         yield record
 
 
-def read_ljspeech(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
-    path = join(source, "metadata.csv") if is_folder(source, storage) else source
-    folder = folder_of(path)
-    rows = Rows(options, Paths(folder, options.audio_root or join(folder, "wavs")))
-    for where, row in _rows(path, _ljspeech_header(path, storage), options, storage):
+def read_ljspeech(source: Location, options: ReadOptions) -> Iterator[Record]:
+    path = (source / "metadata.csv") if source.is_folder() else source
+    folder = path.parent
+    rows = Rows(options, Paths(folder, options.audio_root or (folder / "wavs").url))
+    for where, row in _rows(path, _ljspeech_header(path), options):
         if not isinstance(row, Record):
             row = rows.record(row | {"wav": f"{row['id'].removesuffix('.wav')}.wav"}, where)
         yield row
 
 
-def _ljspeech_header(path: str, storage: Storage) -> Header:
+def _ljspeech_header(path: Location) -> Header:
     """The header that the file does not have, placed before its first row of data."""
-    head = list(islice(lines(path, storage), _HEADER_WITHIN))
+    head = list(islice(lines(path), _HEADER_WITHIN))
     delimiter = next((mark for mark in "|\t;," if 2 * sum(mark in line for _, line in head) >= len(head)), "|")
     for number, line in head:
         first, found, _ = line.partition(delimiter)
         if found and fold(first.strip('"')) not in ("sep=", *ID_NAMES):
             return Header(number - 1, delimiter, ("id", "text", "normalized_text"), delimiter in ",;" or line[0] == '"')
-    raise DataError(f"{redact(path)} has no rows of the form 'id|text|normalized text'")
+    raise DataError(f"{path} has no rows of the form 'id|text|normalized text'")
 
 
-def _header(path: str, options: ReadOptions, storage: Storage) -> Header:
-    name, header = redact(path), find_header(path, options, storage)
+def _header(path: Location, options: ReadOptions) -> Header:
+    name, header = str(path), find_header(path, options)
     if header is None:
-        first = [line for _, line in islice(lines(path, storage), 1)]
+        first = [line for _, line in islice(lines(path), 1)]
         if not first:
             raise DataError(f"{name} is empty")
         cause = no_column("audio", options.audio_column, first)
@@ -103,14 +103,11 @@ def _header(path: str, options: ReadOptions, storage: Storage) -> Header:
     return header
 
 
-def _rows(
-    path: str, header: Header, options: ReadOptions, storage: Storage
-) -> Iterator[tuple[str, dict[str, Any] | Record]]:
-    name, names = redact(path), header.names
+def _rows(path: Location, header: Header, options: ReadOptions) -> Iterator[tuple[str, dict[str, Any] | Record]]:
+    name, names = str(path), header.names
     found = columns(names, options.audio_column, options.text_column, options.id_column)
     needed = max(names.index(column) for column in (names[0], *found) if column is not None) + 1
-    times = [column for column in (found.start, found.end, found.duration) if column and header.delimiter == ";"]
-    for number, cells in _cells(path, header, storage):
+    for number, cells in _cells(path, header):
         cells = [cell.strip() for cell in cells]
         if not any(cells) or tuple(cells) == names or (len(cells) == 1 and cells[0].startswith("#")):
             continue
@@ -125,14 +122,11 @@ def _rows(
             continue
         row = dict(zip(names, cells))
         row.pop("", None)
-        for column in times:  # where semicolons part the fields, a comma marks decimals
-            if _COMMA_NUMBER.fullmatch(row[column]):
-                row[column] = row[column].replace(",", ".")
         yield where, row
 
 
-def _cells(path: str, header: Header, storage: Storage) -> Iterator[tuple[int, list[str]]]:
-    body = islice(lines(path, storage, exact=True), header.line, None)
+def _cells(path: Location, header: Header) -> Iterator[tuple[int, list[str]]]:
+    body = islice(lines(path, exact=True), header.line, None)
     if not header.quoting:
         for number, line in body:
             cells = line.rstrip("\n").split(header.delimiter)
@@ -151,6 +145,6 @@ def _cells(path: str, header: Header, storage: Storage) -> Iterator[tuple[int, l
             number = header.line + reader.line_num + 1
     except csv.Error as error:
         raise DataError(
-            f"{redact(path)}:{number}: the quotes do not match ({error}); "
+            f"{path}:{number}: the quotes do not match ({error}); "
             "put the whole field in quotes and double those inside it"
         ) from None

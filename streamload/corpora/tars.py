@@ -5,21 +5,19 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from msgspec import Struct, ValidationError, convert, structs
+from msgspec import ValidationError, convert, structs
 
-from streamload.corpora.members import Member, members
+from streamload.corpora.common.paths import AUDIO_SUFFIXES, Paths, is_audio
+from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.rows import Rows, unusable
+from streamload.corpora.common.tarlists import expand
+from streamload.corpora.common.text import decode_text, parse_object
 from streamload.corpora.nemo import nemo_labels, nemo_samples
-from streamload.corpora.paths import AUDIO_SUFFIXES, Paths, is_audio
-from streamload.corpora.record import ReadOptions, Record
-from streamload.corpora.rows import Rows, unusable
-from streamload.corpora.tarlists import expand
-from streamload.corpora.text import decode_text, parse_object
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
-from streamload.storage.files import Storage
-from streamload.storage.urls import redact
-
-__all__ = ["expand", "read_tars", "scan"]
+from streamload.shards.labels import Label
+from streamload.storage.location import Location
+from streamload.storage.tarstream import Member, members
 
 _FIELD_WORDS = {"audio", "text", "transcript", "transcription", "meta", "metadata", "speaker", "lang", "language"}
 _LABEL_SUFFIXES = ("txt", "text", "transcript", "json", "cls", "spk", "speaker", "lang")
@@ -28,65 +26,55 @@ _KEY = "__key__"
 _MAX_FIELDS = 256
 
 
-class _Own(Struct):
-    """The JSON member of streamload's shards."""
-
-    id: str
-    text: str
-    meta: dict[str, Any]
-    turns: list[tuple[float, float, str]] | None = None
-    recording: str | None = None
+def scan(tar: Location, options: ReadOptions) -> Iterator[tuple[Record, bytes]]:
+    """Each sample with its encoded audio, in one pass."""
+    return _samples(tar, options, with_audio=True)
 
 
-def scan(tar: str, options: ReadOptions, storage: Storage) -> Iterator[tuple[Record, bytes]]:
-    """Each sample with its encoded audio, in one pass. A sample from a pipe has no blob."""
-    return _samples(tar, options, storage, with_audio=True)
-
-
-def read_tars(source: str, options: ReadOptions, storage: Storage) -> Iterator[Record]:
-    for tar in expand(source, storage, options.allow_shell):
-        if tar.startswith("pipe:"):
-            raise DataError(f"{redact(tar)}: converting reads a tar twice, which a pipe cannot do; give a path or URL")
-        for record, _ in _samples(tar, options, storage, with_audio=False):
+def read_tars(source: Location, options: ReadOptions) -> Iterator[Record]:
+    for tar in expand(source.url, source.remote, options.allow_shell):
+        if tar.is_pipe:
+            raise DataError(f"{tar}: converting reads a tar twice, which a pipe cannot do; give a path or URL")
+        for record, _ in _samples(tar, options, with_audio=False):
             yield record
 
 
-def _samples(tar: str, options: ReadOptions, storage: Storage, with_audio: bool) -> Iterator[tuple[Record, bytes]]:
-    labels = nemo_labels(tar, storage)
+def _samples(tar: Location, options: ReadOptions, with_audio: bool) -> Iterator[tuple[Record, bytes]]:
+    labels = nemo_labels(tar)
     if labels is not None:
-        yield from nemo_samples(tar, members(tar, storage, lambda name, size: with_audio), labels, options)
+        yield from nemo_samples(tar, members(tar, lambda name, size: with_audio), labels, options)
     else:
-        yield from _Grouper(tar, options, with_audio).samples(storage)
+        yield from _Grouper(tar, options, with_audio).samples()
 
 
 class _Grouper:
     """A sample is a run of members with one key."""
 
-    def __init__(self, tar: str, options: ReadOptions, with_audio: bool) -> None:
-        self._tar, self._name, self._with_audio = tar, redact(tar), with_audio
+    def __init__(self, tar: Location, options: ReadOptions, with_audio: bool) -> None:
+        self._tar, self._with_audio = tar, with_audio
         self._audio_field = (options.audio_column or "").lower()
         self._text_field = (options.text_column or "").lower()
         self._first_dot = "." in self._audio_field + self._text_field
         self._named_id = options.id_column
         self._as_written = not (options.id_column or options.text_column)
         options = structs.replace(options, id_column=options.id_column or _KEY)
-        self._rows = Rows(options, Paths("/", "/"), segments=False)
+        self._rows = Rows(options, Paths(Location("/"), "/"), segments=False)
 
-    def samples(self, storage: Storage) -> Iterator[tuple[Record, bytes]]:
-        split = ((*self._split(member.name), member) for member in members(self._tar, storage, self._wanted))
+    def samples(self) -> Iterator[tuple[Record, bytes]]:
+        split = ((*self._split(member.name), member) for member in members(self._tar, self._wanted))
         found, other = False, ""
         for key, run in groupby((item for item in split if item[0]), key=lambda item: item[0]):
             fields: dict[str, Member] = {}
             for _, field, member in run:
                 if field in fields or len(fields) == _MAX_FIELDS:
-                    raise DataError(f"{self._name}: {member.name} is stored twice, or its sample has too many members")
+                    raise DataError(f"{self._tar}: {member.name} is stored twice, or its sample has too many members")
                 fields[field] = member
             audio = next((member for field, member in fields.items() if self._is_audio(field)), None)
             labelled = any(map(self._is_label, fields)) and key.rpartition("/")[2].lower() not in _NOT_SAMPLES
             if audio is None and not labelled:
                 other = member.name
                 continue
-            found, where = True, f"{self._name}:{(audio or member).name}"
+            found, where = True, f"{self._tar}:{(audio or member).name}"
             try:
                 record = self._record(key, where, audio, fields)
             except DataError as error:
@@ -94,7 +82,7 @@ class _Grouper:
             yield record, audio.data if audio else b""
         if other and not found:
             raise DataError(
-                f"{self._name} holds no audio, only members such as {other}; name the audio's suffix with "
+                f"{self._tar} holds no audio, only members such as {other}; name the audio's suffix with "
                 "--audio-column. Pickles (.data, .pyd, .pth) are never loaded"
             )
 
@@ -139,10 +127,10 @@ class _Grouper:
                 row = parse_object(decode_text(member.data)) | row
             else:
                 row[field if field == self._text_field else field.removesuffix(".txt")] = decode_text(member.data)
-        blobs = (audio.blob,) if audio.blob else ()
+        blobs = (Blob.in_tar(self._tar, audio),)
         if "meta" in row and self._as_written:
             with suppress(ValidationError):
-                own = convert(row, _Own)
+                own = convert(row, Label)
                 return Record(own.id, where, blobs, own.text, own.meta, turns=own.turns, recording=own.recording)
         if not self._named_id:
             row[_KEY] = key

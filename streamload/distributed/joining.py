@@ -17,10 +17,17 @@ from streamload.loading.ranks import has_process_group
 
 @contextlib.contextmanager
 def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
-    """Let DDP ranks run different numbers of steps, and leave them all with the state of one that ran most.
+    """Let DDP ranks run different numbers of steps, and leave them all with the same state.
 
-    `stateful` is all else that steps change: optimizer, scheduler, GradScaler, and any counters in a dict. None is
-    passed over. Gradients are cleared on leaving. Without DDP this does nothing.
+    >>> with join(model, optimizer, scheduler):
+    ...     for batch in loader: ...
+
+    On leaving, every rank gets the state of one that ran longest, and gradients are cleared.
+
+    Args:
+        model: A DistributedDataParallel. With any other model, this does nothing.
+        stateful: All else that steps change: optimizer, scheduler, GradScaler, and any counters
+            in a dict. None is passed over.
     """
     objects = [value for value in stateful if value is not None]
     for value in objects:

@@ -1,5 +1,6 @@
 """`lockstep`: the same number of steps on every rank."""
 
+import contextlib
 import copy
 import json
 import weakref
@@ -12,10 +13,10 @@ import torch.distributed as dist
 
 from streamload.checks import check_choice, check_positive
 from streamload.errors import DataError
-from streamload.loading.collate import Batch
 from streamload.loading.loader import Loader, Pass
+from streamload.loading.progress import to_json
 from streamload.loading.ranks import has_process_group
-from streamload.loading.state import to_json
+from streamload.pipeline.job import Batch, Job
 
 _MAX_TOTALS = 30
 _HAS_DATA, _FAILED = 0, 1  # places in a step's message; the totals follow
@@ -24,13 +25,21 @@ _groups: "weakref.WeakKeyDictionary[Any, dict[float, Any]]" = weakref.WeakKeyDic
 
 
 class lockstep:
-    """Wraps a `Loader` so that every rank runs the same number of steps.
+    """Wraps a `Loader` so that every rank runs the same number of steps. It has the same methods.
 
-    With `until="last"`, a rank that has run out gets batches marked `filler`, whose loss should count for nothing.
-    With `until="first"`, all ranks stop when one runs out. Each batch gains `totals`, the step's sums over all ranks.
+    >>> for batch in lockstep(loader):
+    ...     weight = 0 if batch["filler"] else world_size / batch["totals"]["items"]
 
-    Ranks agree over a gloo group of their own, one step ahead, so neither the GPU nor the user's collectives wait.
-    Where only some ranks share the data, pass a gloo `group` of those.
+    `totals` holds the step's sums over all ranks: `items`, `characters` and each `*_lens`. Ranks
+    agree over a gloo group of their own, one step ahead, so neither the GPU nor other collectives
+    wait.
+
+    Args:
+        loader: This rank's loader.
+        until: With "last", a rank that has run out gets batches marked `filler`, whose loss should
+            count for nothing. With "first", all ranks stop when one runs out.
+        timeout: Seconds to wait for another rank.
+        group: A gloo group of the ranks that share the data, if not all do.
     """
 
     def __init__(self, loader: Loader, *, until: str = "last", timeout: float = 1800, group: Any = None) -> None:
@@ -71,16 +80,17 @@ class lockstep:
     def __iter__(self) -> Iterator[Batch]:
         group = self._group()
         ranks = dist.get_world_size(group) if group else 1
-        with self._loader._begin(spare=ranks > 1 and not self._until_first) as current:
+        needs_filler = ranks > 1 and not self._until_first
+        with contextlib.closing(self._loader.start_pass(needs_filler)) as current:
             if group:
-                self._compare_ranks(group)
+                self._compare_ranks(current.job, group)
             ahead = _Offer(current, group)
             while True:
                 offer, (with_data, totals) = ahead, ahead.outcome()
                 if with_data < (ranks if self._until_first else 1):
                     break
                 ahead = _Offer(current, group)
-                batch = offer.batch or copy.deepcopy(current.spare)
+                batch = offer.batch or copy.deepcopy(current.filler)
                 assert batch
                 batch["totals"] = dict(zip(_sums(batch), totals))
                 current.step(batch["filler"])
@@ -100,9 +110,9 @@ class lockstep:
             made[self._timeout] = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
         return made[self._timeout]
 
-    def _compare_ranks(self, group: Any) -> None:
+    def _compare_ranks(self, job: Job, group: Any) -> None:
         """Refuse to start unless all ranks would follow one plan, each as a different rank of it."""
-        job, (identity, options) = self._loader._job("batches"), self.dataset._fingerprint()
+        identity, options = self.dataset.state_fingerprint()
         layout = job.stages[-1].layout
         mine = identity | options | {"epoch": job.epoch, "until": self._until_first, "world_size": layout.ranks}
         mine |= {"num_workers": layout.workers, "batch limits": layout.budget, "buffer_mb": layout.buffer_mb}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from streamload.integrations.ordering import longest_first
-from streamload.loading.collate import Batch
+from streamload.pipeline.job import Batch
 
 __all__ = ["icefall_batch"]
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from streamload.distributed.stepping import lockstep
 from streamload.errors import DataError, require
-from streamload.loading.collate import Batch
 from streamload.loading.loader import Loader
+from streamload.pipeline.job import Batch
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl

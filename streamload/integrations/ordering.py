@@ -2,7 +2,7 @@
 
 import torch
 
-from streamload.loading.collate import Batch
+from streamload.pipeline.job import Batch
 
 
 def longest_first(batch: Batch, field: str) -> Batch:

@@ -1,1 +1,1 @@
-"""The dataset, its workers and the loader."""
+"""What the training process does: the dataset, the loader, its progress, workers and statistics."""

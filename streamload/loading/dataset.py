@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,28 +10,63 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from streamload.audio.fbank import Fbank
 from streamload.checks import check_channel, check_choice, check_positive
-from streamload.loading.catalog import kept_micros
-from streamload.loading.options import Options
+from streamload.loading.progress import Fingerprint, to_json
 from streamload.loading.ranks import detect_rank
-from streamload.loading.sources import SourceLike, fit_to_data, open_sources
-from streamload.loading.state import Job, to_json
-from streamload.loading.transforms import SpeedPerturb, Transform
-from streamload.loading.work import work
+from streamload.loading.sources import SourceLike, open_source
+from streamload.pipeline.contents import Contents, Request
+from streamload.pipeline.job import Batch, Job, Tally
+from streamload.pipeline.options import NO_LIMIT, Options, Reading, Sampling
+from streamload.pipeline.source import Pipeline
+from streamload.pipeline.transforms import AudioTransform, SpeedPerturb, Transform
+from streamload.pipeline.work import work
 from streamload.sampling.batching import Budget
-from streamload.sampling.items import Chunks, Shaping
-from streamload.sampling.plan import Layout, Stage
-from streamload.shards.index import MICROS
-from streamload.storage.files import Storage
+from streamload.sampling.chunks import Chunks
+from streamload.sampling.layout import Layout, Stage
+from streamload.shards.fields import AUDIO, FEATURES
+from streamload.units import MICROS
 
 LOG_EPSILON = math.log(1e-10)
 
 
 class ShardDataset(IterableDataset[dict[str, Any]]):
-    """Padded batches from shards, split across ranks and workers.
+    """Padded batches of samples of like length, split across ranks and workers.
 
-    `source` is a folder or URL made by `convert` or `index`, a `Mix` of such, or tars without an index (a brace pattern
-    or a list). A batch's size times its longest item is at most `max_duration` seconds. docs/reference.md describes
-    every option.
+    >>> dataset = ShardDataset("shards/train", max_duration=600)
+    >>> for batch in Loader(dataset, num_workers=4):
+    ...     batch["id"], batch["text"], batch["meta"], batch["audio"], batch["audio_lens"]
+
+    An epoch gives each sample once over all ranks. Every rank must get the same arguments.
+
+    Args:
+        source: A folder or URL made by `convert`, `index` or `relabel`; a `Mix` of such; or tars
+            without an index, as a path, a brace pattern or a list.
+        max_duration: Seconds: the most that a batch's size times its longest sample may be.
+        shuffle: Without shuffling, every epoch has the same batches.
+        seed: Decides the order and all augmentation, together with the epoch.
+        features: An `Fbank` to compute from `audio` in the workers.
+        on_error: "raise" stops at a damaged sample. "skip" drops, logs and counts it.
+        rank, world_size: Give both, or neither to take them from the process group or launcher.
+        max_items: The largest batch size.
+        max_tokens: The most that a batch's size times its longest transcript may be.
+        count_tokens: Gives a transcript's length for `max_tokens`. The default counts characters.
+        quadratic_duration: With a value of q, a sample of T seconds counts as T + T²/q.
+        min_sample_duration, max_sample_duration: Leave out samples beyond these seconds.
+        keep: Gets a dict of `id`, `text`, `meta` and `duration`, and returns whether to keep the
+            sample. A sample that is left out is never read.
+        chunks: A `Chunks`, to get pieces of long recordings in place of whole samples.
+        load: "audio" or "features". By default it is stored features, unless there are none or
+            another option needs audio.
+        sample_rate: Resample to this. It is required if the stored rates differ.
+        channel: "mix" for the channels' mean, or a channel's number from 0. It is required if any
+            audio has several.
+        feature_padding: The value that pads `features`.
+        transforms: Functions `(sample, rng) -> sample` on dicts of numpy arrays and labels, run
+            before features are computed. A `SpeedPerturb` may be among them.
+        batch_transforms: Functions `(batch, rng) -> batch`, run last.
+        max_skips: With `on_error="skip"`, more damaged samples on a rank in an epoch are an error.
+        buffer_mb: Stored bytes that each worker reads ahead and sorts by length.
+        cache_dir, cache_mb: A local folder that keeps remote data, and its greatest size.
+        storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
     """
 
     def __init__(
@@ -87,58 +121,67 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         if chunks and chunks.step is None and not shuffle:
             chunks = Chunks(chunks.duration, chunks.duration)
 
-        options = Options(
+        sampling = Sampling(
             budget=Budget(float(max_duration), _whole(max_items), _whole(max_tokens), _real(quadratic_duration)),
-            shaping=Shaping(
-                shortest=round((min_sample_duration or 0) * MICROS),
-                longest=round(max_sample_duration * MICROS) if max_sample_duration else Shaping.longest,
-                speeds=tuple(map(float, speeds[0])) if speeds else (1.0,),
-                chunks=chunks,
-                rate=_whole(sample_rate),
-                fbank=features,
-            ),
+            buffer_mb=float(buffer_mb),
             shuffle=bool(shuffle),
             seed=int(seed),
-            channel=check_channel(channel),
-            feature_dim=features.num_mel_bins if features else 0,
-            feature_padding=feature_padding,
+            shortest=round((min_sample_duration or 0) * MICROS),
+            longest=round(max_sample_duration * MICROS) if max_sample_duration else NO_LIMIT,
             keep=keep,
             count_tokens=count_tokens,
-            transforms=tuple(transform for transform in transforms if not isinstance(transform, SpeedPerturb)),
+            chunks=chunks,
+            speeds=tuple(map(float, speeds[0])) if speeds else (1.0,),
+        )
+        changes_audio = any(isinstance(transform, AudioTransform) for transform in transforms)
+        needs_audio = bool(features or chunks or sampling.speeds != (1.0,) or changes_audio)
+        if load == FEATURES and needs_audio:
+            raise ValueError(
+                "features=, chunks= and transforms of audio work on audio, so they exclude load='features'"
+            )
+        request = Request(load, _whole(sample_rate), check_channel(channel), feature_padding, needs_audio)
+        opened = open_source(source, storage_options)
+        contents = Contents(
+            fields=opened.choose_fields(request, sampling),
+            fbank=features,
+            feature_padding=feature_padding,
+            transforms=tuple(one for one in transforms if not isinstance(one, SpeedPerturb)),
             batch_transforms=tuple(batch_transforms),
+        )
+        reading = Reading(
             max_skips=int(max_skips) if on_error == "skip" else None,
-            buffer_mb=float(buffer_mb),
             cache_dir=os.path.abspath(os.path.expanduser(cache_dir)) if cache_dir else None,
             cache_mb=cache_mb,
-            storage=Storage(storage_options),
         )
-        self._sources = open_sources(source, options.storage)
-        self._options = fit_to_data(options, self._sources, load)
+        self.pipeline = Pipeline(opened, Options(sampling, contents, reading))
         self._given_rank = None if rank is None or world_size is None else (int(rank), int(world_size))
         self._parent_rank: tuple[int, int] | None = None
         self._unpickled_by = 0
-        self._epoch = torch.zeros(1, dtype=torch.int64).share_memory_()  # persistent workers see it change
+        self.shared_epoch = torch.zeros(1, dtype=torch.int64).share_memory_()  # persistent workers see it change
 
     @property
     def hours(self) -> float | None:
         """An epoch's audio over all ranks, or None for tars without an index. Under duration limits, an estimate."""
-        sets, mix = self._sources.sets, self._sources.mix
-        sizes = [max(int(kept_micros(shards, self._options.shaping).sum()), 1) for shards in sets]
-        if self._sources.endless:
-            return math.inf
-        return sum(mix._lengths(sizes) if mix else sizes) / MICROS / 3600 if sets else None
+        return self.pipeline.source.hours(self.pipeline.options.sampling)
 
     def set_epoch(self, epoch: int) -> None:
-        """For use with a stock DataLoader."""
-        self._epoch[0] = check_epoch(epoch)
+        """Choose the epoch of the next pass of a stock DataLoader. A `Loader` has its own."""
+        self.shared_epoch[0] = check_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info = get_worker_info()
-        rank, layout = self._place(info.num_workers if info else 1)
-        if rank == 0 and not (info and info.id):
-            self._warn_of_idle_workers(layout)
-        messages = work(self._sources, self._options, Job(int(self._epoch), [Stage(layout, 0)], rank))
-        return (message.value for message in messages if message.kind == "batch")
+        rank, layout = self.rank_and_layout(info.num_workers if info else 1)
+        job = Job(int(self.shared_epoch), (Stage(layout, 0),), rank)
+        if not info or info.id == 0:
+            self.pipeline.source.before_job(job)
+        return self._batches(job)
+
+    def _batches(self, job: Job) -> Iterator[Batch]:
+        tally = Tally()
+        for message in work(self.pipeline, job):
+            tally.receive(message, self.pipeline.options.reading.max_skips)
+            if message.kind == "batch":
+                yield message.value
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, and this is where its parent can still ask one.
@@ -147,41 +190,33 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state
         self._unpickled_by = os.getpid()
-        self._epoch.share_memory_()
+        self.shared_epoch.share_memory_()
 
-    def _place(self, workers: int) -> tuple[int, Layout]:
-        """This process's rank, and the layout with so many workers on each rank."""
+    def rank_and_layout(self, workers: int) -> tuple[int, Layout]:
+        """Internal, for `Loader`: this process's rank, and the layout with so many workers on each rank."""
         inherited = self._parent_rank if get_worker_info() and self._unpickled_by == os.getpid() else None
         rank, ranks = self._given_rank or detect_rank(inherited)
-        return rank, Layout(ranks, workers, self._options.budget, self._options.buffer_mb)
+        sampling = self.pipeline.options.sampling
+        return rank, Layout(ranks, workers, sampling.budget, sampling.buffer_mb)
 
-    def _warn_of_idle_workers(self, layout: Layout) -> None:
-        tars, consumers = len(self._sources.tars), layout.ranks * layout.workers
-        if 0 < tars < consumers:
-            warnings.warn(
-                f"{tars} tars without an index cannot feed {consumers} workers on {layout.ranks} ranks, "
-                "so some get no data; run `streamload index` to split inside tars, or use fewer workers",
-                stacklevel=3,
-            )
-
-    def _fingerprint(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What a saved state must share with this dataset always, and what it must share within an epoch."""
-        options, shaping, mix = self._options, self._options.shaping, self._sources.mix
-        fbank = shaping.fbank
-        identity = {"data": self._sources.fingerprint(), "seed": options.seed}
+    def state_fingerprint(self) -> Fingerprint:
+        """Internal, for `Loader` and `lockstep`. These keys are part of the state's format."""
+        source, (sampling, contents, _) = self.pipeline
+        fbank, longest = contents.fbank, sampling.longest
         within_epoch = {
-            "shuffle": options.shuffle,
-            "mix": mix and mix._settings(),
-            "min_sample_duration": shaping.shortest / MICROS,
-            "max_sample_duration": None if shaping.longest == Shaping.longest else shaping.longest / MICROS,
-            "keep": options.keep is not None,
-            "count_tokens": options.count_tokens is not None,
-            "speeds": shaping.speeds,
-            "chunks": shaping.chunks,
-            "sample_rate": shaping.rate,
+            "shuffle": sampling.shuffle,
+            "mix": source.mix_settings(),
+            "min_sample_duration": sampling.shortest / MICROS,
+            "max_sample_duration": None if longest == NO_LIMIT else longest / MICROS,
+            "keep": sampling.keep is not None,
+            "count_tokens": sampling.count_tokens is not None,
+            "speeds": sampling.speeds,
+            "chunks": sampling.chunks,
+            "sample_rate": next((f.rate for f in contents.fields if f.name == AUDIO), None),
             "features": fbank and [fbank.frame_length, fbank.frame_shift, fbank.snip_edges],
         }
-        return identity, to_json(within_epoch)
+        identity = {"data": source.fingerprint(), "seed": sampling.seed}
+        return Fingerprint(identity, to_json(within_epoch))
 
 
 def check_epoch(epoch: int) -> int:

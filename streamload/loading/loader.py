@@ -1,4 +1,4 @@
-"""`Loader`: epochs, saved state and statistics around a DataLoader."""
+"""`Loader`: epochs, saved state and statistics around worker processes."""
 
 import contextlib
 import dataclasses
@@ -8,23 +8,35 @@ from collections.abc import Generator, Iterator, Mapping
 from time import perf_counter
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from streamload.checks import check_positive
-from streamload.errors import DataError
-from streamload.loading import state
-from streamload.loading.collate import Batch, check_skips
 from streamload.loading.dataset import ShardDataset, check_epoch
-from streamload.loading.options import mixed_rates, nothing_left
-from streamload.loading.state import Job, State
-from streamload.loading.stats import Tally, bottleneck, is_starved, report
+from streamload.loading.progress import Progress
+from streamload.loading.stats import bottleneck, is_starved, report
 from streamload.loading.workers import WorkerOptions, Workers
-from streamload.sampling.plan import Stage
+from streamload.pipeline.contents import mixed_rates
+from streamload.pipeline.job import Batch, Job, Tally
 
 
 class Loader:
-    """Iterates over a `ShardDataset` with worker processes.
+    """Iterates over a `ShardDataset` with worker processes, and knows its place in the data.
 
-    Each full pass moves to the next epoch. A pass that is abandoned starts over, from the point that
-    `load_state_dict` set if there is one. Only an endless `Mix` carries on.
+    >>> loader = Loader(ShardDataset("shards/train", max_duration=600), num_workers=4)
+    >>> for epoch in range(loader.epoch, 10):
+    ...     loader.set_epoch(epoch)
+    ...     for batch in loader: ...
+
+    Each full pass moves to the next epoch. A pass that is abandoned starts over, from the place
+    that `load_state_dict` set if there is one. Only an endless `Mix` carries on.
+
+    Args:
+        dataset: Defines the batches.
+        num_workers: Processes on this rank. 0 runs everything in the calling one, for debugging.
+        pin_memory: Deliver tensors in page-locked memory, for faster copies to a GPU.
+        persistent_workers: Keep the workers between passes.
+        prefetch_factor: Batches that each worker makes ahead.
+        multiprocessing_context: How workers start, such as "fork" or "forkserver".
     """
 
     def __init__(
@@ -44,123 +56,116 @@ class Loader:
         check_positive(prefetch_factor=prefetch_factor)
         self.dataset = dataset
         self._how = WorkerOptions(
-            int(num_workers), persistent_workers, pin_memory, int(prefetch_factor), multiprocessing_context
+            count=int(num_workers),
+            persistent=persistent_workers,
+            pin_memory=pin_memory,
+            prefetch=int(prefetch_factor),
+            context=multiprocessing_context,
         )
-        self._workers = Workers(dataset._sources, dataset._options, self._how)
-        self._epoch = 0
-        self._origin: list[Stage] = []  # where a pass over this epoch starts
-        self._reached: list[Stage] = []
-        self._after_epoch = False
-        self._loaded_after_epoch = self._repeats_finished_epoch = False
+        self._workers = Workers(dataset.pipeline, self._how)
+        self._shared = _Shared(Progress())
         self._pass: weakref.ref[Pass] | None = None
         self._tally = Tally()
         self._counted: tuple[Job, int] | None = None
-        self._verdicts: int | None = None
         self._dataset_epoch = 0
-        self._warned = False
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, or the next one between passes."""
-        return self._epoch
+        return self._shared.progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Naming the epoch of a loaded state keeps its place."""
-        self._repeats_finished_epoch = self._loaded_after_epoch and check_epoch(epoch) == self._epoch - 1
-        if epoch != self._epoch and not self._repeats_finished_epoch:
-            self._move_to(check_epoch(epoch), [], after_epoch=False)
+        progress = self._shared.progress.set_epoch(check_epoch(epoch))
+        if progress.epoch != self.epoch:
+            self._end_pass()
+        self._shared.progress = progress
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch delivered, as small JSON. One rank's copy resumes all ranks."""
-        stages = [stage for stage in self._reached if stage.steps]
-        steps = sum(stage.steps for stage in stages)
-        ended = self._after_epoch and not stages
-        return state.to_json(
-            State(state.VERSION, self._epoch, steps, stages, ended, *self.dataset._fingerprint(), self._verdicts)
-        )
+        """The place after the last batch delivered, as small JSON. One rank's copy resumes all."""
+        return self._shared.progress.to_state(self.dataset.state_fingerprint())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Have the next pass carry on from a saved place, on any number of ranks and workers."""
-        loaded = state.parse_state(saved, *self.dataset._fingerprint())
-        self._move_to(loaded.epoch, loaded.stages, loaded.after_epoch)
-        self._loaded_after_epoch = loaded.after_epoch
-        self._verdicts = loaded.verdicts
+        progress = Progress.from_state(saved, self.dataset.state_fingerprint())
+        self._end_pass()
+        self._shared.progress = progress
 
     def num_batches(self) -> int:
-        """This rank's exact number of steps in the current epoch, counting any from before a resume."""
-        if self.dataset._sources.endless:
+        """This rank's exact number of steps in the current epoch, with any from before a resume."""
+        if self.dataset.pipeline.source.endless:
             raise TypeError("an endless Mix has no number of batches")
-        job = self._job("count")
+        job, _ = self._next_job("count")
         if not self._counted or self._counted[0] != job:
             self._counted = job, self._ask(job)
         return sum(stage.steps for stage in job.stages[:-1]) + self._counted[1]
 
     def worst_batches(self) -> dict[str, Batch]:
-        """Real batches for an out-of-memory check, under the keys "longest", "most_items" and "most_tokens"."""
-        return self._ask(self._job("worst"))
+        """Real batches for an out-of-memory check: "longest", "most_items" and "most_tokens"."""
+        return self._ask(self._next_job("worst")[0])
 
     def stats(self) -> dict[str, float]:
-        """Plain numbers on this rank's current or last pass."""
+        """What this rank's current or last pass delivered, and where its time went.
+
+        `wait_share` is the share of the loop's time that it waited for batches. The workers' time
+        is under `plan_seconds`, `read_seconds`, `decode_seconds` and so on.
+        """
         return report(self._tally)
 
     def __iter__(self) -> Iterator[Batch]:
-        with self._begin() as current:
+        with contextlib.closing(self.start_pass()) as current:
             for batch in current:
                 current.step(batch["filler"])
                 yield batch
             current.finish()
 
-    def _begin(self, spare: bool = False) -> contextlib.closing["Pass"]:
+    def start_pass(self, filler: bool = False) -> "Pass":
+        """Internal, for `lockstep`. With `filler`, workers end by sending one."""
         self._end_pass()
-        if int(self.dataset._epoch) != self._dataset_epoch:  # a loop written for a stock DataLoader
-            self._dataset_epoch = int(self.dataset._epoch)
-            self.set_epoch(self._dataset_epoch)
-        if self.dataset._sources.endless:
-            self._origin = [stage for stage in self._reached if stage.steps]
-        job = self._job("batches", spare)
-        if job.rank == 0:
-            self.dataset._warn_of_idle_workers(job.stages[-1].layout)
-        current = Pass(self, None if self._repeats_finished_epoch else job)
+        if (epoch := int(self.dataset.shared_epoch)) != self._dataset_epoch:
+            self._dataset_epoch = epoch  # the loop was written for a stock DataLoader
+            self.set_epoch(epoch)
+        is_empty = self._shared.progress.next_pass_is_empty
+        job, self._shared.progress = self._next_job("batches", filler)
+        current = Pass(self._workers, job, self._shared, is_empty)
         self._pass, self._tally = weakref.ref(current), current.tally
-        self._loaded_after_epoch = self._repeats_finished_epoch = False
-        self._reached = list(job.stages)
-        return contextlib.closing(current)
+        return current
 
     def _end_pass(self) -> None:
         if self._pass and (current := self._pass()):
             current.close()
 
-    def _move_to(self, epoch: int, stages: list[Stage], after_epoch: bool) -> None:
-        self._end_pass()
-        self._epoch, self._origin, self._reached, self._after_epoch = epoch, stages, list(stages), after_epoch
-        self._loaded_after_epoch = self._repeats_finished_epoch = False
-
-    def _job(self, want: Literal["batches", "count", "worst"], spare: bool = False) -> Job:
-        rank, layout = self.dataset._place(max(self._how.count, 1))
-        stages = state.under(self._origin, layout)
-        if self.dataset._sources.tars and want != "batches":
-            raise TypeError("tars without an index cannot be planned ahead; run `streamload index` on them")
-        if self.dataset._sources.tars and len(stages) > 1:
-            raise DataError(
-                f"tars without an index resume only as they were saved, with {stages[0].layout}, not {layout}; "
-                "restore that, or run `streamload index` on them and start the epoch afresh"
-            )
-        return Job(self._epoch, stages, rank, want, spare, self._verdicts)
+    def _next_job(self, want: Literal["batches", "count", "worst"], filler: bool = False) -> tuple[Job, Progress]:
+        """A job from where the next pass would begin, and the progress if that pass does begin."""
+        source = self.dataset.pipeline.source
+        rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
+        begun = self._shared.progress.begin(layout, carry_on=source.endless)
+        job = Job(begun.epoch, begun.reached, rank, want, filler, begun.filter_hash)
+        source.before_job(job)
+        return job, begun
 
     def _ask(self, job: Job) -> Any:
         how = dataclasses.replace(self._how, count=min(self._how.count, 1), persistent=False)
-        (answer,) = Workers(self.dataset._sources, self.dataset._options, how).run(job)
+        (answer,) = Workers(self.dataset.pipeline, how).run(job)
         return answer.value
 
 
-class Pass:
-    """One iteration. Fetching a batch and counting it as a step are apart, since `lockstep` looks one ahead."""
+@dataclasses.dataclass
+class _Shared:
+    """What outlasts a pass, and is changed by both the loader and its passes."""
 
-    def __init__(self, loader: Loader, job: Job | None) -> None:
-        self._loader, self._job = loader, job
-        self.tally = Tally()
-        self.spare: Batch | None = None
-        self._batches = self._fetch(job) if job else None
+    progress: Progress
+    has_warned: bool = False
+
+
+class Pass:
+    """One iteration. Fetching a batch is apart from counting it, since `lockstep` looks ahead."""
+
+    def __init__(self, workers: Workers, job: Job, shared: _Shared, is_empty: bool) -> None:
+        self.job, self.tally = job, Tally()
+        self.filler: Batch | None = None  # arrives after the last batch, if the job asks for one
+        self._workers, self._shared = workers, shared
+        self._batches = None if is_empty else self._fetch()
         self._closed = False
         self._began = perf_counter()
         self._first: float | None = None
@@ -182,23 +187,24 @@ class Pass:
             self.tally["elapsed_seconds"] = now - self._first
         return batch
 
-    def step(self, filler: bool) -> None:
+    def step(self, is_filler: bool) -> None:
+        """Count a batch as delivered."""
         self._check_open()
-        loader = self._loader
-        stage = loader._reached[-1]
-        loader._reached[-1] = Stage(stage.layout, stage.steps + 1)
-        self.tally.add(batches=1, fillers=filler)
-        if not loader._warned and is_starved(self.tally):
-            loader._warned, stats = True, report(self.tally)
-            message = f"the training loop waits for data {stats['wait_share']:.0%} of its time: {bottleneck(stats)[1]}"
-            warnings.warn(message, stacklevel=3)
+        self._shared.progress = self._shared.progress.advance()
+        self.tally.add(batches=1, fillers=is_filler)
+        if not self._shared.has_warned and is_starved(self.tally):
+            self._shared.has_warned, stats = True, report(self.tally)
+            warnings.warn(
+                f"the training loop waits for data {stats['wait_share']:.0%} of its time: {bottleneck(stats)[1]}",
+                stacklevel=3,
+            )
 
     def finish(self) -> None:
+        """Count the epoch as done."""
         self._check_open()
-        if self._job:
-            if self.tally["filtered"] and not self.tally["samples"] and self._loader.dataset._sources.tars:
-                warnings.warn(str(nothing_left("this rank's tars")), stacklevel=3)
-            self._loader._move_to(self._job.epoch + 1, [], after_epoch=True)
+        if self._batches:
+            self._workers.pipeline.source.after_epoch(self.tally)
+            self._shared.progress = self._shared.progress.finish()
 
     def close(self) -> None:
         self._closed = True
@@ -209,25 +215,25 @@ class Pass:
         if self._closed:
             raise RuntimeError("this iterator was ended by a newer one, by set_epoch or by load_state_dict")
 
-    def _fetch(self, job: Job) -> Generator[Batch, None, None]:
-        dataset = self._loader.dataset
-        to_replay = job.stages[-1].steps if dataset._sources.tars else 0
-        rates: set[int] = set()
-        with contextlib.closing(self._loader._workers.run(job)) as messages:
+    def _fetch(self) -> Generator[Batch, None, None]:
+        (source, options), job = self._workers.pipeline, self.job
+        to_replay, rates = source.batches_to_replay(job), set[float]()
+        with contextlib.closing(self._workers.run(job)) as messages:
             try:
-                for kind, value, amounts, rate, verdicts in messages:
-                    self._loader._verdicts = verdicts
-                    if kind != "end" and to_replay:
+                for message in messages:
+                    progress = self._shared.progress
+                    self._shared.progress = replace(progress, filter_hash=message.filter_hash)
+                    if message.kind != "end" and to_replay:
                         to_replay -= 1
                         continue
-                    self.tally.add(**amounts)
-                    check_skips(self.tally["skipped"], dataset._options.max_skips or 0)
-                    if rate and len(rates := rates | {rate}) > 1:
+                    self.tally.receive(message, options.reading.max_skips)
+                    if message.rate and len(rates := rates | {message.rate}) > 1:
                         raise mixed_rates("the tars", rates)
-                    if kind == "batch":
-                        yield value
-                    elif value:
-                        self.spare = value
+                    if message.kind == "batch":
+                        yield message.value
+                    elif message.value:
+                        self.filler = message.value
             except RuntimeError as error:  # how DataLoader reports a worker that was killed
-                error.args = (f"{error}\n(rank {job.rank}, epoch {job.epoch}, batch {self.tally['batches']:.0f})",)
+                place = f"rank {job.rank}, epoch {job.epoch}, batch {self.tally['batches']:.0f}"
+                error.args = (f"{error}\n({place})",)
                 raise

@@ -1,7 +1,8 @@
 """Where a pass's time went, and what it delivered."""
 
 from collections.abc import Mapping
-from time import perf_counter
+
+from streamload.pipeline.job import Tally
 
 STAGES = ("plan", "read", "decode", "features", "transforms")
 _COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "left_over")
@@ -12,30 +13,6 @@ _CAUSES = {
     "features": "computing features; raise num_workers, or store them with `convert --features fbank`",
     "transforms": "in transforms; raise num_workers, or move the heavy ones to the GPU",
 }
-
-
-class Tally(dict[str, float]):
-    """Counts and seconds, gathered in a worker and added up in the loader."""
-
-    _mark = 0.0
-
-    def __missing__(self, name: str) -> float:
-        return 0
-
-    def add(self, **amounts: float) -> None:
-        for name, amount in amounts.items():
-            self[name] += amount
-
-    def drain(self) -> dict[str, float]:
-        amounts = dict(self)
-        self.clear()
-        return amounts
-
-    def lap(self, stage: str | None) -> None:
-        """Count the time since the last lap towards a stage, or towards none."""
-        began, self._mark = self._mark, perf_counter()
-        if stage:
-            self[f"{stage}_seconds"] += self._mark - began
 
 
 def report(tally: Tally) -> dict[str, float]:

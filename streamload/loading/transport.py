@@ -9,17 +9,21 @@ import contextlib
 import copyreg
 import ctypes
 import io
+import math
 import mmap
 import os
 import pickle
 import tempfile
 import uuid
 import weakref
+from collections.abc import Sequence
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
 import torch
+
+from streamload.pipeline.collate import Shape
 
 _MAILBOX = 1 << 20
 _ALIGN = 1 << 16
@@ -123,10 +127,14 @@ class Sender:
         self._slot: int | None = None
         self._used = 0
 
-    def allocate(self, shape: tuple[int, ...]) -> np.ndarray:
+    def allocate(self, shapes: Sequence[Shape]) -> list[np.ndarray]:
+        """The arrays of one batch, in a slot as far as they fit."""
         self._slot = None  # any earlier attempt at this batch was given up
-        space = self._reserve(4 * int(np.prod(shape)))
-        return np.empty(shape, np.float32) if space is None else space.view(np.float32).reshape(shape)
+        arrays = []
+        for shape, dtype in shapes:
+            space = self._reserve(math.prod(shape) * np.dtype(dtype).itemsize)
+            arrays.append(np.empty(shape, dtype) if space is None else space.view(dtype).reshape(shape))
+        return arrays
 
     def pack(self, message: object) -> "_Packet":
         """Pickled here, so that what cannot be is an error. In the queue's thread it would be a silent hang."""

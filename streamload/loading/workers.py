@@ -13,11 +13,10 @@ import msgspec
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from streamload.loading.options import Options
-from streamload.loading.sources import Sources
-from streamload.loading.state import Job
 from streamload.loading.transport import Arena, Sender
-from streamload.loading.work import Message, work
+from streamload.pipeline.job import Job, Message
+from streamload.pipeline.source import Pipeline
+from streamload.pipeline.work import work
 
 _MAX_SLOT_BYTES = 1 << 30
 
@@ -32,8 +31,8 @@ class WorkerOptions:
 
 
 class _Jobs(IterableDataset[Any]):
-    def __init__(self, sources: Sources, options: Options, arena: Arena) -> None:
-        self._sources, self._options, self._arena = sources, options, arena
+    def __init__(self, pipeline: Pipeline, arena: Arena) -> None:
+        self._pipeline, self._arena = pipeline, arena
         self._sender: Sender | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -41,7 +40,7 @@ class _Jobs(IterableDataset[Any]):
         assert info
         sender = self._sender = self._sender or Sender(self._arena, info.id)
         job = msgspec.json.decode(self._arena.collect(), type=Job)
-        with contextlib.closing(work(self._sources, self._options, job, sender.allocate)) as messages:
+        with contextlib.closing(work(self._pipeline, job, sender.allocate)) as messages:
             yield from map(sender.pack, messages)
 
 
@@ -52,13 +51,13 @@ def _unchanged(value: Any) -> Any:
 class Workers:
     """Starts worker processes for each job, or keeps them between jobs. With a count of 0, runs jobs in place."""
 
-    def __init__(self, sources: Sources, options: Options, how: WorkerOptions) -> None:
-        self._sources, self._options, self._how = sources, options, how
+    def __init__(self, pipeline: Pipeline, how: WorkerOptions) -> None:
+        self.pipeline, self._how = pipeline, how
         self._running: tuple[DataLoader[Any], Arena, list[Any], weakref.finalize] | None = None
 
     def run(self, job: Job) -> Generator[Message, None, None]:
         if not self._how.count:
-            yield from work(self._sources, self._options, job)
+            yield from work(self.pipeline, job)
             return
         loader, arena, iterators, _ = self._running = self._running or self._start()
         try:
@@ -69,7 +68,7 @@ class Workers:
                 time.sleep(0.1)
             iterators[:] = [iter(loader)]
             # Not __next__, whose profiler record would be a quarter of this process's work on a batch.
-            yield from iter(iterators[0]._next_data, None)
+            yield from iter(iterators[0]._next_data, None)  # noqa: SLF001
         except Exception:
             self.close()
             raise
@@ -83,11 +82,12 @@ class Workers:
             stop()
 
     def _start(self) -> tuple[DataLoader[Any], Arena, list[Any], weakref.finalize]:
-        how = self._how
+        how, options = self._how, self.pipeline.options
+        batch_bytes = options.contents.batch_bytes(options.sampling.budget.max_duration)
         # Twice a full batch leaves room for what transforms add. Untouched memory costs nothing.
-        arena = Arena(how.count, how.prefetch, min(2 * self._options.batch_bytes + (1 << 20), _MAX_SLOT_BYTES))
+        arena = Arena(how.count, how.prefetch, min(2 * batch_bytes + (1 << 20), _MAX_SLOT_BYTES))
         loader = DataLoader(
-            _Jobs(self._sources, self._options, arena),
+            _Jobs(self.pipeline, arena),
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=how.count,
@@ -105,5 +105,5 @@ def _stop(iterators: list[Any], arena: Arena, owner: int) -> None:
     if os.getpid() == owner:
         while iterators:
             # Dropping the iterator would do this too, but not while a traceback refers to it.
-            iterators.pop()._shutdown_workers()
+            iterators.pop()._shutdown_workers()  # noqa: SLF001
         arena.close()

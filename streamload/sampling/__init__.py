@@ -1,1 +1,16 @@
-"""Which samples form which batch on which rank. Pure numpy, no I/O."""
+"""The planner: which samples form which batch on which rank. Integers in, integers out, no I/O.
+
+Read the files in this order:
+
+    items.py        a shard's rows become items, the things that are placed in batches
+    epoch_order.py  an epoch's items lie on a line from 0 to 1, which workers divide
+    windows.py      a worker cuts its part of the line into windows
+    batching.py     a window is sorted by length and cut into batches
+    step_order.py   a window's batches leave in an order that all ranks share
+    schedule.py     a rank takes its steps from its workers in turn
+    remainder.py    after a change of layout, what is left becomes a new line
+    plan.py         puts these together for one epoch
+
+A saved state names a step of a plan. Any change to a plan's outcome, down to a hash salt such as
+"lane", therefore needs a new state version.
+"""

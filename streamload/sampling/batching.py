@@ -1,22 +1,28 @@
-"""Cutting a window of items into batches, and choosing the order in which they leave."""
+"""Cutting a window of items into batches.
+
+The window is sorted from long to short, with a little jitter so that neighbours change between
+epochs. It is cut into the fewest batches that the budget allows, and these are then evened out.
+With a budget of 12 s, where a batch costs its size times its longest item:
+
+    seconds       6  5 | 3  3  3  3 | 3         filled to the brim: 12, 12, and a runt of 3
+    evened out    6  5 | 3  3  3 | 3  3         as many batches: 12, 9 and 6
+"""
 
 from collections.abc import Callable
 
 import msgspec
 import numpy as np
 
-from streamload.hashing import uniform
 from streamload.sampling.items import KEY, LENGTH, TOKENS
-from streamload.shards.index import MICROS
+from streamload.units import MICROS
 
 _JITTER = 0.2  # how far an item may move in the sorted order, in batches,
 _MIN_JITTER = 3.0  # and at least in places
-_GOLDEN = 0.6180339887498949
 _INDEX_BITS = 24
 
 
 class Budget(msgspec.Struct, frozen=True, array_like=True):
-    """The limits on one batch."""
+    """The limits on one batch. States save them as an array, so they keep their order."""
 
     max_duration: float
     max_items: int | None = None
@@ -33,27 +39,29 @@ class Budget(msgspec.Struct, frozen=True, array_like=True):
         return np.minimum(self.micros / np.maximum(cost, 1), self.max_items or np.inf)
 
 
-class Cutter:
-    """A window sorted from long to short, and the fewest batches that it can be cut into."""
+class Batcher:
+    """Sorts a window. `count` is quick, and is all that a resume needs of earlier windows."""
 
     def __init__(self, items: np.ndarray, budget: Budget, shuffle: bool) -> None:
-        order = _stable_order(items[:, KEY]) if shuffle else np.arange(len(items))
-        order = order[_stable_order(items[:, LENGTH][order])][::-1]
+        lengths, keys = items[:, LENGTH], items[:, KEY]
+        order = _stable_order(keys) if shuffle else np.arange(len(items))  # this breaks the ties
+        order = order[_stable_order(lengths[order])][::-1]
         if shuffle:
-            reach = np.clip(_JITTER * budget.capacity(items[:, LENGTH][order]), _MIN_JITTER, _JITTER * 256)
-            moved = np.arange(len(order)) + reach * (items[:, KEY][order] & 0xFFFF) / 0x10000
+            reach = np.clip(_JITTER * budget.capacity(lengths[order]), _MIN_JITTER, _JITTER * 256)
+            moved = np.arange(len(order)) + reach * (keys[order] & 0xFFFF) / 0x10000
             order = order[_stable_order((moved * 256).astype(np.int64))]
         self._items, self._order = items, order
-        longest = np.maximum.accumulate(items[:, LENGTH][order][::-1])[::-1]  # from each place on
+        longest = np.maximum.accumulate(lengths[order][::-1])[::-1]  # from each place on
         self._capacity = budget.capacity(longest).item
         self._max_tokens = budget.max_tokens
         self._tokens = items[:, TOKENS][order]
         self.count = len(self._bounds(lambda _: 1.0)) - 1
 
     def batches(self) -> list[np.ndarray]:
-        """`count` batches of even cost, longest first: the budget is lowered until no slack is left for a runt."""
+        """`count` batches of even cost, longest first."""
         if not self.count:
             return []
+        # Find the least share of the budget, `high`, with which `count` batches hold everything.
         low, high = 0.0, 1.0
         for _ in range(10):
             middle = (low + high) / 2
@@ -81,27 +89,6 @@ class Cutter:
             at = min(at + max(size, 1), total)
             bounds.append(at)
         return bounds
-
-
-def leaving_order(first: int, count: int, phase: float) -> np.ndarray:
-    """Which of a window's `count` batches, sorted by length, leaves at each step from `first` on.
-
-    Each step has a number in [0, 1) that all ranks share, and takes the batch at that quantile. Consecutive steps'
-    numbers differ by the golden ratio, so any run of them covers the range evenly, and ranks meet batches of like
-    length even where their windows start at different steps.
-    """
-    numbers = (phase + np.arange(first, first + count) * _GOLDEN) % 1
-    return np.argsort(np.argsort(numbers, kind="stable"))
-
-
-def worker_phase(worker: int, workers: int, *seed: int | str) -> float:
-    """Where a worker's numbers start. A rank's workers are staggered, so their turns cover all lengths too."""
-    return float(uniform(np.zeros(1), "order", *seed)[0]) + stagger(worker, workers)
-
-
-def stagger(worker: int, workers: int) -> float:
-    """Evenly spaced numbers between 0 and 1, far apart for workers whose turns are adjacent."""
-    return (sum(other * _GOLDEN % 1 < worker * _GOLDEN % 1 for other in range(workers)) + 0.5) / workers
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:

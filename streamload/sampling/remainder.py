@@ -1,4 +1,12 @@
-"""What is left of an epoch when the layout changes, as a pool that the new layout shares out like any other."""
+r"""What is left of an epoch when the layout changes, as a new line from 0 to 1.
+
+Each old worker leaves the undelivered batches of the window that it was in, and the windows after
+that. These pieces are laid end to end, and the new layout divides them like any other line:
+
+    two old workers      |#####xx.......|######x.......|     # delivered
+                               \________\     /_______/      x left of a window
+    three new workers          |xx...|....x.|......|          . not yet opened
+"""
 
 import itertools
 import math
@@ -8,64 +16,69 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.sampling.items import LENGTH, NO_ITEMS, Table
-from streamload.sampling.tape import Pool, Taken, gather, place
+from streamload.sampling.epoch_order import ItemRange, PlacedItems, Taken, gather
+from streamload.sampling.items import LENGTH, NO_ITEMS, ShardItems
 
-# The remainders of so many old ranks are measured and shared out exactly. Groups are taken to have equal remainders,
-# as they started equal and ran the same steps. A worker thus replans a few old ranks, however many there were.
-GROUP = 8
+# The remainders of so many old ranks are measured and divided exactly. Such sets of ranks are taken
+# to have equal remainders, as they started equal and ran the same steps. A worker thus replans only
+# a few old ranks, however many there were.
+_RANKS_MEASURED = 8
 
 
 class Piece(NamedTuple):
-    pool: Pool
+    line: ItemRange
     low: Fraction
     high: Fraction
 
 
-class Leftover:
-    """The pool of the items of a window that had not been delivered."""
+class Undelivered:
+    """The items that are left of a window, as a line of their own."""
 
     def __init__(self, batches: list[np.ndarray]) -> None:
         items = np.concatenate([NO_ITEMS, *batches])
-        self._size = int(items[:, LENGTH].sum())
-        self._placed = place(Table(items, items[:, LENGTH], np.empty(0, np.int64)), self._size)
+        self._size, none_filtered = int(items[:, LENGTH].sum()), np.empty(0, np.int64)
+        self._placed = PlacedItems(ShardItems(items, items[:, LENGTH], none_filtered), self._size)
 
-    def span(self, low: Fraction, high: Fraction) -> Fraction:
+    def micros(self, low: Fraction, high: Fraction) -> Fraction:
         return (high - low) * self._size
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
-        first, last = self._placed.positions.searchsorted((int(low * self._size), int(high * self._size)))
-        return Taken(self._placed.items[first:last], 0)
+        return self._placed.between(int(low * self._size), int(high * self._size))
 
 
 class Remainder:
-    """The old ranks' unfinished pieces, end to end."""
+    """The pieces that `ranks` old ranks left, end to end."""
 
     def __init__(self, ranks: int, pieces_of: Callable[[int], list[Piece]]) -> None:
         self._ranks, self._pieces_of = ranks, pieces_of
-        self._groups: dict[int, list[tuple[Piece, Fraction, Fraction]]] = {}
+        self._measured: dict[int, list[tuple[Piece, Fraction, Fraction]]] = {}
 
-    def span(self, low: Fraction, high: Fraction) -> Fraction:
-        return sum((pool.span(a, b) for pool, a, b in self._within(low, high)), Fraction(0))
+    def micros(self, low: Fraction, high: Fraction) -> Fraction:
+        return sum((line.micros(a, b) for line, a, b in self._within(low, high)), Fraction(0))
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
-        return gather([pool.take(a, b) for pool, a, b in self._within(low, high)])
+        return gather([line.take(a, b) for line, a, b in self._within(low, high)])
 
     def _within(self, low: Fraction, high: Fraction) -> Iterator[Piece]:
-        for group in range(int(low * self._ranks / GROUP), math.ceil(high * self._ranks / GROUP)):
-            for piece, begin, end in self._group(group):
+        """The parts of old lines that make up an interval of the new one."""
+        first = int(low * self._ranks / _RANKS_MEASURED) * _RANKS_MEASURED
+        for first_rank in range(first, math.ceil(high * self._ranks), _RANKS_MEASURED):
+            for piece, begin, end in self._measure(first_rank):
                 if begin < high and low < end:
                     scale = (piece.high - piece.low) / (end - begin)
-                    a, b = (piece.low + (at - begin) * scale for at in (max(low, begin), min(high, end)))
-                    yield Piece(piece.pool, a, b)
+                    a = piece.low + (max(low, begin) - begin) * scale
+                    b = piece.low + (min(high, end) - begin) * scale
+                    yield Piece(piece.line, a, b)
 
-    def _group(self, group: int) -> list[tuple[Piece, Fraction, Fraction]]:
-        """A group's pieces, each with its stretch of the new line."""
-        if group not in self._groups:
-            ranks = range(group * GROUP, min((group + 1) * GROUP, self._ranks))
+    def _measure(self, first_rank: int) -> list[tuple[Piece, Fraction, Fraction]]:
+        """The pieces of a set of ranks, each with its interval of the new line."""
+        if first_rank not in self._measured:
+            ranks = range(first_rank, min(first_rank + _RANKS_MEASURED, self._ranks))
             pieces = [piece for rank in ranks for piece in self._pieces_of(rank)]
-            sizes = [math.ceil(pool.span(low, high)) for pool, low, high in pieces]
+            sizes = [math.ceil(line.micros(low, high)) for line, low, high in pieces]
+            start = Fraction(first_rank, self._ranks)
             scale = Fraction(len(ranks), self._ranks * max(sum(sizes), 1))
-            edges = [Fraction(ranks[0], self._ranks) + at * scale for at in itertools.accumulate(sizes, initial=0)]
-            self._groups[group] = [entry for entry in zip(pieces, edges, edges[1:]) if entry[1] < entry[2]]
-        return self._groups[group]
+            edges = [start + at * scale for at in itertools.accumulate(sizes, initial=0)]
+            spans = zip(pieces, edges, edges[1:])
+            self._measured[first_rank] = [span for span in spans if span[1] < span[2]]
+        return self._measured[first_rank]

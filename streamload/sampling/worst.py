@@ -1,4 +1,8 @@
-"""The batches that need most memory, built from a sample of extreme items."""
+"""The batches that need most memory, built from a sample of extreme items.
+
+Each is the fullest batch around one item. With a budget of 12 s and items of 6, 4, 2, 2, 2, 2 and
+2 s, "longest" is the 6 with the 4, and "most_items" is all the 2s.
+"""
 
 import numpy as np
 

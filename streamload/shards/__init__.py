@@ -1,1 +1,1 @@
-"""The shard format: manifest, index, writing, reading and checking."""
+"""The shard format: fields, labels, index and manifest, and reading, writing and verifying them."""

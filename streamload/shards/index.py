@@ -1,20 +1,22 @@
-"""The index beside each tar: a header, one fixed-size row per sample, then the samples' labels as JSON lines."""
+"""The index beside each tar: a header, a fixed-size row for each sample, then the samples' labels.
+
+The rows say where every field lies and how long it is, so batches are planned on them alone.
+"""
 
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
-from streamload.limits import MAX_LINE_BYTES
+from streamload.shards.fields import AUDIO, FEATURES
 
 VERSION = 1
-MICROS = 1_000_000
-_HEADER = struct.Struct("<4sIQ")  # magic, version, rows
 MAGIC = b"SLIX"
+LABELS = "labels"  # not a field, but found and checked like one
+_HEADER = struct.Struct("<4sIQ")  # magic, version, rows
 
 ROW = np.dtype(
     [
@@ -28,77 +30,101 @@ ROW = np.dtype(
         ("audio_crc", "<u4"),
         ("features_crc", "<u4"),
         ("label_crc", "<u4"),
-        ("start", "<u4"),  # the sample's first frame in its audio member, which rows may share
+        ("start", "<u4"),
         ("frames", "<u4"),
         ("rate", "<u4"),
         ("feature_frames", "<u4"),
         ("characters", "<u4"),
         ("channels", "<u2"),
-        ("follows", "<u2"),  # 1 if the audio continues that of the row before: a long recording is stored in parts
+        ("follows", "<u2"),  # 1 if the audio continues that of the row before
     ]
 )
 
 
-class Label(msgspec.Struct, omit_defaults=True):
-    id: str
-    text: str
-    meta: dict[str, Any]
-    recording: str | None = None  # these three describe a part of a recording with speaker turns
-    offset: float = 0.0
-    turns: list[tuple[float, float, str]] | None = None  # those that touch the part, in seconds of the recording
+class Payload(NamedTuple):
+    """Where one field of one sample lies, and what it decodes to."""
 
-    def view(self, micros: int) -> dict[str, Any]:
-        """What a user's filter or edit sees."""
-        return {"id": self.id, "text": self.text, "meta": self.meta, "duration": micros / MICROS}
-
-
-decode_label = msgspec.json.Decoder(Label).decode
+    offset: int = 0
+    size: int = 0  # 0 if the sample does not have the field
+    crc: int = 0
+    frames: int = 0
+    start: int = 0  # the sample's first frame in an audio member, which rows may share
+    rate: int = 0
+    channels: int = 0
 
 
-def encode_label(label: Label) -> bytes:
-    try:
-        data = msgspec.json.encode(label) + b"\n"
-    except (TypeError, UnicodeError) as error:
-        raise DataError(f"the labels cannot be stored as JSON: {error}") from None
-    if len(data) > MAX_LINE_BYTES:
-        raise DataError(f"the labels take more than the limit of {MAX_LINE_BYTES >> 20} MB")
-    return data
+PAYLOAD = np.dtype([(name, "<i8" if name == "offset" else "<u4") for name in Payload._fields])
+
+# The columns of ROW that hold each one's payloads, in the order of `Payload`.
+_COLUMNS = {
+    AUDIO: ("audio_offset", "audio_size", "audio_crc", "frames", "start", "rate", "channels"),
+    FEATURES: ("features_offset", "features_size", "features_crc", "feature_frames"),
+    LABELS: ("label_offset", "label_size", "label_crc"),
+}
 
 
-class Packed(NamedTuple):
-    rows: np.ndarray
-    data: bytes  # the whole file
-    crc: int  # of the header and the rows
+class Entry(NamedTuple):
+    """One sample, for making an index."""
+
+    micros: int
+    characters: int
+    payloads: dict[str, Payload]
+    follows: bool = False
 
 
-def make_rows(fields: Sequence[dict[str, int]]) -> np.ndarray:
-    rows = np.zeros(len(fields), ROW)
-    for name in ROW.names or ():
-        rows[name] = [row.get(name, 0) for row in fields]
-    return rows
+class Index:
+    """The rows of one shard."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows = rows
+        self._payloads: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> "Index":
+        rows = np.zeros(len(entries), ROW)
+        for name in ("micros", "characters", "follows"):
+            rows[name] = [getattr(entry, name) for entry in entries]
+        for name, columns in _COLUMNS.items():
+            table = np.array([entry.payloads.get(name, Payload()) for entry in entries], PAYLOAD)
+            for column, part in zip(columns, Payload._fields):
+                rows[column] = table[part]
+        return cls(rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def payloads(self, name: str) -> np.ndarray:
+        """A field's `PAYLOAD` for every row."""
+        if name not in self._payloads:
+            table = np.zeros(len(self), PAYLOAD)
+            for column, part in zip(_COLUMNS[name], Payload._fields):
+                table[part] = self.rows[column]
+            self._payloads[name] = table
+        return self._payloads[name]
+
+    def payload(self, name: str, row: int) -> Payload:
+        return Payload._make(self.payloads(name).item(row))
+
+    def select(self, rows: np.ndarray) -> "Index":
+        return Index(self.rows[rows])
+
+    def encode(self, labels: Sequence[bytes]) -> tuple[bytes, int]:
+        """The file for these rows and their encoded labels, and the CRC of all before the labels."""
+        rows = self.rows.copy()
+        sizes = np.array([len(label) for label in labels], np.int64)
+        rows["label_size"] = sizes
+        rows["label_offset"] = head_size(len(rows)) + np.cumsum(sizes) - sizes
+        rows["label_crc"] = [crc32(label) for label in labels]
+        head = _HEADER.pack(MAGIC, VERSION, len(rows)) + rows.tobytes()
+        return head + b"".join(labels), crc32(head)
+
+    @classmethod
+    def decode(cls, head: bytes, count: int, crc: int) -> "Index":
+        """Parse the first `head_size(count)` bytes of a file, if they are what the manifest says."""
+        if head[: _HEADER.size] != _HEADER.pack(MAGIC, VERSION, count) or crc32(head) != crc:
+            raise DataError("is damaged, or is not the one that the manifest lists")
+        return cls(np.frombuffer(head, ROW, count, _HEADER.size))
 
 
-def pack_index(rows: np.ndarray, labels: Sequence[bytes]) -> Packed:
-    """An index file for these rows and their encoded labels."""
-    rows = rows.copy()
-    sizes = np.array([len(label) for label in labels], np.int64)
-    rows["label_size"] = sizes
-    rows["label_offset"] = rows_end(len(rows)) + np.cumsum(sizes) - sizes
-    rows["label_crc"] = [crc32(label) for label in labels]
-    head = _HEADER.pack(MAGIC, VERSION, len(rows)) + rows.tobytes()
-    return Packed(rows, head + b"".join(labels), crc32(head))
-
-
-def rows_end(count: int) -> int:
+def head_size(count: int) -> int:
     return _HEADER.size + count * ROW.itemsize
-
-
-def unpack_rows(head: bytes, count: int, crc: int) -> np.ndarray:
-    """The rows in the first `rows_end(count)` bytes of an index, checked against what the manifest says."""
-    if head[: _HEADER.size] != _HEADER.pack(MAGIC, VERSION, count) or crc32(head) != crc:
-        raise DataError("is damaged, or is not the one that the manifest lists")
-    return np.frombuffer(head, ROW, count, _HEADER.size)
-
-
-def to_micros(frames: Any, rate: Any) -> Any:
-    return -(-frames * MICROS // rate)

@@ -1,1 +1,1 @@
-"""Bytes from and to local files, web servers and object stores."""
+"""Bytes only: locations, web servers and object stores, the disk cache, reading ahead, tars."""

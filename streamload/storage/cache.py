@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32
 
-from streamload.storage.files import Storage
+from streamload.storage.location import Location
 
 BLOCK = 2 << 20
 _SUFFIX = ".block"
@@ -18,34 +18,34 @@ _LOCKS = 256
 class DiskCache:
     """Blocks appear by rename and carry a CRC, and locks die with their process, so a kill leaves nothing wrong."""
 
-    def __init__(self, folder: str, capacity: float, storage: Storage) -> None:
-        self._folder, self._capacity, self._storage = folder, capacity, storage
+    def __init__(self, folder: str, capacity: float) -> None:
+        self._folder, self._capacity = folder, capacity
         os.makedirs(os.path.join(folder, "locks"), exist_ok=True)
 
-    def read_many(self, url: str, version: int, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Like `Storage.read_many`. `version` changes when the file's content does."""
+    def read_many(self, file: Location, version: int, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Several (offset, size) of a file. `version` changes when the file's content does."""
         first, end = min(spans)[0] // BLOCK, max(offset + size for offset, size in spans)
-        data = b"".join([self._block(url, version, number) for number in range(first, (end - 1) // BLOCK + 1)])
+        data = b"".join([self._block(file, version, number) for number in range(first, (end - 1) // BLOCK + 1)])
         return [data[offset - first * BLOCK : offset - first * BLOCK + size] for offset, size in spans]
 
-    def forget(self, url: str, version: int, offset: int, size: int) -> None:
+    def forget(self, file: Location, version: int, offset: int, size: int) -> None:
         """Drop blocks that proved damaged at their origin, so that a repair there takes effect."""
         for number in range(offset // BLOCK, (offset + size - 1) // BLOCK + 1):
             with contextlib.suppress(FileNotFoundError):
-                os.remove(self._path(url, version, number))
+                os.remove(self._path(file, version, number))
 
-    def _path(self, url: str, version: int, number: int) -> str:
-        key = f"{url.partition('?')[0]} {version} {number}"  # a renewed signature names the same file
+    def _path(self, file: Location, version: int, number: int) -> str:
+        key = f"{file.url.partition('?')[0]} {version} {number}"  # a renewed signature names the same file
         return os.path.join(self._folder, hashlib.blake2b(key.encode(), digest_size=16).hexdigest() + _SUFFIX)
 
-    def _block(self, url: str, version: int, number: int) -> bytes | memoryview:
-        path = self._path(url, version, number)
+    def _block(self, file: Location, version: int, number: int) -> bytes | memoryview:
+        path = self._path(file, version, number)
         if (block := self._load(path)) is not None:
             return block
         with self._lock(str(crc32(path.encode()) % _LOCKS)):  # one process fetches, the others wait for it
             if (block := self._load(path)) is not None:
                 return block
-            data = self._storage.read(url, number * BLOCK, BLOCK)
+            data = file.read(number * BLOCK, BLOCK)
             with contextlib.suppress(OSError):  # a full disk costs speed only
                 self._store(path, data)
             return data

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import itertools
+import os
 import re
 import time
 import urllib.error
@@ -14,22 +15,44 @@ from functools import cached_property
 from typing import Any
 
 from streamload.errors import StorageError, missing_extra
-from streamload.storage.urls import is_http, redact
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "hf": "hf"}
 _PIECE = 1 << 20
 _STORE_PIECE = 16 << 20
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def redact(text: str) -> str:
+    """Remove user names, passwords and query strings from the URLs in a text."""
+    return _QUERY.sub("", _USER.sub("", text))
 
 
 class Remote:
-    """The clients of one process. `options` holds `timeout`, `retries`, `headers`, and what fsspec should get."""
+    """Reaches remote storage. It can cross a fork or a pickle: each process makes its own clients.
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = dict(options)
+    `options` holds `timeout`, `retries` and `headers`. Its other entries go to fsspec.
+    """
+
+    def __init__(self, options: dict[str, Any] | None = None) -> None:
+        self._given, self._options = options, dict(options or {})
         self._timeout = self._options.pop("timeout", 30.0)
         self._retries = self._options.pop("retries", 5)
         self._headers = self._options.pop("headers", {})
-        self._filesystems: dict[str, Any] = {}
+        self._filesystems: dict[tuple[int, str], Any] = {}  # by process and protocol
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remote, (self._given,)
+
+    def call(self, url: str, method: str, *arguments: Any) -> Any:
+        """Call a method of the fsspec file system that serves `url`."""
+        if is_http(url):
+            raise StorageError(f"{redact(url)}: a web address can be read but not listed or written; name its files")
+        return self._attempt(url, lambda: getattr(self._filesystem(url), method)(*arguments))
 
     def read(self, url: str, offset: int, size: int | None) -> bytes:
         """`size` bytes, or all up to the end. Fewer only where the file ends."""
@@ -58,10 +81,10 @@ class Remote:
                 for piece in self._from_web(url, at, left, cuts) if is_http(url) else self._from_store(url, at, left):
                     pieces.append(piece)
 
-        self.attempt(url, rest, progress=lambda: sum(map(len, pieces)))
+        self._attempt(url, rest, progress=lambda: sum(map(len, pieces)))
         return pieces
 
-    def attempt(self, url: str, action: Callable[[], Any], progress: Callable[[], int] = lambda: 0) -> Any:
+    def _attempt(self, url: str, action: Callable[[], Any], progress: Callable[[], int] = lambda: 0) -> Any:
         """Run `action` until it works. A try that brought 16 kB or more is not held against the limit."""
         failures = 0
         while True:
@@ -86,13 +109,14 @@ class Remote:
                 "check the server and the credentials, or raise 'timeout' and 'retries' in storage_options"
             )
 
-    def filesystem(self, url: str) -> Any:
+    def _filesystem(self, url: str) -> Any:
         import fsspec
 
         protocol = url.partition("://")[0]
-        if protocol not in self._filesystems:
+        key = os.getpid(), protocol
+        if key not in self._filesystems:
             try:
-                self._filesystems[protocol] = fsspec.filesystem(
+                self._filesystems[key] = fsspec.filesystem(
                     protocol,
                     skip_instance_cache=True,
                     use_listings_cache=False,
@@ -104,10 +128,10 @@ class Remote:
                 raise ImportError(missing_extra(f"{protocol}://", _EXTRAS[protocol])) from error
             except ValueError as error:
                 raise StorageError(str(error)) from None
-        return self._filesystems[protocol]
+        return self._filesystems[key]
 
     def _from_store(self, url: str, offset: int, size: int | None) -> Iterator[bytes]:
-        filesystem = self.filesystem(url)
+        filesystem = self._filesystem(url)
         limit = {"timeout": self._timeout} if filesystem.async_impl else {}
         end = filesystem.info(url, **limit)["size"] if size is None else offset + size
         for start in range(offset, end, _STORE_PIECE):

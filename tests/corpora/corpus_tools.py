@@ -7,10 +7,10 @@ import tarfile
 import numpy as np
 import soundfile
 
+from streamload.converting.opener import Opener
+from streamload.corpora.common.record import ReadOptions
 from streamload.corpora.detect import read_corpus
-from streamload.corpora.opener import Opener
-from streamload.corpora.record import ReadOptions
-from streamload.storage.files import Storage
+from streamload.storage.remote import Remote
 
 RATE = 16000
 
@@ -49,12 +49,12 @@ def pack(path, members, mode="w", **options):
 
 
 def read(source, **options):
-    return list(read_corpus(str(source), ReadOptions(**options), Storage()))
+    return list(read_corpus(str(source), ReadOptions(**options), Remote()))
 
 
 def sound(record):
     assert record.problem is None
-    opener = Opener(Storage())
+    opener = Opener(Remote())
     try:
         return opener.sound(record)
     finally:
@@ -63,7 +63,7 @@ def sound(record):
 
 def features(record):
     assert record.problem is None
-    return Opener(Storage()).features(record)
+    return Opener(Remote()).features(record)
 
 
 def holds(record, samples):

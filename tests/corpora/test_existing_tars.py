@@ -7,17 +7,23 @@ import pytest
 import webdataset
 from corpus_tools import encoded, holds, noise, pack, put, read, sound
 
-from streamload.corpora.record import ReadOptions
-from streamload.corpora.tars import expand, scan
+from streamload.corpora.common import tarlists
+from streamload.corpora.common.record import ReadOptions
+from streamload.corpora.tars import scan
 from streamload.errors import DataError
-from streamload.storage.files import Storage
+from streamload.storage.location import Location
+from streamload.storage.remote import Remote
 
 KEYS = ["utt_sp0.9", "utt_sp0.8", "v1.0/说话人 1", "x" * 200]
 PAIRS = {name: data for n in range(2) for name, data in [(f"{n}.wav", encoded(noise(n, 0.02))), (f"{n}.txt", b"t")]}
 
 
 def scanned(tar, **options):
-    return list(scan(str(tar), ReadOptions(**options), Storage()))
+    return list(scan(Location(str(tar)), ReadOptions(**options)))
+
+
+def expand(source, **options):
+    return [tar.url for tar in tarlists.expand(source, Remote(), **options)]
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.tgz"])
@@ -102,7 +108,7 @@ def test_pipes(tmp_path):
     ]:
         with pytest.raises(DataError, match=message):
             scanned(f"pipe:{command}")
-    abandoned = scan(f"pipe:cat {tar} /dev/zero", ReadOptions(), Storage())
+    abandoned = scan(Location(f"pipe:cat {tar} /dev/zero"), ReadOptions())
     assert next(abandoned)[0].id == "0"
     abandoned.close()
 
@@ -148,16 +154,16 @@ def test_ways_to_name_tars(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     patterns = ["s/a{8..10}.tar", "s/a[8..10].tar", "s/a8.tar::s/a{9,10}.tar", "s/*.tar", "s/*", "s", "s/data.list"]
     for source in [*patterns, tars, tmp_path / "s"]:
-        assert expand(source, Storage()) == tars
-    assert expand("pipe:cat {08..09}.tar", Storage()) == ["pipe:cat 08.tar", "pipe:cat 09.tar"]
-    assert expand("http://[::1]/{0,1}.tar?k=v", Storage()) == ["http://[::1]/0.tar?k=v", "http://[::1]/1.tar?k=v"]
+        assert expand(source) == tars
+    assert expand("pipe:cat {08..09}.tar") == ["pipe:cat 08.tar", "pipe:cat 09.tar"]
+    assert expand("http://[::1]/{0,1}.tar?k=v") == ["http://[::1]/0.tar?k=v", "http://[::1]/1.tar?k=v"]
     put(tmp_path / "p.list", "pipe:cat a.tar\n")
     put(tmp_path / "q.list", "{pipe:cat ,}a.tar\n")
-    assert expand("p.list", Storage(), allow_shell=True) == ["pipe:cat a.tar"]
+    assert expand("p.list", allow_shell=True) == ["pipe:cat a.tar"]
     faults = {"p.list": "--allow-shell", "q.list": "--allow-shell", "s/a{7..8}.tar": "a7.tar does not exist"}
     for source, message in (faults | {"*.tar": "no file matches", ".": "no tars", "{0..9.tar": "braces"}).items():
         with pytest.raises(DataError, match=message):
-            expand(source, Storage())
+            expand(source)
 
 
 def test_a_real_wenet_shard(samples):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from corpus_tools import holds, noise, put, sound
 
-from streamload.corpora import opener
-from streamload.corpora.record import Blob, Record
+from streamload.converting import opener
+from streamload.corpora.common.record import Blob, Record
 from streamload.errors import DataError
 from streamload.limits import MAX_MEMBER_BYTES
-from streamload.storage.files import Storage
+from streamload.storage.remote import Remote
 
 
 def record(*paths, **fields):
@@ -52,7 +52,7 @@ def test_segments_share_one_decoding_and_one_resampling(tmp_path, monkeypatch):
     for name in ("decode_any", "resample"):
         real = getattr(opener, name)
         monkeypatch.setattr(opener, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
-    path, shared = put(tmp_path / "a.wav", noise(0, 1, 2)), opener.Opener(Storage())
+    path, shared = put(tmp_path / "a.wav", noise(0, 1, 2)), opener.Opener(Remote())
     for n in range(4):
         part = record(path, start=n / 10, end=n / 10 + 0.1, channels=(n % 2,), effects=(("speed", 0.9),))
         assert shared.sound(part).samples.shape == (1600, 1)

@@ -10,9 +10,8 @@ import numpy as np
 import streamload
 from benchmarks import corpus
 from streamload.shards import manifest
-from streamload.shards.index import pack_index
-from streamload.shards.shardset import ShardSet
-from streamload.storage.files import Storage
+from streamload.shards.reading import SetReader
+from streamload.storage.location import Location
 
 _SHARD_HOURS = 8  # about 500 MB of FLAC, as `convert` makes for a large corpus
 _DISTINCT = 400  # indexes; larger sets name them again
@@ -27,31 +26,32 @@ def scaled(args, hours):
         (base / "entries.json").write_bytes(msgspec.json.encode(list(_draw_indexes(base))))
     entries = [manifest.Shard(**entry) for entry in json.loads((base / "entries.json").read_text())]
     shards = [entries[at % len(entries)] for at in range(round(hours / _SHARD_HOURS))]
-    Storage().write(str(out / manifest.NAME), manifest.encode_manifest(shards, None))
+    Location.of(out / manifest.NAME).write(manifest.encode_manifest(shards, None))
     return out
 
 
 def _draw_indexes(base):
-    source, rng = ShardSet(base, Storage()), np.random.default_rng(0)
-    rows = source.rows(0)
-    labels = [msgspec.json.encode(label) + b"\n" for label in source.labels(0, rows)]
+    shard, rng = SetReader(Location.of(base)).shard(0), np.random.default_rng(0)
+    rows = shard.index.rows
+    labels = [msgspec.json.encode(label) + b"\n" for label in shard.labels()]
     count = round(_SHARD_HOURS * 3600e6 / rows["micros"].mean())
     for number in range(_DISTINCT):
         chosen = np.sort(rng.choice(len(rows), count, replace=count > len(rows)))
-        packed, path = pack_index(rows[chosen], [labels[at] for at in chosen]), base / f"drawn-{number}.idx"
-        path.write_bytes(packed.data)
-        yield manifest.describe(source.shard(0).tar, str(path), packed, None, None)
+        index, path = shard.index.select(chosen), base / f"drawn-{number}.idx"
+        data, crc = index.encode([labels[at] for at in chosen])
+        path.write_bytes(data)
+        yield manifest.describe(shard.tar.location.url, str(path), index, crc)
 
 
 def repeated(source, times):
     """A set that holds each shard of `source` several times, as hard links under new names."""
-    shards, out, entries = ShardSet(source, Storage()), source.with_name(f"{source.name}-x{times}"), []
+    shards, out, entries = SetReader(Location.of(source)), source.with_name(f"{source.name}-x{times}"), []
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
     for number in range(times * len(shards)):
-        entry = shards.shard(number % len(shards))
+        entry = shards.shard(number % len(shards)).entry
         for name in ("tar", "index"):
-            os.link(getattr(entry, name), out / f"{number}.{name}")
+            os.link(source / getattr(entry, name), out / f"{number}.{name}")
             setattr(entry, name, f"{number}.{name}")
         entries.append(entry)
     (out / manifest.NAME).write_bytes(manifest.encode_manifest(entries, None))

@@ -6,11 +6,12 @@ import warnings
 import numpy as np
 
 from benchmarks.corpus import BUDGET, RATE, durations
-from streamload.loading.catalog import Catalog, planning_data
+from streamload.loading.forecast import plan_epoch
+from streamload.sampling import quality
 from streamload.sampling.items import ROW, SHARD
-from streamload.sampling.plan import Layout, Plan, Stage
 from streamload.shards import manifest
-from streamload.shards.index import make_rows, pack_index, to_micros
+from streamload.shards.index import Entry, Index, Payload
+from streamload.units import to_micros
 
 _SAMPLES, _RANKS, _SPEAKER_RUN, _SHARD = 240_000, 8, 120, 1000  # 552 h; about 2.3 h or 150 MB a shard
 
@@ -41,20 +42,14 @@ def _ours(folder, frames, order, workers, bytes_per_frame):
     folder.mkdir(exist_ok=True)
     shards = []
     for number, members in enumerate(order.reshape(-1, _SHARD)):
-        rows = make_rows(
-            [{"frames": n, "rate": RATE, "channels": 1, "micros": to_micros(n, RATE)} for n in frames[members]]
-        )
-        rows["audio_size"], rows["audio_offset"] = frames[members] * bytes_per_frame, np.arange(_SHARD)
-        packed = pack_index(rows, [b""] * _SHARD)
-        (folder / f"{number}.idx").write_bytes(packed.data)
-        shards.append(manifest.describe("none.tar", f"{number}.idx", packed, None, None))
+        audio = [Payload(at, int(n * bytes_per_frame), 0, n, 0, RATE, 1) for at, n in enumerate(frames[members])]
+        index = Index.of([Entry(to_micros(one.frames, RATE), 0, {"audio": one}) for one in audio])
+        data, crc = index.encode([b""] * _SHARD)
+        (folder / f"{number}.idx").write_bytes(data)
+        shards.append(manifest.describe("none.tar", f"{number}.idx", index, crc))
     (folder / manifest.NAME).write_bytes(manifest.encode_manifest(shards, None))
     dataset = ShardDataset(folder, max_duration=BUDGET)
-    options = dataset._options
-    data = planning_data([Catalog(dataset._sources.sets[0], 0, options)], None, options)
-    plans = [
-        Plan(data, epoch, [Stage(Layout(_RANKS, workers, options.budget, options.buffer_mb), 0)]) for epoch in (0, 1)
-    ]
+    plans = [plan_epoch(dataset, _RANKS, workers, epoch) for epoch in (0, 1)]
     return [
         [
             [order[items[:, SHARD] * _SHARD + items[:, ROW]] for _, items in plan.all_steps(rank)]
@@ -93,19 +88,15 @@ def _lhotse(seconds, order):
 
 
 def _measure(epochs, seconds):
-    def cost(length):
-        return length + length**2 / 30
-
-    ranks = epochs[0]
-    batches, steps = list(itertools.chain(*ranks)), [len(rank) for rank in ranks]
-    costs = [[len(batch) * cost(seconds[batch].max()) for batch in rank] for rank in ranks]
+    facts = quality.measure([seconds[batch] for batch in rank] for rank in epochs[0])
+    batches, steps = list(itertools.chain(*epochs[0])), facts["steps"]
     later = np.zeros(_SAMPLES, int)
     for number, batch in enumerate(itertools.chain(*epochs[1])):
         later[batch] = number
     again = sum((n * (n - 1)).sum() for n in (np.unique(later[batch], return_counts=True)[1] for batch in batches))
     return {
-        "Padding, %": 100 * (1 - seconds.sum() / sum(len(batch) * seconds[batch].max() for batch in batches)),
-        "Useful share": cost(seconds).sum() / (_RANKS * sum(map(max, itertools.zip_longest(*costs, fillvalue=0)))),
+        "Padding, %": 100 * facts["padding"],
+        "Useful share": facts["useful_share"],
         "Steps, most - fewest, %": 100 * np.ptp(steps) / np.mean(steps),
         "Speakers a batch": float(np.mean([len(set(batch // _SPEAKER_RUN)) for batch in batches])),
         "Pairs met again, %": 100 * again / sum(len(batch) * (len(batch) - 1) for batch in batches),

@@ -23,12 +23,12 @@ def run(args):
 def _lay_out(path):
     from streamload.converting.layout import Layout
     from streamload.converting.prepare import Recipe
+    from streamload.corpora.common.record import ReadOptions
     from streamload.corpora.detect import read_corpus
-    from streamload.corpora.record import ReadOptions
-    from streamload.storage.files import Storage
+    from streamload.storage.remote import Remote
 
     began, recipe = time.perf_counter(), Recipe("copy", None, "lilcom", None, None, 0)
     with tempfile.TemporaryFile(buffering=1 << 20) as spool:
-        layout = Layout(read_corpus(path, ReadOptions(), Storage()), recipe, None, spool, Storage(), print)
+        layout = Layout(read_corpus(path, ReadOptions(), Remote()), recipe, None, spool, print)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return {"Seconds": time.perf_counter() - began, "Peak, MB": peak, "Shards": len(layout)}

@@ -58,15 +58,16 @@ def decoding_alone(source, fbank):
 def _decode_for_two_seconds(source, fbank):
     """The bytes are in memory, and the output buffer stays in the processor's cache."""
     from streamload import Fbank
+    from streamload.audio.arrays import decode_array_into
     from streamload.audio.decode import decode_into
-    from streamload.audio.encode import decode_features
-    from streamload.shards.shardset import ShardSet
-    from streamload.storage.files import Storage
+    from streamload.shards.reading import SetReader
+    from streamload.storage.location import Location
 
-    shards = ShardSet(source, Storage())
-    rows = shards.rows(0)[:200]
-    payloads = [shards.payload(0, row, "features" if shards.features else "audio") for row in rows]
-    sizes = rows["feature_frames" if shards.features else "frames"].tolist()
+    shards = SetReader(Location.of(source))
+    shard, name = shards.shard(0), "features" if shards.features else "audio"
+    rows = shard.index.rows[:200]
+    payloads = [shard.read(name, shard.index.payload(name, row)) for row in range(len(rows))]
+    sizes = shard.index.payloads(name)["frames"][:200].tolist()
     out, extract = np.empty((max(sizes), 80) if shards.features else max(sizes), np.float32), Fbank()
     features = np.empty((max(sizes) // 160 + 1, 80), np.float32)
     np.empty(30 << 20, np.uint8)  # as in any process that has run a while, malloc now keeps the blocks that it frees
@@ -74,10 +75,10 @@ def _decode_for_two_seconds(source, fbank):
     while time.perf_counter() - began < 2:
         for payload, size in zip(payloads, sizes):
             if shards.features:
-                decode_features(payload, out[:size])
+                decode_array_into(payload, out[:size])
             else:
                 decode_into(payload, 0, out[:size])
             if fbank:
-                extract._fill(features[: extract.num_frames(size, corpus.RATE)], out[:size], corpus.RATE)
+                extract.compute_into(features[: extract.num_frames(size, corpus.RATE)], out[:size], corpus.RATE)
         seconds += rows["micros"].sum() / 1e6
     return seconds / (time.perf_counter() - began)

@@ -1,0 +1,57 @@
+"""Arrays to bytes and back: .npy keeps values exactly, and lilcom compresses features."""
+
+import io
+import math
+
+import lilcom
+import numpy as np
+from lilcom_extension import decompress_float
+
+from streamload.errors import DataError
+
+NPY_MAGIC = b"\x93NUMPY"
+_LILCOM_TICK = -5  # Lhotse's precision: errors of at most 1/64
+
+
+def save_npy(values: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, np.ascontiguousarray(values), allow_pickle=False)
+    return file.getvalue()
+
+
+def load_npy(data: bytes) -> np.ndarray:
+    """A read-only view of the values in `data`. `np.load` would allocate whatever a header says."""
+    file, npy = io.BytesIO(data), np.lib.format
+    try:
+        is_version_1 = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects, which are never loaded")
+        if dtype.kind not in "biufc":
+            raise ValueError(f"its dtype is {dtype}")
+        values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
+        return values.reshape(shape, order="F" if fortran else "C")
+    except (ValueError, OverflowError) as error:
+        raise DataError(f"this is not a .npy array of numbers: {error}") from None
+
+
+def encode_features(features: np.ndarray, codec: str) -> tuple[str, bytes]:
+    """(suffix, bytes) for `codec`: lilcom or float16."""
+    if codec == "lilcom":
+        copy = np.array(features, np.float32)  # lilcom overwrites its input
+        return "llc", lilcom.compress(copy, _LILCOM_TICK)
+    if np.abs(features).max() > np.finfo(np.float16).max:
+        raise DataError("the features are too large for float16; store them with lilcom")
+    return "npy", save_npy(features.astype("<f2"))
+
+
+def decode_array_into(data: bytes, out: np.ndarray) -> None:
+    """Fill the contiguous `out` from .npy or lilcom. `lilcom.decompress` would cost a copy."""
+    try:
+        if data.startswith(NPY_MAGIC):
+            out[...] = load_npy(data).reshape(out.shape)
+        elif tuple(lilcom.get_shape(data)) != out.shape or decompress_float(data, out) != 0:
+            raise ValueError(f"it does not have the shape {out.shape}")
+    except ValueError as error:
+        raise DataError(f"the array cannot be decoded: {error}") from None

@@ -1,0 +1,135 @@
+"""Records to samples and features."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from streamload.audio.arrays import load_npy
+from streamload.audio.decode import Sound, check_length
+from streamload.audio.ffmpeg import decode_any
+from streamload.audio.resample import resample
+from streamload.converting.fetch import Fetcher
+from streamload.converting.stored_arrays import load_lilcom, select
+from streamload.corpora.ark import ark_audio, ark_matrix
+from streamload.corpora.common.record import MAX_OVERSHOOT, Blob, Record
+from streamload.errors import DataError
+from streamload.storage.location import Location
+from streamload.storage.remote import Remote, redact
+
+
+class Opener:
+    """Loads records in one process. Consecutive segments of a recording share one decoding."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._audio_bytes, self._feature_bytes = Fetcher(remote), Fetcher(remote)
+        self._blobs: tuple[Blob, ...] = ()
+        self._decoded: Sound | str = ""  # or why it failed, which is not worth finding out twice
+        self._changed: tuple[object, Sound] | None = None
+
+    def close(self) -> None:
+        self._blobs, self._decoded, self._changed = (), "", None
+        self._audio_bytes.close()
+        self._feature_bytes.close()
+
+    def sound(self, record: Record) -> Sound:
+        """The record's audio. The samples may be shared with the cache, so do not write to them."""
+        if not record.audio:
+            raise DataError("the corpus holds no audio for this sample")
+        sound = self._recording(record.audio)
+        with _naming(record.audio[0]):
+            if record.effects:
+                if self._changed is None or self._changed[0] != record.effects:
+                    self._changed = record.effects, _apply(sound, record)
+                sound = self._changed[1]
+            return cut(sound, record)
+
+    def features(self, record: Record) -> tuple[np.ndarray, bytes | None]:
+        """The stored features, and their bytes if they are exactly one lilcom blob."""
+        stored, fetcher = record.features, self._feature_bytes
+        if stored is None:
+            raise DataError("the corpus holds no features for this sample")
+        stored.check_supported()
+        with _naming(stored.blob):
+            if stored.blob.kind == "ark":
+                return select(ark_matrix(partial(fetcher.read_part, stored.blob)), stored), None
+            data = fetcher.read(stored.blob)
+            if stored.codec == "kaldi":
+                return select(ark_matrix(lambda at, size: data[at : at + size]), stored), None
+            matrix = load_npy(data) if stored.codec == "npy" else load_lilcom(data, stored.key)
+            part = select(matrix, stored)
+        one_blob = stored.codec != "npy" and "," not in stored.key
+        return part, data if one_blob and not stored.first_row and part.shape == matrix.shape else None
+
+    def _recording(self, blobs: tuple[Blob, ...]) -> Sound:
+        if blobs != self._blobs:
+            self._blobs, self._decoded, self._changed = (), "", None
+            try:
+                self._decoded = _stack([self._decode(blob) for blob in blobs], blobs)
+            except DataError as error:
+                self._decoded = str(error)
+            self._blobs = blobs
+        if isinstance(self._decoded, str):
+            raise DataError(self._decoded)
+        return self._decoded
+
+    def _decode(self, blob: Blob) -> Sound:
+        with _naming(blob):
+            if blob.kind != "ark":
+                return decode_any(self._audio_bytes.read(blob))
+            data, exact = ark_audio(partial(self._audio_bytes.read_part, blob))
+            sound = decode_any(data)
+            return sound if exact else dataclasses.replace(sound, original=None)
+
+
+def cut(sound: Sound, record: Record) -> Sound:
+    """The record's channels and span of `sound`."""
+    frames, count = sound.samples.shape
+    first, stop = record.frame_range(frames, sound.rate)
+    channels = record.channels or tuple(range(count))
+    if max(channels) >= count:
+        raise DataError(f"channel {max(channels)} is asked for, but the audio has {count}, counted from 0")
+    if stop - first == frames and channels == tuple(range(count)):
+        return sound
+    return Sound(sound.samples[first:stop].take(channels, axis=1), sound.rate, sound.bits)
+
+
+def _stack(sounds: list[Sound], blobs: tuple[Blob, ...]) -> Sound:
+    if len(sounds) == 1:
+        return sounds[0]
+    rate, lengths = sounds[0].rate, [len(sound.samples) for sound in sounds]
+    if any(sound.rate != rate for sound in sounds) or max(lengths) - min(lengths) > MAX_OVERSHOOT * rate:
+        files = ", ".join(f"{_name(b)} ({len(s.samples)} frames at {s.rate} Hz)" for b, s in zip(blobs, sounds))
+        raise DataError(f"the channels of one recording differ in rate or length: {files}")
+    check_length(max(lengths), rate, sum(sound.samples.shape[1] for sound in sounds))
+    padded = [np.pad(sound.samples, [(0, max(lengths) - len(sound.samples)), (0, 0)]) for sound in sounds]
+    return Sound(np.hstack(padded), rate, max(sound.bits for sound in sounds))
+
+
+def _apply(sound: Sound, record: Record) -> Sound:
+    samples, rate, bits = sound.samples, sound.rate, sound.bits
+    for name, value in record.effects:
+        if name == "volume":
+            samples = samples * np.float32(value)
+            bits = 32 if np.abs(samples).max() > 1 else bits  # only floats hold that without clipping
+        else:
+            source, rate = (max(1, round(rate * value)), rate) if name == "speed" else (rate, round(value))
+            check_length(len(samples) * rate // source, rate, samples.shape[1])
+            samples = resample(samples, source, rate)
+    return Sound(samples, rate, bits)
+
+
+def _name(blob: Blob) -> str:
+    if blob.kind == "command":
+        return f"`{Location(blob.path)}`"
+    return str(Location(blob.path)) + (f":{blob.offset}" if blob.kind == "ark" else "")
+
+
+@contextmanager
+def _naming(blob: Blob) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{_name(blob)}: {redact(str(error))}") from None  # it may quote a command's output

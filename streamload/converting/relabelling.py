@@ -1,0 +1,83 @@
+"""`relabel`: new labels or a subset, over the tars of another set."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from streamload.converting import output
+from streamload.converting.output import Receipt, Summary
+from streamload.errors import DataError
+from streamload.shards.labels import Label, encode_label
+from streamload.shards.reading import REPAIR, SetReader, ShardReader
+from streamload.storage.location import Location, PathLike
+
+Edit = Callable[[dict[str, Any]], dict[str, Any] | None]
+
+
+def relabel(
+    shards: PathLike,
+    out: PathLike,
+    edit: Edit,
+    *,
+    overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
+) -> Summary:
+    """Write a set that shares the tars of `shards`, with other labels or fewer samples.
+
+    >>> relabel("shards/train", "shards/long", lambda s: s if s["duration"] > 1 else None)
+
+    Args:
+        shards: The set's folder or URL. It stays as it is, and the new set needs its tars.
+        out: The folder for the new indexes.
+        edit: Gets a dict of a sample's `id`, `text`, `meta` and `duration`. It returns those that
+            it wants to change, or None to drop the sample.
+        overwrite: Replace a set of indexes that `out` already holds.
+        storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
+    """
+    source = SetReader(Location.of(shards, storage_options))
+    folder = Location.of(out, storage_options)
+    if output.is_same_folder(folder, source.location):
+        raise DataError(f"{folder} is the set being read; write the new indexes to another folder")
+    output.claim_for_indexes(folder, overwrite)
+    receipts = [Receipt(features=source.features) for _ in range(len(source))]
+    for number, receipt in enumerate(receipts):
+        shard = source.shard(number)
+        labels = _edit_labels(shard, edit)
+        if not labels:
+            continue
+        rows = np.array(list(labels))
+        index = shard.index.select(rows)
+        index.rows["characters"] = [len(label.text) for label, _ in labels.values()]
+        index.rows["follows"] &= np.diff(rows, prepend=-1) == 1  # not after a part that was dropped
+        receipt.write_index(
+            folder / output.shard_name(number, "idx"),
+            index,
+            [encoded for _, encoded in labels.values()],
+            shard.tar.location.url,
+            shard.entry.tar_size,
+            shard.entry.tar_crc,
+        )
+    output.complete(folder, receipts, [], owns_tars=False)
+    return Summary.of(receipts, 0)
+
+
+def _edit_labels(shard: ShardReader, edit: Edit) -> dict[int, tuple[Label, bytes]]:
+    """The new labels of the rows that stay, and their encodings."""
+    labels = {}
+    for row, (label, micros) in enumerate(zip(shard.labels(), shard.index.rows["micros"].tolist())):
+        if label is None:
+            raise DataError(f"{shard.name_sample(row)}: its labels are damaged; {REPAIR}")
+        if (edited := edit(label.view(micros))) is None:
+            continue
+        try:
+            if unknown := edited.keys() - {"id", "text", "meta", "duration"}:
+                names = ", ".join(sorted(unknown))
+                raise ValueError(f"{names} would be lost; put other labels in meta")
+            label = msgspec.convert(msgspec.structs.asdict(label) | edited, Label)
+            labels[row] = label, encode_label(label)
+        except (AttributeError, TypeError, ValueError, msgspec.ValidationError) as error:
+            where = shard.name_sample(row)
+            raise DataError(f"{where}: edit gave unusable labels: {error}") from None
+    return labels

@@ -1,0 +1,43 @@
+"""`verify`: checking every shard of a set, on all cores."""
+
+from functools import partial
+from typing import Any
+
+from streamload.converting.jobs import run_jobs
+from streamload.shards.reading import SetReader, ShardReader
+from streamload.shards.verifying import find_faults
+from streamload.storage.location import Location, PathLike
+from streamload.units import MICROS
+
+
+def verify(
+    shards: PathLike,
+    *,
+    decode: bool = False,
+    jobs: int | None = None,
+    storage_options: dict[str, Any] | None = None,
+    progress: bool = False,
+) -> list[str]:
+    """Read a whole shard set and check every CRC. Returns a line for each fault, so [] is good.
+
+    Args:
+        shards: The set's folder or URL.
+        decode: Also decode every field of every sample.
+        jobs: Processes to run. The default is one for each core.
+        storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
+        progress: Show a progress bar.
+    """
+    source = SetReader(Location.of(shards, storage_options))
+    results = run_jobs(
+        partial(_check, decode),
+        map(source.shard, range(len(source))),
+        len(source),
+        seconds=lambda result: result[1],
+        jobs=jobs,
+        progress=progress,
+    )
+    return [fault for faults, _ in results for fault in faults]
+
+
+def _check(decode: bool, shard: ShardReader) -> tuple[list[str], float]:
+    return find_faults(shard, decode), shard.entry.micros / MICROS

@@ -1,0 +1,116 @@
+"""File names: what they say of a file, where relative ones start, and the ids made from them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from streamload.errors import DataError
+from streamload.storage.location import Location, absolute
+
+AUDIO_SUFFIXES = frozenset(
+    ("wav", "flac", "mp3", "opus", "ogg", "oga", "m4a", "mp4", "aac", "wma", "sph", "shn", "webm", "mka", "amr")
+) | {"aif", "aiff", "au", "caf", "w64", "wv", "ape"}
+_CHECKED_ROWS = 200
+
+
+def is_audio(name: str) -> bool:
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and suffix.lower() in AUDIO_SUFFIXES
+
+
+def visible_names(folder: Location) -> list[str]:
+    return [name for name in folder.names() if name[0] != "." and name != "__MACOSX"]
+
+
+def walk(folder: Location, above: tuple[str, ...] = ()) -> Iterator[tuple[Location, list[str]]]:
+    """Each folder from this one down, with its files' names. Links are followed, not in circles."""
+    names = visible_names(folder)
+    if folder.is_remote:
+        inner = [name for name in names if "." not in name]
+    else:
+        real = os.path.realpath(folder.url)
+        if real in above:
+            return
+        above += (real,)
+        inner = [name for name in names if not is_audio(name) and (folder / name).is_folder()]
+    folders = set(inner)
+    yield folder, [name for name in names if name not in folders]
+    for name in inner:
+        yield from walk(folder / name, above)
+
+
+def files_below(folder: Location) -> Iterator[Location]:
+    return (inner / name for inner, names in walk(folder) for name in names)
+
+
+class Paths:
+    """Makes the paths of one manifest absolute.
+
+    Relative ones start at `root` if it is given. If not, the first rows show whether they start at the manifest's
+    folder, one of `others` or the working directory. Later rows cost no look at the disk.
+    """
+
+    def __init__(self, folder: Location, root: str | None, others: Sequence[str] = ()) -> None:
+        self._home = folder.at(absolute(root)) if root else folder
+        is_settled = root or folder.is_remote
+        places = [self._home.url] if is_settled else [folder.url, *others, os.getcwd()]
+        distinct = {os.path.realpath(place): place for place in reversed(places)}
+        self._places = list(distinct.values())[::-1]
+        self._checks = _CHECKED_ROWS if len(self._places) > 1 else 0
+        self._found: str | None = None
+        self._start_at(self._home.url)
+
+    def resolve(self, path: str) -> str:
+        if path[0] == "/":
+            return path
+        if path[0] == "~" or "://" in path:
+            return absolute(path)
+        path = _tidy(path)
+        if self._checks:
+            self._check(path)
+        return self._prefix + path if self._prefix else (self._root / path).url
+
+    def id(self, path: str) -> str:
+        """A name for the file that stays the same when the corpus folder is moved."""
+        if path[0] not in "/~" and "://" not in path:
+            return _tidy(path)
+        folder, _, name = (path if path[0] == "/" else str(Location(absolute(path)))).rpartition("/")
+        return _seen_from(folder, self._home.url) + name
+
+    def _start_at(self, root: str) -> None:
+        self._root = Location(root)
+        self._prefix = "" if self._root.is_remote else os.path.join(root, "")  # the quicker join
+
+    def _check(self, path: str) -> None:
+        self._checks -= 1
+        places = [place for place in self._places if os.path.exists(os.path.join(place, path))]
+        if not places:
+            return
+        if self._found is None:
+            self._found = places[0]
+            self._start_at(places[0])
+        chosen = os.path.join(self._found, path)
+        for place in places:
+            if self._found not in places or not os.path.samefile(chosen, os.path.join(place, path)):
+                raise AmbiguousPaths(
+                    f"relative paths such as {path!r} lead to files both from {self._found} and from {place}; "
+                    "say where they start with --audio-root"
+                )
+
+
+class AmbiguousPaths(DataError):
+    """A fault of the whole manifest, though it shows in one row."""
+
+
+def _tidy(path: str) -> str:
+    return path.replace("\\", "/").removeprefix("./")
+
+
+@lru_cache(maxsize=4096)
+def _seen_from(folder: str, home: str) -> str:
+    """`folder` with a final slash, relative to `home` where the two lie in one tree."""
+    if Location(folder).is_remote or Location(home).is_remote:
+        return f"{folder}/".removeprefix(f"{str(Location(home)).rstrip('/')}/")
+    if os.path.commonpath([folder or "/", home]) == "/":
+        return f"{folder}/"
+    return f"{os.path.relpath(folder, home)}/".removeprefix("./")

@@ -1,0 +1,146 @@
+"""A worker's view of indexed shards: plan a window, have it read ahead, hand out its batches."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from streamload.errors import DataError
+from streamload.hashing import digest
+from streamload.pipeline.catalog import PROBES, Catalog, OpenShard
+from streamload.pipeline.indexed_reads import IndexedReads, Shards, by_shard
+from streamload.pipeline.job import Job, Tally
+from streamload.pipeline.mix import Mix, quotas_of
+from streamload.pipeline.options import Options
+from streamload.pipeline.selection import lengths_in_batch
+from streamload.pipeline.spec import BatchSpec, Stored
+from streamload.sampling.items import LENGTH, NO_ITEMS, ROW, SHARD, SOURCE, SPEED
+from streamload.sampling.layout import PlanData
+from streamload.sampling.plan import Plan
+from streamload.sampling.windows import Window
+from streamload.sampling.worst import worst_batches
+from streamload.shards.reading import SetReader, spread
+from streamload.storage.location import Location
+
+
+class IndexedFeed:
+    """A `Feed`."""
+
+    def __init__(
+        self,
+        sets: Sequence[SetReader],
+        mix: Mix | None,
+        options: Options,
+        job: Job,
+        worker: int,
+        tally: Tally,
+    ) -> None:
+        self._options, self._job, self._worker, self._tally = options, job, worker, tally
+        replanning = any(stage.steps for stage in job.stages)
+        self._catalogs = [Catalog(shards, n, options, replanning) for n, shards in enumerate(sets)]
+        self.filter_hash = None
+        if options.sampling.needs_labels:
+            self.filter_hash = digest(*(catalog.filter_crc for catalog in self._catalogs)) >> 32
+        if replanning and job.filter_hash != self.filter_hash:
+            raise DataError(
+                "keep or count_tokens answers differently than when the loader state was saved, so "
+                "the rest of the epoch cannot be told; restore the function, or leave the state "
+                "out and start the epoch afresh"
+            )
+        lengths = quotas_of(mix, [int(catalog.weights.sum()) for catalog in self._catalogs])
+        data = PlanData(
+            [catalog.quota(micros) for catalog, micros in zip(self._catalogs, lengths)],
+            seed=options.sampling.seed if options.sampling.shuffle else None,
+            endless=bool(mix and mix.endless),
+            by_source=bool(mix and mix.one_source_per_batch and len(sets) > 1),
+        )
+        self._plan = Plan(data, job.epoch, job.stages)
+        names = [str(Location(name)) for name in mix.sources] if mix else [None]
+        self._reads = IndexedReads(options, self._plan.window.read_ahead, names)
+        self._shards: dict[int, Shards] = {}  # of each batch group's current window
+
+    def plan(self) -> Plan:
+        return self._plan
+
+    def close(self) -> None:
+        self._reads.ahead.close()
+
+    def specs(self) -> Iterator[BatchSpec]:
+        plan, rank = self._plan, self._job.rank
+        worker, schedule = plan.worker_after_resume(rank, self._worker), plan.schedule(rank)
+        groups = range(len(plan.groups))
+        batches = [self._read_ahead(group, plan.windows(group, rank, worker)) for group in groups]
+        steps = schedule.steps(worker, batches)
+        for turn, (group, items) in enumerate(steps, schedule.turns_taken[worker]):
+            spec = self._reads.spec(NO_ITEMS if items is None else items, self._shards.get(group, {}))
+            self._tally.lap("plan")
+            yield spec._replace(group=group, key=(len(self._job.stages), worker, turn))
+            self._reads.ahead.start()
+
+    def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
+        return self._reads.read(spec)
+
+    def filler_specs(self, group: int) -> Iterator[BatchSpec]:
+        catalog = self._catalogs[self._plan.groups[group][0].number]
+        for number in np.argsort(-catalog.weights, kind="stable").tolist():
+            items = catalog.placed([(number, 0)])[number, 0].items
+            longer_half = items[np.argsort(items[:, LENGTH], kind="stable")][len(items) // 2 :]
+            for item in spread(longer_half, 8):
+                yield self._reads.spec(item[None], self._announce(item[None]))
+
+    def worst_specs(self) -> dict[str, BatchSpec]:
+        items = np.concatenate([NO_ITEMS, *(i for c in self._catalogs for i in self._extremes(c))])
+        if not len(items):
+            raise DataError("the filters leave no samples in the shards that hold the extremes")
+        if len(self._options.sampling.speeds) > 1:
+            self._set_extreme_speeds(items)
+        batches = worst_batches(items, self._options.sampling.budget)
+        return {name: self._reads.spec(b, self._announce(b)) for name, b in batches.items()}
+
+    def _read_ahead(self, group: int, windows: Iterator[Window]) -> Iterator[np.ndarray]:
+        """The windows' batches. The next window is announced once this one's first batch is out."""
+        announced = ((w, self._announce(np.concatenate([NO_ITEMS, *w.batches]))) for w in windows)
+        ahead = next(announced, None)
+        while ahead:
+            window, self._shards[group] = ahead
+            self._tally["filtered"] += window.filtered
+            yield from window.batches[:1]
+            ahead = next(announced, None)
+            yield from window.batches[1:]
+
+    def _announce(self, items: np.ndarray) -> Shards:
+        shards = self._open(items)
+        self._reads.announce(items, shards)
+        return shards
+
+    def _open(self, items: np.ndarray) -> Shards:
+        shards: dict[tuple[int, int], OpenShard] = {}
+        for source, catalog in enumerate(self._catalogs):
+            numbers = np.unique(items[items[:, SOURCE] == source, SHARD]).tolist()
+            shards |= {(source, number): shard for number, shard in catalog.open(numbers).items()}
+        return shards
+
+    def _extremes(self, catalog: Catalog) -> list[np.ndarray]:
+        """The items of the shards that the manifest shows to hold the extremes."""
+        totals, live = catalog.shards.totals, np.flatnonzero(catalog.weights > 1)
+        live = live if len(live) else np.arange(len(totals))
+        if len(live) > PROBES:
+            durations, density = totals["quantiles"], totals["samples"] / totals["micros"]
+            scores = -durations[:, -1], durations[:, 0], -density, -totals["max_characters"]
+            in_a_window = int(self._plan.window.micros / catalog.weights[live].mean()) + 1
+            each = max(PROBES // 4, in_a_window)
+            live = np.unique([live[np.argsort(s[live], kind="stable")[:each]] for s in scores])
+        return [shard.items for shard in catalog.placed([(n, 0) for n in live.tolist()]).values()]
+
+    def _set_extreme_speeds(self, items: np.ndarray) -> None:
+        """Any epoch may slow the longest items down and speed all others up."""
+        sampling, shards = self._options.sampling, self._open(items)
+        groups = [(shards[key].selection.rows, members) for key, members in by_shard(items)]
+        stored = np.empty(len(items), np.int64)
+        for index, members in groups:
+            stored[members] = index.rows["micros"][items[members, ROW]]
+        in_longest_batch = stored >= np.sort(stored)[-(sampling.budget.micros // stored.max()) :].min()
+        slowest, fastest = np.argmin(sampling.speeds), np.argmax(sampling.speeds)
+        items[:, SPEED] = np.where(in_longest_batch, slowest, fastest)
+        for index, members in groups:
+            lengths = lengths_in_batch(items[members], index, sampling, self._options.contents)
+            items[members, LENGTH] = lengths

@@ -1,0 +1,140 @@
+"""From planned items to bytes: looking them up in their indexes, announcing and reading them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.errors import DataError
+from streamload.pipeline.catalog import OpenShard
+from streamload.pipeline.options import Options
+from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
+from streamload.sampling.items import FRAMES, KEY, ROW, SHARD, SOURCE, SPEED, START
+from streamload.shards.fields import Field, Stretch
+from streamload.shards.index import LABELS, Index, Payload
+from streamload.shards.labels import Label, decode_label
+from streamload.shards.reading import REPAIR, name_sample
+from streamload.storage.cache import DiskCache
+from streamload.storage.ranges import SMALL_GAP, Ranges
+from streamload.storage.readahead import ReadAhead
+
+Shards = dict[tuple[int, int], OpenShard]  # by source and number
+
+_LARGE_GAP = 1 << 20  # between neighbouring samples, their other members are read through
+
+
+class _Handle(NamedTuple):
+    shard: OpenShard
+    payloads: list[tuple[int, str, Payload]]  # each with its row and field, in the order of reading
+
+
+class IndexedReads:
+    """`source_names` has the name of each set of a mix, or a single None."""
+
+    def __init__(self, options: Options, cap: float, source_names: Sequence[str | None]) -> None:
+        self._sampling, self._fields = options.sampling, options.contents.fields
+        self._source_names = source_names
+        folder, megabytes = options.reading.cache_dir, options.reading.cache_mb
+        self.ahead = ReadAhead(cap, DiskCache(folder, megabytes * 1e6) if folder else None)
+
+    def announce(self, items: np.ndarray, shards: Shards) -> None:
+        """Have these items read ahead. Each must then be read exactly once."""
+        for key, members in by_shard(items):
+            reader, (index, _, _), fault = shards[key]
+            if fault:
+                continue
+            rows = items[members, ROW]
+            if self._sampling.chunks:  # a chunk needs every row that it reaches
+                ends = np.cumsum(index.rows["frames"], dtype=np.int64)
+                begins = ends[rows] - index.rows["frames"][rows] + items[members, START]
+                last_rows = np.searchsorted(ends, begins + items[members, FRAMES])
+                rows = np.concatenate([np.arange(a, b + 1) for a, b in zip(rows, last_rows)])
+            rows = np.sort(rows)
+            max_gaps = np.where(np.diff(rows) == 1, _LARGE_GAP, SMALL_GAP)
+            for name in (LABELS, *(field.name for field in self._fields)):
+                offsets, sizes = (index.payloads(name)[of][rows] for of in ("offset", "size"))
+                file = reader.index_file if name == LABELS else reader.tar
+                ranges = Ranges(file, offsets, sizes.astype(np.int64), max_gaps)
+                self.ahead.expect(ranges, first=name == LABELS)
+
+    def spec(self, items: np.ndarray, shards: Shards) -> BatchSpec:
+        samples = [self._sample(shards[item[SOURCE], item[SHARD]], item) for item in items.tolist()]
+        return BatchSpec(self._fields, samples)
+
+    def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
+        self.ahead.hurry(
+            sample.handle.shard.reader.span(name, payload)
+            for sample in spec.samples
+            for _, name, payload in sample.handle.payloads
+        )
+        for sample in spec.samples:
+            yield sample.handle.shard.fault or self._read(sample.handle)
+
+    def _sample(self, shard: OpenShard, item: list[int]) -> SampleSpec:
+        tar, row, handle = shard.reader.tar.location, item[ROW], _Handle(shard, [])
+        if shard.fault:
+            return SampleSpec(tar, row, handle, {})
+        index, speed = shard.selection.rows, self._sampling.speeds[item[SPEED]]
+        handle.payloads.append((row, LABELS, index.payload(LABELS, row)))
+        stretches, start, seconds = {}, 0.0, 0.0
+        for field in self._fields:
+            payload = index.payload(field.name, row)
+            handle.payloads.append((row, field.name, payload))
+            if self._sampling.chunks:
+                stretches[field.name] = self._chunk(field, payload, item, index, handle)
+                start, seconds = item[START] / payload.rate, item[FRAMES] / payload.rate
+            else:
+                stretches[field.name] = field.whole(
+                    payload.start, payload.frames, payload.rate * speed, payload.channels
+                )
+                seconds = payload.frames / (payload.rate or field.rate or 1)
+        key = item[SOURCE], item[SHARD], row, item[KEY]
+        source = self._source_names[item[SOURCE]]
+        return SampleSpec(tar, row, handle, stretches, start, seconds, speed, key, source)
+
+    def _chunk(self, field: Field, first: Payload, item: list[int], index: Index, handle: _Handle) -> Stretch:
+        """A chunk's stretch of audio. The later rows that it runs into are added to `handle`."""
+        assert self._sampling.chunks and field.rate
+        row, frames = item[ROW], item[FRAMES]
+        parts = [(first.start + item[START], min(frames, first.frames - item[START]))]
+        while left := frames - sum(count for _, count in parts):
+            row += 1
+            for name in (LABELS, field.name):
+                handle.payloads.append((row, name, payload := index.payload(name, row)))
+            parts.append((payload.start, min(left, payload.frames)))
+        # Full chunks have one length, whatever the rounding at each stored rate.
+        width = round(self._sampling.chunks.duration * field.rate)
+        is_full = frames == round(self._sampling.chunks.duration * first.rate)
+        length = width if is_full else min(int(field.length(frames, first.rate)), width)
+        return Stretch(parts, first.rate, first.channels, length)
+
+    def _read(self, handle: _Handle) -> Stored | DataError:
+        reader, label, fault = handle.shard.reader, None, None
+        payloads: dict[str, list[bytes]] = {}
+        for row, name, payload in handle.payloads:  # even after a fault, as all were announced
+            try:
+                data = reader.read(name, payload, self.ahead.read)
+            except DataError as error:
+                self.ahead.distrust(reader.span(name, payload))
+                where = name_sample(reader.tar.location, row, label)
+                fault = fault or DataError(f"{where}: {error}; {REPAIR}")
+                continue
+            if name == LABELS:
+                label = _with_more_turns(label, decode_label(data))
+            else:
+                payloads.setdefault(name, []).append(data)
+        return Stored(label, payloads) if label and not fault else fault  # type: ignore[return-value]
+
+
+def _with_more_turns(label: Label | None, later: Label) -> Label:
+    if label and label.turns is not None:
+        label.turns += later.turns or []
+    return label or later
+
+
+def by_shard(items: np.ndarray) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
+    """Each (source, shard) among the items, with the places of its items."""
+    keys = items[:, SOURCE] << 32 | items[:, SHARD]
+    order = np.argsort(keys)
+    for members in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(items) else ():
+        yield (int(items[members[0], SOURCE]), int(items[members[0], SHARD])), members

@@ -1,0 +1,71 @@
+"""`Source`: where a dataset's samples come from, whether or not its tars have an index.
+
+The training process holds a `Source`, which knows no more than manifests and file names. A worker
+opens it as a `Feed`, which plans and reads that worker's batches.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from streamload.errors import DataError
+from streamload.pipeline.contents import Request
+from streamload.pipeline.job import Job, Tally
+from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.spec import BatchSpec, Stored
+from streamload.sampling.plan import Plan
+from streamload.shards.fields import Field
+
+
+class Feed(Protocol):
+    filter_hash: int | None  # of what `keep` and `count_tokens` answer, where that can be checked
+
+    def specs(self) -> Iterator[BatchSpec | None]:
+        """The worker's batches from the job's place on. None is one from before that place."""
+
+    def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
+        """Each sample, read only when it is asked for, so that it is decoded from a warm cache."""
+
+    def filler_specs(self, group: int) -> Iterator[BatchSpec]:
+        """Batches of one sample, any of which can serve as a filler."""
+
+    def worst_specs(self) -> dict[str, BatchSpec]:
+        """The batches that need most memory."""
+
+    def plan(self) -> Plan:
+        """The whole epoch's plan."""
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    endless: bool
+
+    def fingerprint(self) -> str:
+        """Tells this data from other data. A saved state must match it."""
+
+    def mix_settings(self) -> list[Any] | None:
+        """Those of a `Mix`, which must not change within an epoch."""
+
+    def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
+        """The fields to load. Options that cannot work are refused here, before any worker runs."""
+
+    def hours(self, sampling: Sampling) -> float | None:
+        """An epoch's length, if it is known."""
+
+    def before_job(self, job: Job) -> None:
+        """Refuse a job that this source cannot do, or warn of one that it will do badly."""
+
+    def batches_to_replay(self, job: Job) -> int:
+        """How many of a job's first batches were already delivered, and must be dropped."""
+
+    def after_epoch(self, tally: Tally) -> None:
+        """Warn of what shows only once a rank has read its whole share."""
+
+    def open(self, options: Options, job: Job, worker: int, tally: Tally) -> Feed: ...
+
+
+class Pipeline(NamedTuple):
+    """All that a worker needs, apart from its job."""
+
+    source: Source
+    options: Options

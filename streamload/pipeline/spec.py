@@ -1,0 +1,35 @@
+"""`BatchSpec`: a batch as it is planned, before any of its bytes are read."""
+
+from typing import Any, NamedTuple
+
+from streamload.shards.fields import Field, Stretch
+from streamload.shards.labels import Label
+from streamload.storage.location import Location
+
+
+class SampleSpec(NamedTuple):
+    """One sample, or one chunk of it."""
+
+    tar: Location
+    row: int  # in the tar, for messages
+    handle: Any  # by which its feed finds the bytes
+    stretches: dict[str, Stretch]  # what to decode of each field that it has
+    start: float = 0.0  # seconds into the stored sample
+    seconds: float = 0.0  # as stored
+    speed: float = 1.0
+    key: tuple[int, ...] = ()  # its random generator is made from this
+    source: str | None = None  # its set in a Mix
+
+
+class BatchSpec(NamedTuple):
+    fields: tuple[Field, ...]  # those to decode, each with its rate settled
+    samples: list[SampleSpec]  # the nth lands in row n
+    group: int = 0  # the batch group, from which a filler would have to come
+    key: tuple[int, ...] = ()  # the batch's random generator is made from this
+
+
+class Stored(NamedTuple):
+    """One sample as it was read: checked, but not decoded."""
+
+    label: Label
+    payloads: dict[str, list[bytes]]  # for each field, the bytes of each part of its stretch

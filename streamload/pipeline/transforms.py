@@ -1,0 +1,183 @@
+"""The built-in transforms. Each is a plain callable `(sample or batch, rng)`, like one that a user writes."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from streamload.audio.augment import add_noise, reverberate, within_range
+from streamload.audio.decode import decode_into
+from streamload.audio.resample import resample
+from streamload.checks import check_positive
+from streamload.errors import DataError
+from streamload.shards.fields import AUDIO
+from streamload.shards.reading import REPAIR, SetReader, ShardReader
+from streamload.storage.location import Location
+
+Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any]]
+
+_CACHED_INDEXES = 64
+
+
+@dataclass(frozen=True)
+class SpeedPerturb:
+    """Play each sample at one of the speeds in `factors`, drawn anew each epoch.
+
+    Pitch changes with speed. List it in a dataset's `transforms`, where it always acts first. It is
+    not callable: the planner makes the draw, so that batches keep their budget.
+    """
+
+    factors: Sequence[float] = (0.9, 1.0, 1.1)
+
+    def __post_init__(self) -> None:
+        check_positive(number_of_factors=len(self.factors), slowest_factor=min(self.factors, default=None))
+
+
+class AudioTransform:
+    """What the transforms of audio share: a probability, and the need for audio."""
+
+    def __init__(self, p: float) -> None:
+        if not 0 <= p <= 1:
+            raise ValueError(f"p is a probability from 0 to 1, not {p!r}")
+        self.p = p
+
+    def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        if "sample_rate" not in sample:
+            raise TypeError(f"{type(self).__name__} works on one sample's audio; list it in `transforms`")
+        if rng.random() >= self.p:
+            return sample
+        return sample | {"audio": self._apply(sample["audio"], sample["sample_rate"], rng)}
+
+    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+        raise NotImplementedError
+
+
+class Gain(AudioTransform):
+    """A transform that changes the level, up to full scale.
+
+    Args:
+        db: The range that the change is drawn from, in decibels.
+        p: The share of samples that are changed.
+    """
+
+    def __init__(self, db: tuple[float, float] = (-6.0, 6.0), *, p: float = 1.0) -> None:
+        super().__init__(p)
+        self.db = db
+
+    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+        return within_range(audio * np.float32(10 ** (rng.uniform(*self.db) / 20)))
+
+
+class AddNoise(AudioTransform):
+    """A transform that mixes a random stretch of noise into `audio`. A short noise is looped.
+
+    Args:
+        shards: A shard set of noises.
+        snr_db: The range that the signal-to-noise ratio is drawn from, in decibels.
+        p: The share of samples that get noise.
+        storage_options: As for `ShardDataset`, if the noises are remote.
+    """
+
+    def __init__(
+        self,
+        shards: str | os.PathLike[str],
+        snr_db: tuple[float, float] = (10.0, 20.0),
+        *,
+        p: float = 0.5,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(p)
+        self._bank, self.snr_db = _Bank(shards, storage_options), snr_db
+
+    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+        return add_noise(audio, self._bank.draw(rng, rate, len(audio)), rng.uniform(*self.snr_db))
+
+
+class Reverb(AudioTransform):
+    """A transform that convolves `audio` with a random room response.
+
+    The audio keeps its length, its power and the timing of the direct path.
+
+    Args:
+        shards: A shard set of impulse responses.
+        p: The share of samples that are changed.
+        storage_options: As for `ShardDataset`, if the responses are remote.
+    """
+
+    def __init__(
+        self, shards: str | os.PathLike[str], *, p: float = 0.5, storage_options: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(p)
+        self._bank = _Bank(shards, storage_options)
+
+    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+        return reverberate(audio, self._bank.draw(rng, rate, None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecAugment:
+    """A batch transform that masks bands and stretches of each sample's `features` with their mean.
+
+    Args:
+        freq_masks, freq_width: The number of bands, and the most bins in one.
+        time_masks, time_width: The most stretches, and the most frames in one.
+        max_time_share: The most of a sample's frames that all its stretches may cover.
+    """
+
+    freq_masks: int = 2
+    freq_width: int = 27
+    time_masks: int = 10
+    time_width: int = 100
+    max_time_share: float = 0.15
+
+    def __call__(self, batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        if "features_lens" not in batch:
+            raise TypeError("SpecAugment works on a batch of features; list it in `batch_transforms`, with features")
+        for padded, length in zip(batch["features"].numpy(), batch["features_lens"].tolist()):
+            features = padded[:length]
+            mean = features.mean() if length else 0.0
+            allowed = int(self.max_time_share * length)
+            time_masks = min(self.time_masks, -(-allowed // max(self.time_width, 1)))
+            time_width = min(self.time_width, allowed // max(time_masks, 1))
+            for axis, count, widest in (
+                (features.T, self.freq_masks, self.freq_width),
+                (features, time_masks, time_width),
+            ):
+                for width in rng.integers(min(widest, len(axis)) + 1, size=count):
+                    start = rng.integers(len(axis) - width + 1)
+                    axis[start : start + width] = mean
+        return batch
+
+
+class _Bank:
+    """Random draws from a shard set of noises or impulse responses."""
+
+    def __init__(self, location: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> None:
+        self._shards = SetReader(Location.of(location, storage_options))
+        if AUDIO not in self._shards.fields:
+            raise DataError(f"{self._shards.location} stores no audio; convert it without --audio none")
+        self._edges = np.append(0, np.cumsum(self._shards.totals["samples"]))
+        self._open: dict[int, ShardReader] = {}
+
+    def draw(self, rng: np.random.Generator, rate: int, wanted: int | None) -> np.ndarray:
+        """One channel of one sample at `rate`: all of it, or a stretch of up to `wanted` frames."""
+        drawn = rng.integers(self._edges[-1])
+        number = int(np.searchsorted(self._edges, drawn, "right")) - 1
+        if number not in self._open:
+            if len(self._open) >= _CACHED_INDEXES:
+                self._open.popitem()
+            self._open[number] = self._shards.shard(number)
+        shard, row = self._open[number], int(drawn - self._edges[number])
+        stored = shard.index.payload(AUDIO, row)
+        frames = stored.frames
+        count = frames if wanted is None else min(frames, -(-wanted * stored.rate // rate))
+        audio = np.empty((count, stored.channels), np.float32)
+        try:
+            start = stored.start + int(rng.integers(frames - count + 1))
+            decode_into(shard.read(AUDIO, stored), start, audio)
+        except DataError as error:
+            raise DataError(f"{shard.name_sample(row)}: {error}; {REPAIR}") from None
+        channel = np.ascontiguousarray(audio[:, rng.integers(audio.shape[1])])
+        return resample(channel, stored.rate, rate)

@@ -1,0 +1,265 @@
+"""The source of tars without an index: whole tars go to each worker, which reads them in order.
+
+A worker reads a few tars side by side until it has a window, makes an index for that window, and
+batches it as the planner would. Nothing is known ahead, so a resume reads its way to its place.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import queue
+import threading
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from streamload.audio.decode import measure
+from streamload.corpora.common.record import ReadOptions
+from streamload.corpora.tars import scan
+from streamload.errors import DataError
+from streamload.hashing import digest, permutation
+from streamload.pipeline.contents import Request, check_channels, mixed_rates
+from streamload.pipeline.job import Job, Tally
+from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.selection import items_of, nothing_left, select
+from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
+from streamload.sampling.batching import Batcher
+from streamload.sampling.items import KEY, NO_ITEMS, ROW, SPEED
+from streamload.sampling.layout import WINDOW_BATCHES
+from streamload.sampling.step_order import leaving_order, worker_phase
+from streamload.shards.fields import AUDIO, FEATURES, AudioField, Field
+from streamload.shards.index import Entry, Index, Payload
+from streamload.shards.labels import Label
+from streamload.shards.reading import name_sample
+from streamload.storage.location import Location
+from streamload.units import to_micros
+
+_OPEN_TARS = 4
+_FIRST_WINDOW_BATCHES = 4  # windows start small and double, so that the first batch comes soon
+T = TypeVar("T")
+
+
+def _cannot_plan(*_: object) -> NoReturn:
+    raise TypeError("tars without an index cannot be planned ahead; run `streamload index` on them")
+
+
+class UnindexedSource:
+    """A `Source`."""
+
+    endless = False
+
+    def __init__(self, tars: list[Location]) -> None:
+        self._tars = tars
+
+    def fingerprint(self) -> str:
+        """Local tars are known by name and size, so they may move. Others by where they are."""
+        names = [f"{t.name} {t.size()}" if os.path.isfile(t.url) else str(t) for t in self._tars]
+        return f"{len(names)} tars, {digest(*names):016x}"
+
+    def mix_settings(self) -> None:
+        return None
+
+    def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
+        if sampling.chunks or request.load == FEATURES:
+            raise DataError("chunks and stored features need an index; run `streamload index` or `streamload convert`")
+        return (AudioField(name=AUDIO, rate=request.sample_rate, channel=request.channel),)
+
+    def hours(self, sampling: Sampling) -> None:
+        return None
+
+    def before_job(self, job: Job) -> None:
+        saved, layout = job.stages[0].layout, job.stages[-1].layout
+        if job.want != "batches":
+            _cannot_plan()
+        if len(job.stages) > 1:
+            raise DataError(
+                f"tars without an index resume only as they were saved, with {saved}, not {layout}; "
+                "restore that, or run `streamload index` on them and start the epoch afresh"
+            )
+        if job.rank == 0 and len(self._tars) < (workers := layout.ranks * layout.workers):
+            warnings.warn(
+                f"{len(self._tars)} tars without an index cannot feed {workers} workers on "
+                f"{layout.ranks} ranks, so some get no data; run `streamload index` to split "
+                "inside tars, or use fewer workers",
+                stacklevel=4,
+            )
+
+    def batches_to_replay(self, job: Job) -> int:
+        return job.stages[-1].steps
+
+    def after_epoch(self, tally: Tally) -> None:
+        if tally["filtered"] and not tally["samples"]:
+            warnings.warn(nothing_left("this rank's tars"), stacklevel=4)
+
+    def open(self, options: Options, job: Job, worker: int, tally: Tally) -> "UnindexedFeed":
+        return UnindexedFeed(self._tars, options, job, worker, tally)
+
+
+class _Sample(NamedTuple):
+    tar: Location
+    row: int
+    stored: Stored
+    audio: Payload
+
+    def name(self) -> str:
+        return name_sample(self.tar, self.row, self.stored.label)
+
+
+class _Window(NamedTuple):
+    samples: list[_Sample]
+    faults: list[SampleSpec]  # whose handles are the errors
+
+
+class UnindexedFeed:
+    """A `Feed`."""
+
+    filter_hash: int | None = None
+    plan = worst_specs = _cannot_plan
+
+    def __init__(self, tars: Sequence[Location], options: Options, job: Job, worker: int, tally: Tally) -> None:
+        self._tars, self._options, self._job = tars, options, job
+        self._worker, self._tally = worker, tally
+        self._seed = (options.sampling.seed, job.epoch) if options.sampling.shuffle else (0, 0)
+        self._resamples = options.contents.fields[0].rate is not None
+        self._stop = threading.Event()
+
+    def close(self) -> None:
+        self._stop.set()
+
+    def specs(self) -> Iterator[BatchSpec | None]:
+        layout, steps = self._job.stages[-1].layout, self._job.stages[-1].steps
+        order = np.arange(len(self._tars))
+        if self._options.sampling.shuffle:
+            order = permutation(len(self._tars), "shards", *self._seed)
+        mine = order[self._job.rank :: layout.ranks][self._worker :: layout.workers]
+        phase = worker_phase(self._worker, layout.workers, *self._seed)
+        # So many of this worker's turns were surely delivered. The loader drops any others.
+        turn, replayed = 0, steps // layout.workers
+        windows = _made_ahead(self._windows([self._tars[at] for at in mine]), self._stop)
+        for number, (samples, faults) in enumerate(windows):
+            batches, filtered = self._batch(samples, number)
+            self._tally["filtered"] += 0 if turn < replayed else filtered
+            batches = batches or ([NO_ITEMS] if faults else [])
+            for at in leaving_order(turn, len(batches), phase):
+                spec = self._spec(batches[at], samples, faults)._replace(key=(self._worker, turn))
+                self._tally.lap("read")
+                yield None if turn < replayed else spec
+                turn, faults = turn + 1, []
+            samples.clear()
+
+    def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
+        return (sample.handle for sample in spec.samples)
+
+    def filler_specs(self, group: int) -> Iterator[BatchSpec]:
+        for tar in self._tars:
+            with contextlib.closing(_read_tar(tar)) as read:
+                for samples in ([sample] for sample in read if isinstance(sample, _Sample)):
+                    yield from (self._spec(one, samples, []) for one in self._batch(samples, 0)[0])
+
+    def _windows(self, tars: Sequence[Location]) -> Generator[_Window, None, None]:
+        sampling, window = self._options.sampling, _Window([], [])
+        batches, seconds, size = _FIRST_WINDOW_BATCHES, 0.0, 0
+        for at in range(0, len(tars), _OPEN_TARS):
+            with contextlib.ExitStack() as stack:
+                opened = map(contextlib.closing, map(_read_tar, tars[at : at + _OPEN_TARS]))
+                side_by_side = itertools.zip_longest(*map(stack.enter_context, opened))
+                for sample in filter(None, itertools.chain.from_iterable(side_by_side)):
+                    if self._stop.is_set():
+                        return
+                    if isinstance(sample, SampleSpec):
+                        window.faults.append(sample)
+                        continue
+                    window.samples.append(sample)
+                    seconds += sample.audio.frames / sample.audio.rate
+                    size += sample.audio.size
+                    # One window is read while another is in use, so each has half the buffer.
+                    is_full = size >= sampling.buffer_mb * 1e6 / 2
+                    if is_full or seconds >= batches * sampling.budget.max_duration:
+                        yield window
+                        window, seconds, size = _Window([], []), 0.0, 0
+                        batches = min(2 * batches, WINDOW_BATCHES)
+        yield window
+
+    def _batch(self, samples: list[_Sample], number: int) -> tuple[list[np.ndarray], int]:
+        """A window's batches, and how many of its samples were filtered."""
+        if not samples:
+            return [], 0
+        self._settle_rate(samples)
+        sampling, labels = self._options.sampling, [sample.stored.label for sample in samples]
+        entries = [
+            Entry(to_micros(s.audio.frames, s.audio.rate), len(label.text), {AUDIO: s.audio})
+            for s, label in zip(samples, labels)
+        ]
+        selection = select(Index.of(entries), labels, sampling)
+        seed = self._job.rank, self._worker, number, *self._seed
+        made = items_of(selection, self._options, lambda row: samples[row].name(), *seed)
+        return Batcher(made.items, sampling.budget, sampling.shuffle).batches(), len(made.filtered)
+
+    def _settle_rate(self, samples: list[_Sample]) -> None:
+        """Without `sample_rate=`, the first sample decides it, and all others must agree."""
+        (field,) = self._options.contents.fields
+        assert isinstance(field, AudioField)
+        if field.rate is None:
+            field = replace(field, rate=samples[0].audio.rate)
+            contents = dataclasses.replace(self._options.contents, fields=(field,))
+            self._options = self._options._replace(contents=contents)
+        for sample in samples:
+            if not self._resamples and sample.audio.rate != field.rate:
+                raise mixed_rates(sample.name(), {sample.audio.rate, field.rate or 0})
+            if sample.audio.channels > 1 and field.channel is None:
+                check_channels(sample.name(), {sample.audio.channels}, None)
+
+    def _spec(self, items: np.ndarray, samples: list[_Sample], faults: list[SampleSpec]) -> BatchSpec:
+        (field,), specs = self._options.contents.fields, []
+        for item in items.tolist():
+            tar, row, stored, audio = samples[item[ROW]]
+            speed, key = self._options.sampling.speeds[item[SPEED]], (self._worker, item[ROW], item[KEY])
+            stretch = field.whole(audio.start, audio.frames, audio.rate * speed, audio.channels)
+            specs.append(SampleSpec(tar, row, stored, {AUDIO: stretch}, speed=speed, key=key))
+        return BatchSpec((field,), specs + faults)
+
+
+def _read_tar(tar: Location) -> Generator[_Sample | SampleSpec, None, None]:
+    for row, (record, data) in enumerate(scan(tar, ReadOptions())):
+        label = Label(record.id, record.text, record.meta)
+        try:
+            if record.problem:
+                raise DataError(record.problem)
+            frames, rate, channels = measure(data)
+            first, last = record.frame_range(frames, rate)
+        except DataError as error:
+            where = name_sample(tar, row, label)
+            fault = DataError(f"{where}: {error}; mend the tar, or pass on_error='skip'")
+            yield SampleSpec(tar, row, fault, {})
+            continue
+        audio = Payload(0, len(data), 0, last - first, first, rate, channels)
+        yield _Sample(tar, row, Stored(label, {AUDIO: [data]}), audio)
+
+
+def _made_ahead(values: Generator[T, None, None], stop: threading.Event) -> Iterator[T]:
+    """The values, each made on a background thread while the one before it is in use."""
+    ready: queue.Queue[Any] = queue.Queue()
+    taken = threading.Semaphore(0)
+
+    def produce() -> None:
+        try:
+            with contextlib.closing(values):
+                for value in values:
+                    ready.put([value])
+                    while not taken.acquire(timeout=0.05):
+                        if stop.is_set():
+                            return
+            ready.put([])
+        except Exception as error:
+            ready.put(error)
+
+    threading.Thread(target=produce, name="streamload-read", daemon=True).start()
+    while box := ready.get():
+        if isinstance(box, Exception):
+            raise box
+        taken.release()
+        yield box.pop()

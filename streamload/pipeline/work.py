@@ -1,0 +1,158 @@
+"""A worker's whole job, from top to bottom.
+
+1. plan       the feed says which samples form the next batch, from the indexes alone
+2. read       each sample's bytes arrive, with their CRCs checked
+3. decode     each field is decoded, where possible straight into its place in the batch
+4. transform  the user's functions change the sample
+5. extract    features are computed from the audio
+6. collate    the samples are padded into one batch, which batch transforms may change
+"""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+from torch.utils.data import get_worker_info
+
+from streamload.errors import DataError
+from streamload.pipeline.collate import Allocate, Collator, allocate_fresh, planned_seconds
+from streamload.pipeline.job import Batch, Job, Message, Tally
+from streamload.pipeline.source import Pipeline
+from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
+from streamload.pipeline.transforming import Transformer
+from streamload.pipeline.turns import labels_of
+from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.reading import name_sample
+
+FILLER_ID = "<filler>"
+_log = logging.getLogger("streamload")
+
+
+def work(pipeline: Pipeline, job: Job, allocate: Allocate = allocate_fresh) -> Generator[Message, None, None]:
+    """Do this worker's part of a job. `allocate` gives the memory for batches."""
+    number = 0
+    if info := get_worker_info():
+        number = info.id
+        threadpool_limits(1)
+        gc.freeze()  # a collection would walk, and so copy, all that the fork inherited
+
+    worker = _Worker(pipeline, job, number, allocate if job.want == "batches" else allocate_fresh)
+    with contextlib.closing(worker.feed) as feed:
+        answer: Any = None
+        if job.want == "count":
+            answer = feed.plan().schedule(job.rank).count()
+        elif job.want == "worst":
+            answer = {name: worker.batch(spec) for name, spec in feed.worst_specs().items()}
+        else:
+            yield from worker.batches()
+            if job.filler and number == 0:
+                answer = worker.filler(0)
+        yield Message("end", answer, worker.tally.drain(), None, feed.filter_hash)
+
+
+class _Worker:
+    def __init__(self, pipeline: Pipeline, job: Job, number: int, allocate: Allocate) -> None:
+        self._options, self._allocate = pipeline.options, allocate
+        self._transformer = Transformer(pipeline.options, job)
+        self._fillers: dict[int, tuple[BatchSpec, Stored | DataError]] = {}  # by batch group
+        self.tally, self._last_skip = Tally(), ""
+        self.tally.lap(None)
+        self.feed = pipeline.source.open(pipeline.options, job, number, self.tally)
+
+    def batches(self) -> Generator[Message, None, None]:
+        for spec in self.feed.specs():  # 1. plan
+            if spec is None:
+                yield Message("replayed", None, {})
+            else:
+                batch, rate = self.batch(spec), spec.fields[0].rate
+                yield Message("batch", batch, self.tally.drain(), rate, self.feed.filter_hash, self._last_skip)
+            self.tally.lap(None)  # the worker was idle until the loader asked for more
+
+    def batch(self, spec: BatchSpec) -> Batch:
+        """The batch without its damaged samples, or a filler if none is left."""
+        stored = self.feed.read(spec)  # 2. read
+        return self._make(spec, stored, is_filler=False) or self.filler(spec.group)
+
+    def _make(self, spec: BatchSpec, stored: Iterable[Stored | DataError], is_filler: bool) -> Batch | None:
+        contents, transformer = self._options.contents, self._transformer
+        tally = Tally() if is_filler else self.tally
+        collator = Collator(spec, self._options, self._allocate)
+        transformer.start_batch(spec)
+        for row, (planned, read) in enumerate(zip(spec.samples, stored)):
+            tally.lap("read")
+            try:
+                sample = self._decode(spec, planned, read, collator, row)  # 3. decode
+            except DataError as error:
+                if not is_filler:
+                    self._skip(error)
+                continue
+            tally.lap("decode")
+
+            if contents.transforms:  # 4. transform
+                sample = transformer.sample(sample, spec, planned)
+                tally.lap("transforms")
+
+            if contents.fbank:  # 5. extract
+                audio, rate = sample.pop(AUDIO), int(spec.fields[0].rate or 0)
+                frames = int(contents.fbank.num_frames(len(audio), rate))
+                sample[FEATURES] = collator.place(FEATURES, row, frames)
+                contents.fbank.compute_into(sample[FEATURES], audio, rate)
+                tally.lap("features")
+
+            collator.add(row, sample)  # 6. collate
+
+        if not (batch := collator.finish(tally)):
+            return None
+        if is_filler:
+            batch["id"] = [FILLER_ID] * len(batch["id"])
+        if contents.batch_transforms:
+            batch = transformer.batch(batch | {"filler": is_filler}, spec)
+            tally.lap("transforms")
+        batch["filler"] = is_filler
+        return batch
+
+    def _decode(
+        self,
+        spec: BatchSpec,
+        planned: SampleSpec,
+        read: Stored | DataError,
+        collator: Collator,
+        row: int,
+    ) -> dict[str, Any]:
+        if isinstance(read, DataError):
+            raise read
+        sample = labels_of(read.label, planned, is_chunk=bool(self._options.sampling.chunks))
+        for field in spec.fields:
+            stretch = planned.stretches[field.name]
+            sample[field.name] = out = collator.room_to_decode(field, row, stretch)
+            try:
+                field.decode_into(read.payloads[field.name], stretch, out)
+            except DataError as error:
+                raise DataError(
+                    f"{name_sample(planned.tar, planned.row, read.label)}: {error}; "
+                    "mend or convert it again, or pass on_error='skip'"
+                ) from None
+        return sample
+
+    def _skip(self, error: DataError) -> None:
+        if self._options.reading.max_skips is None:
+            raise error
+        self.tally["skipped"] += 1
+        self._last_skip = str(error)
+        _log.warning("skipped %s", error)
+
+    def filler(self, group: int) -> Batch:
+        """A real sample, so that any loss stays finite; twice if it fits, for batch norms."""
+        known, budget = self._fillers.get(group), self._options.sampling.budget
+        candidates = ((spec, next(self.feed.read(spec))) for spec in self.feed.filler_specs(group))
+        for spec, read in [known] if known else candidates:
+            seconds = planned_seconds(spec, self._options.contents)
+            fits_twice = 2 * seconds <= budget.max_duration and budget.max_items != 1
+            count = 2 if fits_twice and not budget.max_tokens else 1
+            if batch := self._make(spec._replace(samples=spec.samples * count), [read] * count, True):
+                self._fillers[group] = spec, read
+                return batch
+        raise DataError("no sample can be read to stand in for a missing batch; run `streamload verify`")

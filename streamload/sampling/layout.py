@@ -1,0 +1,76 @@
+"""What a plan is made from, and the size of window that follows from it.
+
+`PlanData` is fixed for an epoch. A `Layout` may change at any resume, so an epoch is a list of
+stages. A run that took 500 steps on 8 ranks, and then 20 on 6, is at:
+
+    [Stage(Layout(ranks=8, ...), steps=500), Stage(Layout(ranks=6, ...), steps=20)]
+
+`Layout` and `Stage` are saved in states as arrays, so their fields keep their order.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from streamload.sampling.batching import Budget
+from streamload.sampling.epoch_order import SourceQuota
+
+WINDOW_BATCHES = 128  # beyond this, a larger window saves next to no padding
+_WINDOW_SHARE = 0.85  # of the buffer; the rest lets reading run ahead into the next window
+_MAX_STRIPES = 48
+_MIN_RUN = 16  # items to a stripe and window, below which stripes would upset the balance
+
+
+class Layout(msgspec.Struct, frozen=True, array_like=True):
+    ranks: int
+    workers: int  # on each rank
+    budget: Budget
+    buffer_mb: float
+
+
+class Stage(msgspec.Struct, frozen=True, array_like=True):
+    layout: Layout
+    steps: int  # that each rank has taken under it
+
+
+class PlanData(NamedTuple):
+    quotas: Sequence[SourceQuota]
+    seed: int | None  # None: no shuffling
+    endless: bool = False
+    by_source: bool = False  # whether a batch holds one source only
+
+    @property
+    def batch_groups(self) -> list[Sequence[SourceQuota]]:
+        """The sets of sources that may share a batch."""
+        return [[quota] for quota in self.quotas] if self.by_source else [self.quotas]
+
+
+class WindowSize:
+    """How much a worker sorts at a time. More means less padding, and more bytes read ahead."""
+
+    def __init__(self, data: PlanData, layout: Layout) -> None:
+        quotas, batch, buffer = data.quotas, layout.budget.micros, layout.buffer_mb * 1e6
+        self._total = total = sum(quota.micros for quota in quotas)
+        self.bytes_per_micro = sum(quota.micros * quota.bytes_per_micro for quota in quotas) / total
+
+        longest: float = WINDOW_BATCHES * batch * len(data.batch_groups)
+        # A window that held a small source twice would put copies of a sample into one batch.
+        one_pass = min(int(quota.shards.weights.sum()) * total / quota.micros for quota in quotas)
+        if one_pass < total:
+            longest = min(longest, max(one_pass, 16 * batch))
+        in_buffer = _WINDOW_SHARE * layout.buffer_mb * 1e6 / self.bytes_per_micro
+        self.micros = max(min(longest, in_buffer), 2 * batch)
+        self._worker_micros = total / (layout.ranks * layout.workers)
+        # Read a window and a little more ahead, even where the buffer would allow two.
+        self.read_ahead = min(buffer, max(self.micros * self.bytes_per_micro / _WINDOW_SHARE, 128e6))
+
+    def micros_of(self, group: Sequence[SourceQuota]) -> float:
+        """The part of a window that goes to some of the sources."""
+        return self.micros * (sum(quota.micros for quota in group) / self._total)
+
+    def stripes(self, quota: SourceQuota) -> int:
+        """How many places of a source a window draws from."""
+        share = quota.micros / self._total
+        items = min(self.micros, self._worker_micros) * share * quota.items_per_micro
+        return max(int(min(max(_MAX_STRIPES * share, 4), items / _MIN_RUN)), 1)

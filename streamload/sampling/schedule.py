@@ -1,0 +1,113 @@
+"""Which worker, and which group of sources, gives each of a rank's steps.
+
+A rank takes batches from its workers in turn and passes over those that have finished, as
+DataLoader does. If three workers have 3, 1 and 3 batches:
+
+    step      0  1  2  3  4  5  6        after 5 steps, they have delivered 2, 1 and 2,
+    worker    0  1  2  0  2  0  2        and worker 0 is due
+
+With one source to a batch, all ranks must also take the same source at each step. Each source then
+comes up at even intervals, in proportion to its number of batches. With 4 of A to 2 of B, a
+worker's turns might be A B A A B A. A worker that has run out of a source gives a filler.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.sampling.layout import Stage
+from streamload.sampling.step_order import stagger
+from streamload.sampling.windows import WorkerWindows
+
+WindowsOf = Callable[[int, int, int], WorkerWindows]  # takes a batch group, a rank and a worker
+
+
+class Step(NamedTuple):
+    group: int
+    items: np.ndarray | None  # None: a filler
+
+
+class MixedSchedule:
+    """One rank's turns, where all sources share their batches."""
+
+    def __init__(self, stage: Stage, rank: int, windows_of: WindowsOf) -> None:
+        self._workers = [windows_of(0, rank, worker) for worker in range(stage.layout.workers)]
+        self.turns_taken = taken = [0] * len(self._workers)
+        active, steps, due = list(range(len(taken))), stage.steps, 0
+        while steps and active:
+            rounds = max(steps // len(active), 1)  # whole rounds at once, as long as there are any
+            for worker in list(active):
+                if steps:
+                    got = self._workers[worker].count(taken[worker] + rounds) - taken[worker]
+                    taken[worker], steps, due = taken[worker] + got, steps - got, worker + 1
+                    if got < rounds:
+                        active.remove(worker)
+        self.due = due % len(taken)
+
+    def count(self) -> int:
+        """The rank's steps in this stage, those delivered included."""
+        return sum(worker.count() for worker in self._workers)
+
+    def delivered(self, group: int, worker: int) -> int:
+        return self.turns_taken[worker]
+
+    def steps(self, worker: int, batches: Sequence[Iterator[np.ndarray]]) -> Iterator[Step]:
+        """A worker's remaining steps, given the remaining batches of each group."""
+        return (Step(0, items) for items in batches[0])
+
+
+class BySourceSchedule:
+    """One rank's turns, where each source is batched apart. Its methods are `MixedSchedule`'s.
+
+    `paces` are the sources' expected numbers of batches, and must be the same on all ranks.
+    """
+
+    def __init__(self, stage: Stage, rank: int, windows_of: WindowsOf, paces: Sequence[float]) -> None:
+        self._rank, self._windows_of, self._paces = rank, windows_of, paces
+        self._workers = workers = stage.layout.workers
+        self.turns_taken = [math.ceil((stage.steps - at) / workers) for at in range(workers)]
+        self.due = stage.steps % workers
+        self._count: int | None = None
+
+    def count(self) -> int:
+        if self._count is None:
+            self._count = max(map(self._steps_until_done, range(self._workers)))
+        return self._count
+
+    def delivered(self, group: int, worker: int) -> int:
+        return Counter(itertools.islice(self._groups(worker), self.turns_taken[worker]))[group]
+
+    def steps(self, worker: int, batches: Sequence[Iterator[np.ndarray]]) -> Iterator[Step]:
+        turns = enumerate(self._groups(worker))
+        for turn, group in itertools.islice(turns, self.turns_taken[worker], None):
+            items = next(batches[group], None)
+            if items is None and turn * self._workers + worker >= self.count():
+                return
+            yield Step(group, items)
+
+    def _steps_until_done(self, worker: int) -> int:
+        """The rank's steps up to and with this worker's last real batch."""
+        groups = range(len(self._paces))
+        left = [self._windows_of(group, self._rank, worker).count() for group in groups]
+        steps = 0
+        for turn, group in enumerate(self._groups(worker)):
+            if max(left) <= 0:
+                break
+            left[group] -= 1
+            steps = turn * self._workers + worker + 1
+        return steps
+
+    def _groups(self, worker: int) -> Iterator[int]:
+        """The group of each of a worker's turns. Workers are staggered, so that they alternate."""
+        offset = stagger(worker, self._workers)
+
+        def times(group: int) -> Iterator[tuple[float, int]]:
+            phase = 1 - offset if group % 2 else offset
+            return (((nth + phase) / self._paces[group], group) for nth in itertools.count())
+
+        return (group for _, group in heapq.merge(*map(times, range(len(self._paces)))))

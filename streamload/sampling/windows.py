@@ -1,0 +1,103 @@
+"""One worker's batches: its share of an epoch's line, cut into equal windows and then into batches.
+
+Nothing carries over between windows. A resume therefore only counts the batches of earlier windows,
+which needs no audio. To resume after 13 batches:
+
+    window        0    1    2
+    batches       9    8    9        window 0 is counted and passed over,
+    before it     0    9    17       and window 1 goes on without its first 4
+"""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.sampling.batching import Batcher, Budget
+from streamload.sampling.epoch_order import ItemRange
+from streamload.sampling.step_order import leaving_order
+
+_SAMPLED_BATCHES = 400
+
+
+class Interval(NamedTuple):
+    epoch: int  # whose line it lies on; an endless run goes through one after another
+    low: Fraction
+    high: Fraction
+
+
+class Window(NamedTuple):
+    interval: Interval
+    batches: list[np.ndarray]  # in the order in which they leave
+    filtered: int
+    begun: bool  # whether some of its batches were delivered before a resume
+
+
+class WorkerWindows:
+    """Windows are planned when they are asked for, and only their batch counts are kept."""
+
+    def __init__(
+        self,
+        line_of: Callable[[int], ItemRange],
+        epochs: Iterable[int],
+        share: tuple[Fraction, Fraction],
+        window_micros: float,
+        budget: Budget,
+        shuffle: bool,
+        phase: float,
+    ) -> None:
+        self.share = share
+        self._line_of, self._budget, self._shuffle, self._phase = line_of, budget, shuffle, phase
+        self._coming = self._cut_share(epochs, window_micros)
+        self._intervals: list[Interval] = []
+        self._batches_before = [0]  # each window that has been counted, and the one after those
+
+    def count(self, limit: float = math.inf) -> int:
+        """The number of batches, or `limit` if there are more."""
+        before = self._batches_before
+        while before[-1] < limit and (interval := self._interval(len(before) - 1)):
+            before.append(before[-1] + self._batcher(interval)[0].count)
+        return int(min(before[-1], limit))
+
+    def after(self, skip: int) -> Iterator[Window]:
+        """The windows that are left after `skip` batches."""
+        skip, before = self.count(skip), self._batches_before
+        first = bisect_left(before, skip)
+        for number in itertools.count(first - (before[first] > skip)):
+            if not (interval := self._interval(number)):
+                return
+            batcher, filtered = self._batcher(interval)
+            if number == len(before) - 1:
+                before.append(before[-1] + batcher.count)
+            batches, done = batcher.batches(), max(skip - before[number], 0)
+            order = leaving_order(before[number], len(batches), self._phase)[done:]
+            yield Window(interval, [batches[at] for at in order], 0 if done else filtered, done > 0)
+
+    def expected_count(self) -> float:
+        """Batches in one epoch's share, as its first windows let one expect."""
+        self.count(_SAMPLED_BATCHES)
+        before = self._batches_before
+        windows = min(bisect_left(before, _SAMPLED_BATCHES), len(before) - 1)
+        covered = sum(interval.high - interval.low for interval in self._intervals[:windows])
+        return before[windows] * float((self.share[1] - self.share[0]) / (covered or 1))
+
+    def _batcher(self, interval: Interval) -> tuple[Batcher, int]:
+        items, filtered = self._line_of(interval.epoch).take(interval.low, interval.high)
+        return Batcher(items, self._budget, self._shuffle), filtered
+
+    def _interval(self, number: int) -> Interval | None:
+        missing = max(number + 1 - len(self._intervals), 0)
+        self._intervals += itertools.islice(self._coming, missing)
+        return self._intervals[number] if number < len(self._intervals) else None
+
+    def _cut_share(self, epochs: Iterable[int], window_micros: float) -> Iterator[Interval]:
+        low, high = self.share
+        for epoch in epochs:
+            count = math.ceil(self._line_of(epoch).micros(low, high) / Fraction(window_micros))
+            for at in range(count):
+                width = (high - low) / count
+                yield Interval(epoch, low + at * width, low + (at + 1) * width)

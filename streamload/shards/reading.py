@@ -1,0 +1,148 @@
+"""Opening a shard set and its shards, and reading from them with every CRC checked."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from streamload.audio.arrays import decode_array_into
+from streamload.audio.decode import decode_into
+from streamload.errors import DataError
+from streamload.shards import manifest
+from streamload.shards.fields import AUDIO, AudioField, Field
+from streamload.shards.index import LABELS, Index, Payload, head_size
+from streamload.shards.labels import Label, decode_label
+from streamload.storage.location import Location
+from streamload.storage.ranges import File, Span
+
+REPAIR = "restore the file or convert the corpus again; `streamload verify` lists all damage"
+
+Read = Callable[[Span], bytes | None]  # gives None if the file is missing
+
+_TOTALS = np.dtype(
+    [(name, "<i8") for name in ("samples", "micros", "index_crc", "max_characters")]
+    + [("quantiles", "<i8", len(manifest.QUANTILES))]
+)
+
+
+class SetReader:
+    """A shard set's manifest, held as columns so that a million hours take little memory."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        file = location / manifest.NAME
+        try:
+            parsed = manifest.decode_manifest(file.read())
+            self.features, self.fields = parsed.features, parsed.stored_fields()
+            self.totals = np.zeros(len(parsed.shards), _TOTALS)  # a row for each shard
+            self.field_totals = {name: manifest.FieldTotals() for name in self.fields}
+            for number, raw in enumerate(parsed.shards):
+                entry = manifest.decode_shard(raw)
+                self.totals[number] = tuple(getattr(entry, name) for name in _TOTALS.names or ())
+                for name, totals in self.field_totals.items():
+                    totals.add(entry.totals_of(name))
+        except (FileNotFoundError, NotADirectoryError):
+            raise DataError(
+                f"{location} has no {manifest.NAME}, so it is not a finished shard set; run "
+                "`streamload convert` (again, if it was interrupted), or `streamload index` for "
+                "existing tars"
+            ) from None
+        except (ValueError, OverflowError) as error:
+            raise DataError(f"{file}: {error}") from None
+        if not parsed.shards:
+            raise DataError(f"{file} lists no shards; convert the corpus again")
+        if not self.field_totals[AUDIO].bytes:
+            del self.fields[AUDIO]
+        self._entries = b"".join(parsed.shards)
+        self._ends = np.cumsum([0] + [len(raw) for raw in parsed.shards])
+
+    def __len__(self) -> int:
+        """The number of shards."""
+        return len(self.totals)
+
+    def fingerprint(self) -> str:
+        """Changes with the content, and not with the location."""
+        return hashlib.blake2b(self.totals["index_crc"].tobytes(), digest_size=8).hexdigest()
+
+    def shard(self, number: int) -> "ShardReader":
+        entry = manifest.decode_shard(self._entries[self._ends[number] : self._ends[number + 1]])
+        return ShardReader(self.location, entry, self.fields)
+
+
+def read_now(span: Span) -> bytes | None:
+    file, offset, size = span
+    try:
+        return file.location.read(offset, size)
+    except FileNotFoundError:
+        return None
+
+
+class ShardReader:
+    """One tar and its index, which is read on first use. It is cheap to send to another process."""
+
+    def __init__(self, folder: Location, entry: manifest.Shard, fields: dict[str, Field]) -> None:
+        self.entry, self.fields = entry, fields
+        tar_version = entry.index_crc if entry.tar_crc is None else entry.tar_crc
+        self.tar = File(folder / entry.tar, tar_version)
+        self.index_file = File(folder / entry.index, entry.index_crc)
+
+    @cached_property
+    def index(self) -> Index:
+        samples = self.entry.samples
+        try:
+            if (head := read_now((self.index_file, 0, head_size(samples)))) is None:
+                raise DataError("is missing")
+            return Index.decode(head, samples, self.entry.index_crc)
+        except DataError as error:
+            raise DataError(
+                f"{self.tar.location}, samples 0 to {samples - 1}: "
+                f"the index {self.index_file.location} {error}; {REPAIR}"
+            ) from None
+
+    def span(self, name: str, payload: Payload) -> Span:
+        return self.index_file if name == LABELS else self.tar, payload.offset, payload.size
+
+    def read(self, name: str, payload: Payload, read: Read = read_now) -> bytes:
+        """The bytes of a field or of labels, if they are what the index promises."""
+        data = read(self.span(name, payload))
+        if data is None:
+            raise DataError(f"the file with its {name} is missing")
+        if len(data) != payload.size:
+            raise DataError(f"the file ends before its {name}, so it was cut short")
+        if crc32(data) != payload.crc:
+            raise DataError(f"the CRC of its {name} is wrong, so the shard is damaged or its index is stale")
+        return data
+
+    def labels(self, rows: slice = slice(None)) -> list[Label | None]:
+        """The labels of consecutive rows, in one request, with None for any that are damaged."""
+        places = self.index.payloads(LABELS)[rows][["offset", "size", "crc"]].tolist()
+        first, end = places[0][0], places[-1][0] + places[-1][1]
+        data = self.index_file.location.read(first, end - first)
+        lines = ((data[offset - first : offset - first + size], crc) for offset, size, crc in places)
+        return [decode_label(line) if crc32(line) == crc else None for line, crc in lines]
+
+    def decode(self, name: str, row: int, read: Read = read_now) -> np.ndarray:
+        """A whole field of one sample as it is stored. Audio is (frames, channels)."""
+        field, payload = self.fields[name], self.index.payload(name, row)
+        data = self.read(name, payload, read)
+        if isinstance(field, AudioField):
+            values = np.empty((payload.frames, payload.channels), np.float32)
+            decode_into(data, payload.start, values)
+        else:
+            values = np.empty((payload.frames, *field.shape), field.dtype)
+            decode_array_into(data, values)
+        return values
+
+    def name_sample(self, row: int) -> str:
+        return name_sample(self.tar.location, row, self.labels(slice(row, row + 1))[0])
+
+
+def name_sample(tar: Location, row: int, label: Label | None) -> str:
+    return f"{tar}, sample {row}" + (f" ({label.id!r})" if label else "")
+
+
+def spread(values: np.ndarray, count: int) -> np.ndarray:
+    """Up to `count` of the values, evenly spaced."""
+    return values if len(values) <= count else values[np.arange(count) * len(values) // count]

@@ -1,0 +1,70 @@
+"""Reading a whole shard to list its damage."""
+
+from collections.abc import Iterator
+from typing import IO
+
+from zlib_ng.zlib_ng import crc32
+
+from streamload.errors import DataError
+from streamload.shards.reading import ShardReader, name_sample
+from streamload.storage.ranges import Span
+
+
+def find_faults(shard: ShardReader, decode: bool) -> list[str]:
+    """A line for each fault. With `decode`, every field is decoded as well as checked."""
+    if not shard.tar.location.exists():
+        samples = shard.entry.samples
+        return [f"{shard.tar.location}: the file is missing, and with it {samples} samples"]
+    try:
+        with shard.tar.location.open() as file:
+            return list(_faults(shard, _Walk(file), decode))
+    except DataError as error:
+        return [str(error)]
+
+
+def _faults(shard: ShardReader, tar: "_Walk", decode: bool) -> Iterator[str]:
+    whole = True
+    for row, label in enumerate(shard.labels()):
+        payloads = {name: shard.index.payload(name, row) for name in shard.fields}
+        try:
+            for name, payload in sorted(payloads.items(), key=lambda pair: pair[1].offset):
+                if payload.size and decode:
+                    shard.decode(name, row, tar.read)
+                elif payload.size:
+                    shard.read(name, payload, tar.read)
+            if label is None:
+                raise DataError(f"its labels in {shard.index_file.location} are damaged")
+        except DataError as error:
+            whole = False
+            yield f"{name_sample(shard.tar.location, row, label)}: {error}"
+    if whole and shard.entry.tar_size is not None:
+        tar.advance(shard.entry.tar_size + 1)
+        if (tar.size, tar.crc) != (shard.entry.tar_size, shard.entry.tar_crc):
+            yield (f"{shard.tar.location}: the samples are intact, but the tar is damaged between or after them")
+
+
+class _Walk:
+    """Reads ranges of a file, front to back where it can, and keeps the CRC of all that it has passed."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.size = self.crc = 0
+
+    def read(self, span: Span) -> bytes:
+        _, offset, size = span
+        if offset < self.size:  # rows that share a member
+            self._file.seek(offset)
+            data = self._file.read(size)
+            self._file.seek(self.size)
+            return data
+        self.advance(offset)
+        return self._take(size)
+
+    def advance(self, offset: int) -> None:
+        while self.size < offset and self._take(min(offset - self.size, 1 << 22)):
+            pass
+
+    def _take(self, size: int) -> bytes:
+        data = self._file.read(size)
+        self.size, self.crc = self.size + len(data), crc32(data, self.crc)
+        return data

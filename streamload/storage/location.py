@@ -1,0 +1,220 @@
+"""`Location`: a path or URL that can be read and written, and that prints without credentials."""
+
+import contextlib
+import fnmatch
+import glob
+import io
+import os
+import posixpath
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from streamload.errors import DataError
+from streamload.storage.remote import Remote, is_http, redact
+
+PathLike = str | os.PathLike[str]
+UNFINISHED = re.compile(r"\.[0-9a-f]{8}\.unfinished$")  # a file that `create` is still writing
+
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
+_DIGITS = re.compile(r"(\d+)")
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Location:
+    """A local path, a URL or a `pipe:` command, with the clients that reach remote storage.
+
+    Messages may hold a location as it is, since only `url` has the secrets:
+
+    >>> tar = Location("https://ann:secret@host/train?signature=123") / "0.tar"
+    >>> f"{tar} is damaged", tar.url
+    ('https://host/train/0.tar is damaged', 'https://ann:secret@host/train/0.tar?signature=123')
+    """
+
+    url: str
+    remote: Remote = field(default=Remote(), compare=False)
+
+    @classmethod
+    def of(cls, path: PathLike, storage_options: dict[str, Any] | None = None) -> "Location":
+        """The location that a user named."""
+        return cls(absolute(path), Remote(storage_options))
+
+    def at(self, url: str) -> "Location":
+        """Another absolute path or URL, reached with the same storage options."""
+        return Location(url, self.remote)
+
+    def __repr__(self) -> str:
+        if self.is_pipe:  # any option of a command may be a secret
+            program, *words = self.url.removeprefix("pipe:").split() or [""]
+            tars = [word for word in words if ".tar" in word or ".tgz" in word]
+            return redact(" ".join([f"pipe:{program}", *tars]))
+        return redact(self.url)
+
+    def __truediv__(self, name: str) -> "Location":
+        """`name` inside this folder, unless it is absolute itself."""
+        if name.startswith("/") or _SCHEME.match(name):
+            return self.at(name)
+        path, query = self._without_query()
+        return self.at(posixpath.join(path, name) + query)
+
+    @property
+    def is_remote(self) -> bool:
+        return _SCHEME.match(self.url) is not None
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.url.startswith("pipe:")
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._without_query()[0].rstrip("/"))
+
+    @property
+    def parent(self) -> "Location":
+        path, query = self._without_query()
+        return self.at(posixpath.dirname(path.rstrip("/")) + query)
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(self.name)
+
+    def _without_query(self) -> tuple[str, str]:
+        """The path, and any query string. In a glob or a local name, `?` starts none."""
+        path, mark, query = self.url.partition("?")
+        has_query = is_http(path) or ("=" in query and self.is_remote)
+        return (path, mark + query) if has_query else (self.url, "")
+
+    def read(self, offset: int = 0, size: int | None = None) -> bytes:
+        """`size` bytes from `offset`, or all up to the end. Fewer only where the file ends."""
+        if self.is_remote:
+            return self.remote.read(self.url, offset, size)
+        with open(self.url, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def open(self) -> io.BufferedReader:
+        """The file, for reading mostly front to back."""
+        try:
+            if not self.is_remote:
+                return open(self.url, "rb")
+            file: Any = io.BufferedReader(_RemoteFile(self), 8 << 20)
+            file.peek()  # only a request shows that a remote file is missing
+            return file
+        except (FileNotFoundError, NotADirectoryError):
+            raise DataError(f"{self} does not exist") from None
+        except (IsADirectoryError, PermissionError) as error:
+            raise DataError(f"{self} cannot be read: {error.strerror}") from None
+
+    def size(self) -> int | None:
+        """The size of a local file or stored object, or None if there is none."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return self._ask_store("size") if self.is_remote else os.path.getsize(self.url)
+        return None
+
+    def exists(self) -> bool:
+        if not self.is_remote:
+            return os.path.exists(self.url)
+        with contextlib.suppress(FileNotFoundError):
+            return self.read(0, 1) is not None
+        return False
+
+    def is_folder(self) -> bool:
+        if not self.is_remote:
+            return os.path.isdir(self.url)
+        return not is_http(self.url) and self.names() not in ([], [self.name])
+
+    def names(self) -> list[str]:
+        """The names in this folder, with audio_2 before audio_10. A missing folder has none."""
+        with contextlib.suppress(FileNotFoundError):
+            paths = self._ask_store("ls", False) if self.is_remote else os.listdir(self.url)
+            return _sorted_naturally([posixpath.basename(path.rstrip("/")) for path in paths])
+        return []
+
+    @property
+    def is_glob(self) -> bool:
+        return glob.has_magic(self.url) and not is_http(self.url) and not os.path.exists(self.url)
+
+    def matches(self) -> list["Location"]:
+        """The files that this glob names. In an object store, only its name may have wildcards."""
+        if self.is_remote:
+            found = [self.parent / name for name in fnmatch.filter(self.parent.names(), self.name)]
+        else:
+            found = list(map(self.at, _sorted_naturally(glob.glob(self.url, recursive=True))))
+        if not found:
+            raise DataError(f"no file matches {self}")
+        return found
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        """A file for writing, which appears whole or not at all."""
+        if self.is_remote:
+            with tempfile.NamedTemporaryFile() as spool:
+                yield spool
+                spool.flush()
+                self.remote.call(self.url, "put_file", spool.name, self.url)
+            return
+        os.makedirs(self.parent.url, exist_ok=True)
+        unfinished = f"{self.url}.{uuid.uuid4().hex[:8]}.unfinished"
+        try:
+            with open(unfinished, "wb", buffering=1 << 20) as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(unfinished, self.url)
+        finally:
+            self.at(unfinished).remove()
+
+    def write(self, data: bytes) -> None:
+        with self.create() as file:
+            file.write(data)
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._ask_store("rm_file") if self.is_remote else os.remove(self.url)
+
+    def _ask_store(self, method: str, *arguments: Any) -> Any:
+        return self.remote.call(self.url, method, self.url, *arguments)
+
+
+def absolute(path: PathLike) -> str:
+    """A URL as it is, or a local path made absolute."""
+    text = os.fspath(path).removeprefix("file://")
+    return text if _SCHEME.match(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def suffix_of(name: str) -> str:
+    """The last suffix in lower case, without its dot and not counting .gz."""
+    return posixpath.splitext(name.lower().removesuffix(".gz"))[1][1:]
+
+
+def _sorted_naturally(names: list[str]) -> list[str]:
+    def words_and_numbers(name: str) -> list[int | str]:
+        return [int(part) if n % 2 else part for n, part in enumerate(_DIGITS.split(name))]
+
+    return sorted(sorted(names), key=words_and_numbers)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, location: Location) -> None:
+        self._location, self._at = location, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            offset += self._location.size() or 0
+        self._at = offset + (self._at if whence == os.SEEK_CUR else 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._location.read(self._at, len(buffer))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
