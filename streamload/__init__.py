@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from streamload.converting.indexing import index as index
     from streamload.converting.relabelling import relabel as relabel
     from streamload.converting.verify import verify as verify
+    from streamload.corpora.iterable import Array as Array
+    from streamload.corpora.iterable import Audio as Audio
     from streamload.distributed.joining import join as join
     from streamload.distributed.stepping import lockstep as lockstep
     from streamload.errors import DataError as DataError
@@ -30,6 +32,7 @@ _HOMES = {
     "converting.corpus": ["convert"],
     "converting.indexing": ["index"],
     "converting.relabelling": ["relabel"],
+    "corpora.iterable": ["Array", "Audio"],
     "distributed.joining": ["join"],
     "distributed.stepping": ["lockstep"],
     "errors": ["DataError", "StorageError"],

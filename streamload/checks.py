@@ -19,7 +19,10 @@ def check_positive(**values: float | None) -> None:
             raise ValueError(f"{name} must be a positive number, not {value!r}")
 
 
-def check_channel(channel: Any) -> int | str | None:
-    if channel not in (None, "mix") and not (isinstance(channel, Integral) and int(channel) >= 0):
-        raise ValueError(f"channel must be 'mix' or a channel number from 0, not {channel!r}")
-    return channel if channel in (None, "mix") else int(channel)
+def check_channel(channel: Any, words: tuple[str, ...] = ("mix",)) -> int | str | None:
+    if channel is None or channel in words:
+        return channel
+    if not isinstance(channel, Integral) or int(channel) < 0:
+        named = ", ".join(map(repr, words))
+        raise ValueError(f"channel must be {named} or a channel number from 0, not {channel!r}")
+    return int(channel)

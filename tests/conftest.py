@@ -25,3 +25,15 @@ def shards(tmp_path_factory):
     from support import lengths, make_shards
 
     return make_shards(tmp_path_factory.mktemp("plain"), lengths(200), suffix="flac")
+
+
+@pytest.fixture(scope="session")
+def fielded(tmp_path_factory):
+    """The corpus of fields/field_tools.py in several shards."""
+    from field_tools import samples
+
+    import streamload
+
+    folder = tmp_path_factory.mktemp("fielded")
+    streamload.convert(samples(), folder, shard_size=1, jobs=2)
+    return folder

@@ -129,3 +129,14 @@ def test_a_killed_rank_loses_and_repeats_nothing(demo, tmp_path):
     for epoch in range(2):
         names = [name for step in counted if step["epoch"] == epoch for name in step["ids"]]
         assert sorted(names) == [f"train-{number:05d}" for number in range(COUNT)]
+
+
+def test_enhancement_trains_on_real_speech_with_several_fields(samples, tmp_path):
+    script = ROOT / "examples/train_enhancement.py"
+    subprocess.run(
+        [sys.executable, script, "prepare", samples / "speech", tmp_path, "--pairs", "200"], check=True, timeout=120
+    )
+    launch = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    with torchrun(*launch, script, "train", tmp_path, "--epochs", 2) as process:
+        after, before = re.findall(r"error (\S+) dB, against the mixtures' (\S+) dB", output(process))[-1]
+    assert float(after) < float(before) - 5

@@ -36,7 +36,7 @@ class Synthetic:
             self.opened.add(shard)
             rows = self.rows[shard]
             kept, seed = np.ones(len(rows), bool), (self.number, shard, source_pass)
-            made = make_items(rows, kept, rows["characters"], None, len(self.speeds), *seed)
+            made = make_items(rows, rows["micros"], kept, rows["characters"], None, len(self.speeds), *seed)
             items = made.items
             samples = resampled_length(items[:, FRAMES], 16000 * self.speeds[items[:, SPEED]], 16000)
             items[:, SOURCE], items[:, SHARD], items[:, LENGTH] = self.number, shard, to_micros(samples, 16000)

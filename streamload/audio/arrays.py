@@ -13,6 +13,27 @@ NPY_MAGIC = b"\x93NUMPY"
 _LILCOM_TICK = -5  # Lhotse's precision: errors of at most 1/64
 
 
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """Integers in the smallest dtype that holds them, so that int64 tokens below 65,536 take 2 bytes."""
+    if values.dtype.kind not in "iu" or not values.size:
+        return values
+    low, high = int(values.min()), int(values.max())
+    return values.astype(np.min_scalar_type(high if low >= 0 else min(low, -high - 1)), copy=False)
+
+
+def as_dtype(values: np.ndarray, dtype: str | None) -> np.ndarray:
+    """Floats may be rounded, but no value may wrap around, overflow or lose its fraction."""
+    if dtype is None or values.dtype == dtype:
+        return values
+    if values.dtype.kind != "c" or np.dtype(dtype).kind == "c":
+        with np.errstate(all="ignore"):
+            cast = values.astype(dtype)
+        rounds = cast.dtype.kind in "fc"
+        if np.array_equal(*((np.isfinite(cast), np.isfinite(values)) if rounds else (cast, values))):
+            return cast
+    raise DataError(f"the array holds values that {dtype} cannot; choose a wider dtype")
+
+
 def save_npy(values: np.ndarray) -> bytes:
     file = io.BytesIO()
     np.save(file, np.ascontiguousarray(values), allow_pickle=False)
@@ -28,7 +49,7 @@ def load_npy(data: bytes) -> np.ndarray:
         shape, fortran, dtype = read_header(file)
         if dtype.hasobject:
             raise ValueError("it holds pickled objects, which are never loaded")
-        if dtype.kind not in "biufc":
+        if dtype.kind not in "biufc" or dtype.char in "gG":  # torch has no long double
             raise ValueError(f"its dtype is {dtype}")
         values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
         return values.reshape(shape, order="F" if fortran else "C")

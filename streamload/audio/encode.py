@@ -22,7 +22,7 @@ def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
         bits = 16  # float files often hold 16-bit audio
     # Float audio beyond ±1 fits no integer format.
     if bits == 32 and (codec in ("copy", "wav") or np.abs(samples).max() > 1):
-        return "wav", _float_wav(samples, sound.rate)
+        return "wav", float_wav(samples, sound.rate)
     if codec == "opus":
         if sound.rate not in _OPUS_RATES:
             raise DataError(f"Opus cannot store {sound.rate} Hz; pass --sample-rate with one of {_OPUS_RATES}")
@@ -44,7 +44,7 @@ def _write(samples: np.ndarray, rate: int, container: str, subtype: str) -> byte
     return buffer.getvalue()
 
 
-def _float_wav(samples: np.ndarray, rate: int) -> bytes:
+def float_wav(samples: np.ndarray, rate: int) -> bytes:
     """libsndfile would add a chunk with the time of day, and the same input must give the same bytes."""
     data, frame = samples.astype("<f4").tobytes(), 4 * samples.shape[1]
     if len(data) >= (1 << 32) - 36:

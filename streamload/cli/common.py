@@ -18,6 +18,15 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace a different set 
 AudioColumn = Annotated[str | None, Option(help="The column or field with the audio.")]
 TextColumn = Annotated[str | None, Option(help="The column or field with the transcript.")]
 IdColumn = Annotated[str | None, Option(help="The column or field with the id.")]
+Fields = Annotated[
+    list[str] | None,
+    Option(
+        "--field",
+        metavar="NAME[=SOURCE][,rate=HZ][,dtype=TYPE][,unaligned]",
+        help="A further audio or array field; repeat it for more. SOURCE is a column, tar suffix, "
+        "Kaldi file or Lhotse custom field, or @FILE with a line of numbers for each row.",
+    ),
+]
 StorageOptions = Annotated[str | None, Option(metavar="JSON", help='For remote storage, such as {"timeout": 60}.')]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDuration = Annotated[float, Option(help="Seconds of padded audio in a batch.")]
@@ -48,6 +57,9 @@ def say_summary(summary: "Summary", out: str) -> None:
     reused = f" ({summary.reused} already there)" if summary.reused else ""
     size = f"{summary.samples:,} samples, {hours(summary.hours)}, {summary.bytes / 1e6:,.1f} MB"
     say(f"{size} in {summary.shards:,} shards{reused}: {Location(out)}")
+    if summary.fields:
+        counts = (f"{name} ({count:,} samples)" for name, count in summary.fields.items())
+        say(f"Further fields: {', '.join(counts)}")
     if summary.without_text:
         say(f"{summary.without_text:,} samples have no transcript; if they should, name its field with --text-column")
     if summary.skipped:

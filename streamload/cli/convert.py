@@ -32,6 +32,7 @@ def convert(
     audio_column: common.AudioColumn = None,
     text_column: common.TextColumn = None,
     id_column: common.IdColumn = None,
+    fields: common.Fields = None,
     audio_root: Annotated[str | None, Option(help="The folder where relative audio paths start.")] = None,
     rttm: Annotated[str | None, Option(help="Speaker turns for the recordings.")] = None,
     uem: Annotated[str | None, Option(help="The recordings' annotated regions.")] = None,
@@ -50,6 +51,7 @@ def convert(
     if part and not numbers:
         raise ValueError(f"--part takes I/N, such as 0/8, not {part!r}")
     arguments["part"] = (int(numbers[1]), int(numbers[2])) if numbers else None
+    arguments["fields"] = fields or ()
     arguments["channel"] = common.parse_channel(channel)
     arguments["storage_options"] = common.parse_storage(storage_options)
     began = time.perf_counter()

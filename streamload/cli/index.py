@@ -14,9 +14,11 @@ def index(
     audio_column: common.AudioColumn = None,
     text_column: common.TextColumn = None,
     id_column: common.IdColumn = None,
+    fields: common.Fields = None,
     jobs: common.Jobs = None,
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Index WebDataset, WeNet or NeMo tars where they lie."""
     arguments: dict[str, Any] = locals() | {"storage_options": common.parse_storage(storage_options)}
+    arguments["fields"] = fields or ()
     common.say_summary(streamload.index(**arguments, progress=True), out)

@@ -11,6 +11,7 @@ def inspect(
     shards: common.Shards,
     id: Annotated[str | None, Option(help="Show this sample's labels.")] = None,
     save_audio: Annotated[str | None, Option(metavar="WAV", help="With --id, write the sample's audio here.")] = None,
+    field: Annotated[str, Option(help="The audio field that --save-audio writes.")] = "audio",
     picture: Annotated[str | None, Option(metavar="PNG", help="Draw durations, a batch and some spectrograms.")] = None,
     max_duration: common.MaxDuration = 600,
     storage_options: common.StorageOptions = None,
@@ -39,31 +40,44 @@ def inspect(
         audio = sample.shard.index.payload(AUDIO, sample.row)
         facts = msgspec.to_builtins(sample.label) | sample.label.view(sample.micros)
         facts |= {"sample_rate": audio.rate, "channels": audio.channels, "frames": audio.frames}
-        facts |= {"shard": str(sample.shard.tar.location), "row": sample.row}
+        facts |= {"shard": str(sample.shard.tar.location), "row": sample.row, "fields": sample.fields()}
         if save_audio:
-            samples = sample.load(AUDIO)
+            if not (rate := sample.shard.index.payload(field, sample.row).rate):
+                raise ValueError(
+                    f"the sample has no audio in a field {field!r}; "
+                    f"choose with --field among {', '.join(facts['fields']) or 'none'}"
+                )
+            samples = sample.load(field)
             with open(save_audio, "wb") as file:
-                soundfile.write(file, samples, audio.rate, "FLOAT", format="WAV")
+                soundfile.write(file, samples, rate, "FLOAT", format="WAV")
     (common.say_json if json else common.say_fields if sample else _say_survey)(facts)
 
 
 def _say_survey(facts: dict[str, Any]) -> None:
-    features, rates = facts["features"], ", ".join(map(str, facts["sample_rates"]))
-    audio = f"{facts['audio_bytes'] / 1e6:,.1f} MB, {rates} Hz, channels: {', '.join(map(str, facts['channels']))}"
     partial = f" (in {facts['surveyed_shards']} of the shards)" if facts["surveyed_shards"] < facts["shards"] else ""
     spread = f"samples from {facts['shortest']:.2f} to {facts['longest']:.2f} s"
-    stored = features and f"{features['dim']} values every {features['frame_shift']:g} s"
     common.say_fields(
         {
             "Samples": f"{facts['samples']:,} in {facts['shards']:,} shards",
             "Duration": f"{common.hours(facts['hours'])}; {spread}",
-            "Audio": audio if facts["audio_bytes"] else "none",
-            "Features": f"{facts['features_bytes'] / 1e6:,.1f} MB, {stored}" if features else "none",
             "Speakers": f"{facts['speakers']:,}{partial}" if facts["speakers"] else "not labelled",
         }
     )
+    common.say("\nFields")
+    common.say_fields({name: _describe(field) for name, field in facts["fields"].items()} or {"none": ""})
     common.say(f"\nSamples by duration{partial}")
     most = max(bar["samples"] for bar in facts["histogram"])
     for bar in facts["histogram"]:
         blocks = "#" * -(-_BAR * bar["samples"] // most)
         common.say(f"{bar['from']:7.1f} -{bar['to']:6.1f} s  {blocks:{_BAR}}  {bar['samples']:,}")
+
+
+def _describe(field: dict[str, Any]) -> str:
+    if field["kind"] == "audio":
+        rates, channels = (" or ".join(map(str, field[key])) for key in ("sample_rates", "channels"))
+        kind = f"{'audio' if field['aligned'] else 'unaligned audio'} at {rates} Hz, channels: {channels}"
+    else:
+        shape = ", ".join(map(str, ("T", *field["shape"])))
+        kind = f"{field['dtype']} ({shape})" + (f" at {field['rate']:g} Hz" if field["rate"] else "")
+    share = "" if field["share"] == 1 else f", in {field['share']:.0%} of the samples"
+    return f"{kind}, {field['bytes'] / 1e6:,.1f} MB{share}"

@@ -12,7 +12,7 @@ from streamload.hashing import mix
 from streamload.sampling.batching import Batcher, Budget
 from streamload.sampling.items import KEY, LENGTH, NO_ITEMS
 from streamload.sampling.layout import WINDOW_BATCHES
-from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.fields import FEATURES, AudioField
 from streamload.shards.reading import spread
 from streamload.shards.survey import Sample
 from streamload.units import MICROS
@@ -21,6 +21,8 @@ _BLUE, _ORANGE = "#3b6ea5", "#e8a33d"
 
 
 def draw(durations: np.ndarray, samples: list[Sample], max_duration: float, path: str) -> None:
+    if not durations.any():
+        raise ValueError("the samples have no duration, so there is nothing to draw")
     figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 3.2 + 2.1 * len(samples)), layout="constrained")
     grid = figure.add_gridspec(1 + len(samples), 2, height_ratios=[1.6] + [1] * len(samples))
     histogram = figure.add_subplot(grid[0, 0], title="Durations", xlabel="seconds", ylabel="samples")
@@ -48,11 +50,15 @@ def _draw_batch(axes: Any, durations: np.ndarray, max_duration: float) -> None:
 
 
 def _draw_sample(axes: Any, sample: Sample) -> None:
-    if FEATURES in sample.shard.fields:
-        features = sample.load(FEATURES)
-    else:
-        features = Fbank()(sample.load(AUDIO).mean(axis=1), sample.shard.index.payload(AUDIO, sample.row).rate)
-    extent = (0, sample.micros / MICROS, 0, features.shape[1])
+    # Features if there are any, else the first field that has a rate.
+    found = sample.fields()
+    drawable = [name for name in (FEATURES, *found) if name in found and found[name]["rate"]]
+    features = np.zeros((1, 1))
+    if drawable and isinstance(sample.shard.fields[name := drawable[0]], AudioField):
+        features = Fbank()(sample.load(name).mean(axis=1), found[name]["rate"])
+    elif drawable:
+        features = sample.load(name).reshape(found[name]["shape"][0], -1)
+    extent = (0, max(sample.micros / MICROS, 0.01), 0, features.shape[1])
     axes.imshow(features.T.astype(np.float32), origin="lower", aspect="auto", extent=extent, cmap="magma")
     title = " ".join(f"{sample.label.id}: {sample.label.text}".split())
     axes.set_title(textwrap.fill(title, 115, max_lines=2), loc="left", fontsize=9, parse_math=False)

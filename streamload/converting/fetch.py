@@ -20,8 +20,8 @@ _PIECE = 16 << 20
 class Fetcher:
     """Keeps the last gzip stream or parquet row group open. Its errors leave the path to the caller."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._remote = remote
+    def __init__(self, remote: Remote, spool: str) -> None:
+        self._remote, self._spool = remote, spool
         self._files = ExitStack()
         self._key: tuple[Any, ...] | None = None
         self._held: Any = None
@@ -41,7 +41,7 @@ class Fetcher:
     def read_part(self, blob: Blob, skip: int, size: int | None) -> bytes:
         """Up to `size` bytes, from `skip` bytes into the blob."""
         _check_size(size or 0)
-        file = Location(blob.path, self._remote)
+        file = Location(blob.path or self._spool, self._remote)
         try:
             if blob.kind == "command":
                 return _run(blob.path)

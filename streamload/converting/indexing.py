@@ -1,27 +1,29 @@
 """`index`: indexes for existing tars, which stay as they are."""
 
 import warnings
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from streamload.audio.decode import decode
+from streamload.audio.arrays import load_npy
+from streamload.audio.decode import Sound, decode
 from streamload.converting import output
+from streamload.converting.fields import describe, duration
 from streamload.converting.jobs import run_jobs
 from streamload.converting.output import Receipt, Skip, Summary
-from streamload.corpora.common.record import ReadOptions
+from streamload.corpora.common.fields import parse_field_options
+from streamload.corpora.common.record import ReadOptions, Record
 from streamload.corpora.common.tarlists import expand
 from streamload.corpora.tars import scan
 from streamload.errors import DataError
 from streamload.hashing import digest
-from streamload.shards.fields import AUDIO
+from streamload.shards.fields import AUDIO, StoredField, add_field
 from streamload.shards.index import Entry, Index, Payload
 from streamload.shards.labels import Label, encode_label
 from streamload.storage.location import Location, PathLike
-from streamload.units import to_micros
 
 
 def index(
@@ -33,6 +35,7 @@ def index(
     audio_column: str | None = None,
     text_column: str | None = None,
     id_column: str | None = None,
+    fields: Sequence[str] = (),
     jobs: int | None = None,
     storage_options: dict[str, Any] | None = None,
     progress: bool = False,
@@ -50,55 +53,84 @@ def index(
         on_error: "stop" at a bad sample, or "skip" it and list it in `out`/skipped.jsonl.
         overwrite: Replace a set of indexes that `out` already holds.
         audio_column, text_column, id_column: The suffixes or JSON keys of these, if unusual.
+        fields: Further members to index, each as NAME[=SUFFIX][,rate=HZ][,dtype=TYPE][,unaligned].
         jobs: Processes to run. The default is one for each core.
         storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
         progress: Show a progress bar.
     """
     folder = Location.of(out, storage_options)
     files = expand(tars, folder.remote, allow_shell=True)  # commands are refused below, never run
-    options = ReadOptions(audio_column=audio_column, text_column=text_column, id_column=id_column)
+    options = ReadOptions(
+        audio_column=audio_column, text_column=text_column, id_column=id_column, fields=parse_field_options(fields)
+    )
     work = partial(_index_tar, folder, options, output.skips_errors(on_error))
     output.claim_for_indexes(folder, overwrite)
     results = run_jobs(
-        work, enumerate(files), len(files), seconds=lambda r: output.seconds(r[0]), jobs=jobs, progress=progress
+        work, enumerate(files), len(files), seconds=lambda r: output.seconds(r.receipt), jobs=jobs, progress=progress
     )
-    ids = np.concatenate([ids for _, ids in results])
+    ids = np.concatenate([result.ids for result in results])
     if repeats := len(ids) - len(np.unique(ids)):
         warnings.warn(f"{repeats} samples repeat the id of another; all are indexed", stacklevel=2)
-    receipts = [receipt for receipt, _ in results]
+    receipts = [result.receipt for result in results]
+    left_out = set().union(*(result.left_out for result in results))
+    found = {field.name for receipt in receipts for field in receipt.fields}
+    output.check_named_fields(options.fields, found, left_out)
     skips = [skip for receipt in receipts for skip in receipt.skips]
     output.complete(folder, receipts, skips, owns_tars=False)
-    return Summary.of(receipts, len(skips))
+    return Summary.of(receipts, len(skips), left_out=left_out)
 
 
-def _index_tar(
-    out: Location, options: ReadOptions, skipping: bool, task: tuple[int, Location]
-) -> tuple[Receipt, np.ndarray]:
+class _Indexed(NamedTuple):
+    receipt: Receipt
+    ids: np.ndarray  # their hashes
+    left_out: set[str]
+
+
+def _index_tar(out: Location, options: ReadOptions, skipping: bool, task: tuple[int, Location]) -> _Indexed:
     number, tar = task
     if tar.is_pipe:
         raise DataError(f"{tar} cannot be read by range, so it cannot be indexed; give a path or URL")
     receipt, entries, labels, ids = Receipt(), [], [], []
-    member, sound = None, None
+    fields, left_out = dict[str, StoredField](), set[str]()
+    decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
     for record, data in scan(tar, options):
-        if record.audio and record.audio[0].kind != "file":
+        if any(blob.kind == "gzip" for blob in record.blobs()):
             raise DataError(f"{tar} is compressed, so it cannot be indexed; unpack it, or use `convert`")
         try:
             if record.problem:
                 raise DataError(record.problem)
-            if sound is None or record.audio != member:
-                member, sound = record.audio, None
-                sound = decode(data)
-            frames, channels = sound.samples.shape
-            first, last = record.frame_range(frames, sound.rate)
+            entry = _entry(record, data, fields, decode_once)
             labels.append(encode_label(Label(record.id, record.text, record.meta)))
         except DataError as error:
             output.reject(receipt.skips, skipping, Skip(record.id, record.where, str(error)))
             continue
-        blob, frames = record.audio[0], last - first
-        audio = Payload(blob.offset, len(data), crc32(data), frames, first, sound.rate, channels)
-        entries.append(Entry(to_micros(frames, sound.rate), len(record.text), {AUDIO: audio}))
+        entries.append(entry)
         ids.append(digest(record.id))
+        left_out.update(record.left_out)
     if entries:
         name = tar.url.removeprefix(out.url.rstrip("/") + "/")  # tars inside the set move with it
+        receipt.fields = [field for field in fields.values() if field.name != AUDIO]
         receipt.write_index(out / output.shard_name(number, "idx"), Index.of(entries), labels, name)
-    return receipt, np.array(ids, np.uint64)
+    return _Indexed(receipt, np.array(ids, np.uint64), left_out)
+
+
+def _entry(
+    record: Record, data: dict[str, bytes], known: dict[str, StoredField], decode: Callable[[bytes], Sound]
+) -> Entry:
+    """Decode each of a sample's members, to learn its length and that it is sound."""
+    found: list[tuple[StoredField, Payload]] = []
+    for name, source in (({AUDIO: record.audio_source()} if record.audio else {}) | record.fields).items():
+        if name not in data:
+            raise DataError(f"the field {name!r} is no member of the tar, so only `convert` can store it")
+        loaded = describe(name, source, (load_npy if source.kind == "array" else decode)(data[name]))
+        if loaded is None:
+            continue
+        payload = loaded.payload._replace(offset=source.blobs[0].offset, size=len(data[name]), crc=crc32(data[name]))
+        if isinstance(loaded.value, Sound):
+            first, last = source.frame_range(payload.frames, payload.rate)
+            payload = payload._replace(start=first, frames=last - first)
+        found.append((loaded.field, payload))
+    micros = duration(found)
+    for field, _ in found:
+        add_field(known, field)
+    return Entry(micros, len(record.text), {field.name: payload for field, payload in found})

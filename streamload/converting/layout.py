@@ -4,29 +4,24 @@ Records wait in a temporary file, and only a few numbers for each stay in memory
 """
 
 import hashlib
-import io
 import math
 import os
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import IO
 
 import msgspec
 import numpy as np
-import soundfile
 
 from streamload.converting.prepare import Recipe
-from streamload.corpora.common.record import Record
+from streamload.converting.sizing import estimate_bytes
+from streamload.converting.spool import Spool
+from streamload.corpora.common.record import FieldSource, Record, decode_record
 from streamload.errors import DataError
 from streamload.hashing import mix
-from streamload.storage.location import Location
 
-decode_record = msgspec.json.Decoder(Record).decode
-
-_PROBES = 200
-_BYTES_PER_VALUE = {"flac": 1.1, "wav": 2.0, "opus": 0.22, "none": 0.0}
-_BYTES_PER_FEATURE = {"lilcom": 1.1, "float16": 2.0}
-_TAR_OVERHEAD = 2000
+_EXAMPLES = 9  # of each field, which show what it usually is
 
 
 class Layout:
@@ -37,10 +32,13 @@ class Layout:
         records: Iterable[Record],
         recipe: Recipe,
         shard_bytes: float | None,
-        spool: IO[bytes],
+        lines: IO[bytes],
+        spool: Spool,
         reject: Callable[[Record, str], None],
     ) -> None:
-        self._spool = spool
+        self._lines = lines
+        self.examples: dict[str, list[FieldSource]] = defaultdict(list)
+        self.left_out: set[str] = set()
         offsets, ids, sources, groups, claims = array("q", [0]), array("Q"), array("Q"), array("Q"), array("f")
         digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
         encode = msgspec.json.Encoder().encode
@@ -49,12 +47,14 @@ class Layout:
             if record.problem:
                 reject(record, record.problem)
                 continue
+            spool.take_in(record)
             try:
-                line = encode(record) + b"\n"
+                line = record.encode()
             except UnicodeError:
                 reject(record, "its path or labels are not valid Unicode; rename the file or mend the text")
                 continue
-            spool.write(line)
+            self._note_fields(record)
+            lines.write(line)
             digest.update(line)
             offsets.append(offsets[-1] + len(line))
             ids.append(_hash(record.id.encode()))
@@ -63,7 +63,7 @@ class Layout:
             sources.append(source_hash)
             groups.append(source_hash if here[1] is None else _hash(encode(here[1])))
             claims.append((record.claimed or 0.0) if record.end is None else record.end - record.start)
-        spool.flush()
+        lines.flush()
         self._offsets = np.frombuffer(offsets, np.int64)
 
         names, kept = np.frombuffer(ids, np.uint64), np.ones(len(ids), bool)
@@ -72,7 +72,8 @@ class Layout:
         self._order = order[kept[order]]
         if not len(self._order):
             raise DataError("the corpus holds no usable samples")
-        sizes = self._estimate_bytes(np.frombuffer(claims, np.float32)[self._order], recipe)
+        seconds = np.frombuffer(claims, np.float32)[self._order]
+        sizes = estimate_bytes(seconds, lambda at: decode_record(self._line(self._order[at])), recipe, spool.path)
         self._bounds = _cut(sizes, np.frombuffer(sources, np.uint64)[self._order], shard_bytes)
         digest.update(repr(self._bounds).encode())  # they move when probed files change or go
         self.digest = digest.hexdigest()
@@ -86,7 +87,7 @@ class Layout:
 
     def _line(self, number: int) -> bytes:
         start, end = self._offsets[number : number + 2].tolist()
-        return os.pread(self._spool.fileno(), end - start, start)
+        return os.pread(self._lines.fileno(), end - start, start)
 
     def _duplicates(self, names: np.ndarray, reject: Callable[[Record, str], None]) -> list[int]:
         ordered = np.sort(names)
@@ -100,19 +101,11 @@ class Layout:
             seen.setdefault(record.id, record.where)
         return repeats
 
-    def _estimate_bytes(self, claims: np.ndarray, recipe: Recipe) -> np.ndarray:
-        """Each record's size in a shard, from the corpus's claims and the headers of a few files."""
-        places = np.unique(np.linspace(0, len(claims) - 1, _PROBES).astype(int))
-        probes = [_probe(decode_record(self._line(self._order[at])), recipe) for at in places]
-        known = [(claims[at], *probe) for at, probe in zip(places, probes) if probe]
-        claimed, seconds, stored = np.array(known or [(10.0, 10.0, 10.0 * _audio_rate(recipe, 16000, 1))]).T
-        per_second = stored.sum() / seconds.sum()
-        if recipe.fbank or decode_record(self._line(self._order[0])).features:
-            per_second += _BYTES_PER_FEATURE[recipe.feature_codec] * 8000
-        stated = (claimed > 0) & np.isfinite(claimed)
-        trust = np.median(seconds[stated] / claimed[stated]) if stated.any() else 1.0  # claims may be milliseconds
-        durations = np.where((claims > 0) & (claims * trust < 86400), claims * trust, seconds.mean())
-        return durations * per_second + _TAR_OVERHEAD
+    def _note_fields(self, record: Record) -> None:
+        self.left_out.update(record.left_out)
+        for name, source in record.fields.items():
+            if len(self.examples[name]) < _EXAMPLES:
+                self.examples[name].append(source)
 
 
 def _hash(data: bytes) -> int:
@@ -121,9 +114,9 @@ def _hash(data: bytes) -> int:
 
 def _sources(record: Record) -> tuple[object, object]:
     """What a record is decoded from, and any larger unit that can only be read as a whole."""
-    if not record.audio:
+    if not (blobs := record.audio or next((f.blobs for f in record.fields.values()), ())):
         return record.id, None
-    blob = record.audio[0]
+    blob = blobs[0]
     return blob, (blob.path, blob.block) if blob.kind in ("gzip", "parquet") else None
 
 
@@ -145,30 +138,3 @@ def _cut(sizes: np.ndarray, sources: np.ndarray, shard_bytes: float | None) -> l
     wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
     allowed = np.append(np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes))  # never inside a recording
     return sorted({0, len(sizes), *allowed[np.searchsorted(allowed, wanted)].tolist()})
-
-
-def _audio_rate(recipe: Recipe, rate: int, channels: int) -> float:
-    values = (recipe.sample_rate or rate) * (channels if recipe.channel is None else 1)
-    return values * _BYTES_PER_VALUE.get(recipe.audio, _BYTES_PER_VALUE["flac"])
-
-
-def _probe(record: Record, recipe: Recipe) -> tuple[float, float] | None:
-    """(seconds, bytes of stored audio) by the header of a local file. Faults are left for the conversion to report."""
-    blob = record.audio[0] if record.audio else None
-    if blob is None or blob.kind != "file" or not os.path.isfile(blob.path):
-        return None
-    try:
-        size = os.path.getsize(blob.path) if blob.size is None else blob.size
-        whole = blob.size is None and not blob.offset
-        info = soundfile.info(
-            blob.path if whole else io.BytesIO(Location(blob.path).read(blob.offset, min(size, 1 << 24)))
-        )
-    except (OSError, soundfile.LibsndfileError):
-        return None
-    seconds = (info.duration if record.end is None else record.end) - record.start
-    if not 0 < seconds < 86400:
-        return None
-    untouched = record.end is None and recipe.channel is None and recipe.sample_rate in (None, info.samplerate)
-    if untouched and recipe.audio in ("copy", info.format.lower()):
-        return seconds, size
-    return seconds, seconds * _audio_rate(recipe, info.samplerate, info.channels)

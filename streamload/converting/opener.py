@@ -1,4 +1,4 @@
-"""Records to samples and features."""
+"""Loading what a record points to: its audio, its stored features and its further fields."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from streamload.audio.arrays import load_npy
+from streamload.audio.arrays import NPY_MAGIC, load_npy
 from streamload.audio.decode import Sound, check_length
 from streamload.audio.ffmpeg import decode_any
-from streamload.audio.resample import resample
+from streamload.audio.resample import resample, to_mono
 from streamload.converting.fetch import Fetcher
 from streamload.converting.stored_arrays import load_lilcom, select
-from streamload.corpora.ark import ark_audio, ark_matrix
-from streamload.corpora.common.record import MAX_OVERSHOOT, Blob, Record
+from streamload.corpora.ark import ark_array, ark_audio, is_array
+from streamload.corpora.common.record import MAX_OVERSHOOT, Blob, FieldSource, StoredFeatures
 from streamload.errors import DataError
 from streamload.storage.location import Location
 from streamload.storage.remote import Remote, redact
@@ -23,8 +23,10 @@ from streamload.storage.remote import Remote, redact
 class Opener:
     """Loads records in one process. Consecutive segments of a recording share one decoding."""
 
-    def __init__(self, remote: Remote) -> None:
-        self._audio_bytes, self._feature_bytes = Fetcher(remote), Fetcher(remote)
+    def __init__(self, remote: Remote, spool: str = "") -> None:
+        self._remote, self._spool = remote, spool
+        self._audio_bytes, self._feature_bytes = Fetcher(remote, spool), Fetcher(remote, spool)
+        self._others: dict[str, Opener] = {}
         self._blobs: tuple[Blob, ...] = ()
         self._decoded: Sound | str = ""  # or why it failed, which is not worth finding out twice
         self._changed: tuple[object, Sound] | None = None
@@ -33,35 +35,64 @@ class Opener:
         self._blobs, self._decoded, self._changed = (), "", None
         self._audio_bytes.close()
         self._feature_bytes.close()
+        for other in self._others.values():
+            other.close()
 
-    def sound(self, record: Record) -> Sound:
-        """The record's audio. The samples may be shared with the cache, so do not write to them."""
-        if not record.audio:
-            raise DataError("the corpus holds no audio for this sample")
-        sound = self._recording(record.audio)
-        with _naming(record.audio[0]):
-            if record.effects:
-                if self._changed is None or self._changed[0] != record.effects:
-                    self._changed = record.effects, _apply(sound, record)
+    def for_field(self, name: str) -> "Opener":
+        """Each field has an opener of its own, so that its recording stays decoded too."""
+        if name not in self._others:
+            self._others[name] = Opener(self._remote, self._spool)
+        return self._others[name]
+
+    def load(self, source: FieldSource) -> Sound | np.ndarray:
+        blob, is_sound = source.blobs[0], source.kind == "audio"
+        with _naming(blob):
+            if source.kind is None:
+                head = self._audio_bytes.read_part(blob, 0, 8)
+                is_sound = not is_array(head) and not head.startswith(NPY_MAGIC)
+            if not is_sound:
+                return self._array(source)
+        return self.sound(source)
+
+    def sound(self, source: FieldSource) -> Sound:
+        """The samples may be shared with the cache, so do not write to them."""
+        sound = self._recording(source.blobs)
+        with _naming(source.blobs[0]):
+            if source.effects:
+                if self._changed is None or self._changed[0] != source.effects:
+                    self._changed = source.effects, _apply(sound, source)
                 sound = self._changed[1]
-            return cut(sound, record)
+            return _cut(sound, source)
 
-    def features(self, record: Record) -> tuple[np.ndarray, bytes | None]:
-        """The stored features, and their bytes if they are exactly one lilcom blob."""
-        stored, fetcher = record.features, self._feature_bytes
-        if stored is None:
-            raise DataError("the corpus holds no features for this sample")
+    def features(self, stored: StoredFeatures) -> tuple[np.ndarray, bytes | None]:
+        """The features, and their bytes if they are exactly one lilcom blob."""
+        fetcher = self._feature_bytes
         stored.check_supported()
         with _naming(stored.blob):
             if stored.blob.kind == "ark":
-                return select(ark_matrix(partial(fetcher.read_part, stored.blob)), stored), None
+                return select(ark_array(partial(fetcher.read_part, stored.blob)), stored), None
             data = fetcher.read(stored.blob)
             if stored.codec == "kaldi":
-                return select(ark_matrix(lambda at, size: data[at : at + size]), stored), None
+                return select(ark_array(lambda at, size: data[at : at + size]), stored), None
             matrix = load_npy(data) if stored.codec == "npy" else load_lilcom(data, stored.key)
             part = select(matrix, stored)
         one_blob = stored.codec != "npy" and "," not in stored.key
-        return part, data if one_blob and not stored.first_row and part.shape == matrix.shape else None
+        is_whole = not stored.first_row and part.shape == matrix.shape
+        return part, data if one_blob and is_whole else None
+
+    def _array(self, source: FieldSource) -> np.ndarray:
+        blob, stored = source.blobs[0], source.stored
+        if len(source.blobs) > 1:
+            raise DataError("an array lies in one file, but this is a list of several")
+        if blob.kind == "ark":
+            return ark_array(partial(self._audio_bytes.read_part, blob))
+        data = self._audio_bytes.read(blob)
+        if stored is None:
+            return load_npy(data)
+        values = load_npy(data) if stored.codec == "npy" else load_lilcom(data, stored.key)
+        if not -values.ndim <= source.time_axis < values.ndim:
+            raise DataError(f"an array of shape {values.shape} has no axis {source.time_axis}")
+        return np.moveaxis(values, source.time_axis, 0)[stored.first_row :][: stored.rows]
 
     def _recording(self, blobs: tuple[Blob, ...]) -> Sound:
         if blobs != self._blobs:
@@ -77,18 +108,19 @@ class Opener:
 
     def _decode(self, blob: Blob) -> Sound:
         with _naming(blob):
-            if blob.kind != "ark":
-                return decode_any(self._audio_bytes.read(blob))
-            data, exact = ark_audio(partial(self._audio_bytes.read_part, blob))
+            if blob.kind == "ark":
+                data, exact = ark_audio(partial(self._audio_bytes.read_part, blob))
+            else:
+                data, exact = self._audio_bytes.read(blob), blob.kind != "samples"
             sound = decode_any(data)
             return sound if exact else dataclasses.replace(sound, original=None)
 
 
-def cut(sound: Sound, record: Record) -> Sound:
-    """The record's channels and span of `sound`."""
+def _cut(sound: Sound, source: FieldSource) -> Sound:
+    """The source's channels and span of `sound`."""
     frames, count = sound.samples.shape
-    first, stop = record.frame_range(frames, sound.rate)
-    channels = record.channels or tuple(range(count))
+    first, stop = source.frame_range(frames, sound.rate)
+    channels = source.channels or tuple(range(count))
     if max(channels) >= count:
         raise DataError(f"channel {max(channels)} is asked for, but the audio has {count}, counted from 0")
     if stop - first == frames and channels == tuple(range(count)):
@@ -108,10 +140,12 @@ def _stack(sounds: list[Sound], blobs: tuple[Blob, ...]) -> Sound:
     return Sound(np.hstack(padded), rate, max(sound.bits for sound in sounds))
 
 
-def _apply(sound: Sound, record: Record) -> Sound:
+def _apply(sound: Sound, field: FieldSource) -> Sound:
     samples, rate, bits = sound.samples, sound.rate, sound.bits
-    for name, value in record.effects:
-        if name == "volume":
+    for name, value in field.effects:
+        if name == "mix":
+            samples = to_mono(samples, "mix")[:, None]
+        elif name == "volume":
             samples = samples * np.float32(value)
             bits = 32 if np.abs(samples).max() > 1 else bits  # only floats hold that without clipping
         else:
@@ -122,6 +156,8 @@ def _apply(sound: Sound, record: Record) -> Sound:
 
 
 def _name(blob: Blob) -> str:
+    if not blob.path:
+        return "the data given in memory"
     if blob.kind == "command":
         return f"`{Location(blob.path)}`"
     return str(Location(blob.path)) + (f":{blob.offset}" if blob.kind == "ark" else "")

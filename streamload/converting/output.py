@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
 from streamload.checks import check_choice
-from streamload.corpora.common.record import Record
+from streamload.corpora.common.record import FieldOption, Record
 from streamload.errors import DataError
 from streamload.shards import manifest
+from streamload.shards.fields import FEATURES, Field, StoredField, add_field
 from streamload.shards.index import MAGIC, Index
 from streamload.storage.location import UNFINISHED, Location
 from streamload.units import MICROS
@@ -35,6 +38,7 @@ class Receipt(msgspec.Struct):
     features: manifest.FeatureInfo | None = None
     skips: list[Skip] = []
     without_text: int = 0
+    fields: list[StoredField] = []
 
     def write_index(
         self,
@@ -71,14 +75,44 @@ class Summary:
     skipped: int
     without_text: int
     reused: int  # shards that an earlier run had finished
+    # The number of samples that have each further field.
+    fields: dict[str, int] = field(default_factory=dict, hash=False)
+    left_out: tuple[str, ...] = ()  # columns and members that look like fields, but were not named
 
     @classmethod
-    def of(cls, receipts: Sequence[Receipt], skipped: int, reused: int = 0) -> "Summary":
+    def of(cls, receipts: Sequence[Receipt], skipped: int, reused: int = 0, left_out: Iterable[str] = ()) -> "Summary":
         shards = [receipt.shard for receipt in receipts if receipt.shard]
-        size = sum(shard.tar_size or shard.audio_bytes + shard.features_bytes for shard in shards)
-        hours = sum(map(seconds, receipts)) / 3600
-        without_text = sum(receipt.without_text for receipt in receipts)
-        return cls(sum(shard.samples for shard in shards), hours, len(shards), size, skipped, without_text, reused)
+        fields = Counter[str]()
+        for shard in shards:
+            fields.update({name: totals.samples for name, totals in shard.fields.items()})
+        return cls(
+            samples=sum(shard.samples for shard in shards),
+            hours=sum(map(seconds, receipts)) / 3600,
+            shards=len(shards),
+            bytes=sum(shard.tar_size or shard.payload_bytes for shard in shards),
+            skipped=skipped,
+            without_text=sum(receipt.without_text for receipt in receipts),
+            reused=reused,
+            fields=dict(+fields),
+            left_out=tuple(sorted(left_out)),
+        )
+
+
+def check_named_fields(named: Sequence[FieldOption], found: Collection[str], left_out: set[str]) -> None:
+    """A named field must occur. What looks like a field but was not named draws a warning."""
+    unnamed = ", ".join(sorted(left_out))
+    for option in named:
+        if option.name not in found:
+            raise DataError(
+                f"--field {option.name}: no sample has anything under {option.source!r}; "
+                + (f"what was not named is {unnamed}" if unnamed else "check the name")
+            )
+    if left_out:
+        warnings.warn(
+            f"the audio or arrays under {unnamed} are not stored; to keep them, name each with "
+            f"--field NAME={min(left_out)}, or in an iterable wrap it in Audio() or Array()",
+            stacklevel=3,
+        )
 
 
 def seconds(receipt: Receipt) -> float:
@@ -116,10 +150,11 @@ def guard_inputs(records: Iterable[Record], out: Location) -> Iterator[Record]:
     """Refuse a corpus that is read from the very tars that the conversion would replace."""
     checked = None
     for record in records:
-        if record.audio and (path := record.audio[0].path) != checked and path.endswith(".tar"):
-            checked, tar = path, out.at(path)
-            if _OURS.fullmatch(tar.name) and is_same_folder(tar.parent, out):
-                raise DataError(f"{tar} would be both read and replaced; choose another folder")
+        for blob in record.blobs() if record.fields else record.audio[:1]:
+            if blob.path != checked and blob.path.endswith(".tar"):
+                checked, tar = blob.path, out.at(blob.path)
+                if _OURS.fullmatch(tar.name) and is_same_folder(tar.parent, out):
+                    raise DataError(f"{tar} would be both read and replaced; choose another folder")
         yield record
 
 
@@ -167,11 +202,20 @@ def claim_for_indexes(out: Location, overwrite: bool) -> None:
 
 def complete(out: Location, receipts: Sequence[Receipt], skips: list[Skip], owns_tars: bool) -> None:
     """Clear away what earlier runs left, list the skipped samples, and write the manifest."""
-    made = [receipt for receipt in receipts if receipt.shard]
     shards = [receipt.shard for receipt in receipts if receipt.shard]
     if not shards:
         first = f"; the first was skipped at {skips[0].where}: {skips[0].reason}" if skips else ""
         raise DataError(f"no sample is left for {out}{first}")
+    features, fields = None, dict[str, Field]()
+    for receipt in receipts:
+        features = features or (receipt.features if receipt.shard else None)
+        try:
+            for stored in receipt.fields if receipt.shard else ():
+                add_field(fields, stored)
+        except DataError as error:
+            raise DataError(f"{receipt.shard and out / receipt.shard.tar}: {error}") from None
+    if features and FEATURES in fields:
+        raise DataError("some samples have a field 'features', and others computed ones; rename it")
     current = {name for shard in shards for name in (shard.tar, shard.index)}
     for name in out.names():
         stale = _OURS.fullmatch(name) and name not in current and (owns_tars or not name.endswith(".tar"))
@@ -179,4 +223,4 @@ def complete(out: Location, receipts: Sequence[Receipt], skips: list[Skip], owns
             (out / name).remove()
     if skips:
         (out / SKIPPED).write(msgspec.json.Encoder().encode_lines(skips))
-    (out / manifest.NAME).write(manifest.encode_manifest(shards, made[0].features))
+    (out / manifest.NAME).write(manifest.encode_manifest(shards, features, fields.values()))

@@ -2,31 +2,33 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from streamload.audio.arrays import encode_features
+from streamload.audio.arrays import encode_features, narrowed, save_npy
 from streamload.audio.decode import Sound, check_length, measure
 from streamload.audio.encode import encode_audio
 from streamload.audio.fbank import Fbank
 from streamload.audio.resample import resample, resampled_length, to_mono
+from streamload.converting.fields import Loaded, describe, duration
 from streamload.converting.opener import Opener
 from streamload.corpora.common.record import Record
 from streamload.errors import DataError
-from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.fields import AUDIO, FEATURES, AudioField, StoredField
 from streamload.shards.index import Entry, Payload
 from streamload.shards.labels import Label, encode_label
 from streamload.shards.manifest import FeatureInfo
 from streamload.shards.writing import Encoded
-from streamload.units import to_micros
 
 PART_SECONDS = 30  # recordings with speaker turns are stored in parts of about this length
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Everything but the records that decides a shard's bytes."""
+    """Everything but the records that decides a shard's bytes. A rerun compares its `repr`."""
 
     audio: str
     fbank: Fbank | None
@@ -36,82 +38,111 @@ class Recipe:
     seed: int | None  # None: keep the corpus's order
 
 
+class _Member(NamedTuple):
+    field: StoredField
+    payload: Payload
+    stored: tuple[str, bytes] | None  # (suffix, bytes). Audio that is not stored still has a length.
+
+
 def prepare(record: Record, opener: Opener, recipe: Recipe) -> tuple[list[Encoded], FeatureInfo | None]:
     """The record's samples (several for a long recording with turns), and what their features are."""
-    label = Label(record.id, record.text, record.meta)
-    stores_audio = recipe.audio != "none" and bool(record.audio)
-    if record.features and not recipe.fbank:
-        sound = _conform(opener.sound(record), recipe) if stores_audio else None
-        features, blob = opener.features(record)
-        info = FeatureInfo(features.shape[1], record.features.frame_shift, record.features.settings)
-        return [_encode(label, sound, features, blob, info, recipe)], info
-    if not record.audio:
-        raise DataError("there is no audio to store or compute features from; without --features, stored ones are kept")
-    if not stores_audio and not recipe.fbank:
+    takes_features = record.features and not recipe.fbank
+    if record.features and recipe.fbank and not record.audio:
+        raise DataError("there is no audio to compute features from; without --features, stored ones are kept")
+    if record.audio and recipe.audio == "none" and not (recipe.fbank or record.features or record.fields):
         raise DataError("--audio none leaves nothing to store; add --features fbank")
+    if FEATURES in record.fields and (recipe.fbank or record.features):
+        raise DataError("the field 'features' would replace computed or stored features; rename it")
 
-    sound = _conform(opener.sound(record), recipe)
-    samples, made = [], None
-    for number, (part_label, part) in enumerate(_parts(record, label, sound)):
-        computed = None
-        if recipe.fbank:
-            computed = recipe.fbank(to_mono(part.samples, None), part.rate)
+    sound = None
+    if record.audio and not (takes_features and recipe.audio == "none"):
+        sound = _conform(opener.sound(record.audio_source()), recipe)
+    further = list(_further_members(record, opener, recipe))
+    samples, info = [], None
+    for number, (label, part) in enumerate(_parts(record, sound)):
+        members = [_audio_member(AudioField(name=AUDIO), part, recipe.audio)] if part else []
+        if record.features and takes_features:
+            features, lilcom = opener.features(record.features)
+            info = FeatureInfo(features.shape[1], record.features.frame_shift, record.features.settings)
+            members.append(_features_member(features, lilcom, info, recipe))
+        elif recipe.fbank and part:
             settings = {"type": "fbank", "sample_rate": part.rate, **dataclasses.asdict(recipe.fbank)}
-            made = FeatureInfo(recipe.fbank.num_mel_bins, recipe.fbank.frame_shift, settings)
-        sample = _encode(part_label, part, computed, None, made, recipe)
-        samples.append(sample._replace(entry=sample.entry._replace(follows=number > 0)))
-    return samples, made
+            info = FeatureInfo(recipe.fbank.num_mel_bins, recipe.fbank.frame_shift, settings)
+            features = recipe.fbank(to_mono(part.samples, None), part.rate)
+            members.append(_features_member(features, None, info, recipe))
+        samples.append(_encode(label, members, further, follows=number > 0))
+    return samples, info
+
+
+def _further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[_Member]:
+    for name, source in sorted(record.fields.items()):
+        try:
+            loaded: Loaded | None = describe(name, source, opener.for_field(name).load(source))
+            if loaded and isinstance(loaded.value, Sound):
+                codec = "copy" if recipe.audio == "none" else recipe.audio
+                yield _audio_member(loaded.field, _conform(loaded.value, recipe), codec)
+            elif loaded and isinstance(loaded.value, np.ndarray):
+                yield _Member(loaded.field, loaded.payload, ("npy", save_npy(narrowed(loaded.value))))
+        except DataError as error:
+            raise DataError(f"the field {name!r}: {error}") from None
 
 
 def _conform(sound: Sound, recipe: Recipe) -> Sound:
     if recipe.channel is not None and sound.samples.shape[1] > 1:
         sound = Sound(to_mono(sound.samples, recipe.channel)[:, None], sound.rate, sound.bits)
-    if recipe.sample_rate and recipe.sample_rate != sound.rate:
+    if (rate := recipe.sample_rate) and rate != sound.rate:
         frames, channels = sound.samples.shape
-        check_length(resampled_length(frames, sound.rate, recipe.sample_rate), recipe.sample_rate, channels)
-        sound = Sound(resample(sound.samples, sound.rate, recipe.sample_rate), recipe.sample_rate, sound.bits)
+        check_length(resampled_length(frames, sound.rate, rate), rate, channels)
+        sound = Sound(resample(sound.samples, sound.rate, rate), rate, sound.bits)
     return sound
 
 
-def _parts(record: Record, label: Label, sound: Sound) -> list[tuple[Label, Sound]]:
+def _parts(record: Record, sound: Sound | None) -> list[tuple[Label, Sound | None]]:
+    """A named recording that has nothing but audio and turns is cut up, so chunks read little."""
+    label = Label(record.id, record.text, record.meta)
     if record.turns is None:
         return [(label, sound)]
+    if not record.recording or not sound or record.fields:
+        return [(Label(label.id, label.text, label.meta, record.recording, 0.0, record.turns), sound)]
     frames = len(sound.samples)
     count = max(1, round(frames / sound.rate / PART_SECONDS))
-    parts = []
-    for number, (first, last) in enumerate(itertools.pairwise(frames * n // count for n in range(count + 1))):
+    edges = itertools.pairwise(frames * n // count for n in range(count + 1))
+    parts: list[tuple[Label, Sound | None]] = []
+    for number, (first, last) in enumerate(edges):
         begin, end = record.start + first / sound.rate, record.start + last / sound.rate
         turns = [turn for turn in record.turns if turn[0] < end and turn[1] > begin]
         name = f"{label.id}#{number}" if count > 1 else label.id
         part = Sound(sound.samples[first:last], sound.rate, sound.bits) if count > 1 else sound
-        parts.append((Label(name, label.text, label.meta, record.recording or record.id, begin, turns), part))
+        parts.append((Label(name, label.text, label.meta, record.recording, begin, turns), part))
     return parts
 
 
-def _encode(
-    label: Label,
-    sound: Sound | None,
-    features: np.ndarray | None,
-    lilcom: bytes | None,
-    info: FeatureInfo | None,
-    recipe: Recipe,
-) -> Encoded:
-    members, payloads, micros = {}, {}, 0
-    if features is not None and info:
-        if not len(features):
-            raise DataError("the sample is too short for one frame of features")
-        if not np.isfinite(features).all():
-            raise DataError("the features hold NaN or infinite values")
-        reusable = lilcom if recipe.feature_codec == "lilcom" else None
-        members[FEATURES] = ("llc", reusable) if reusable else encode_features(features, recipe.feature_codec)
-        payloads[FEATURES], micros = Payload(frames=len(features)), int(info.field().micros(len(features)))
-    if sound:
-        frames, channels = sound.samples.shape
-        if recipe.audio != "none":
-            suffix, data = members[AUDIO] = encode_audio(sound, recipe.audio)
-            if suffix == "opus" and (suffix, data) != sound.original:
-                frames = measure(data)[0]
-        payloads[AUDIO] = Payload(frames=frames, rate=sound.rate, channels=channels)
-        micros = to_micros(frames, sound.rate)
-    entry = Entry(micros, len(label.text), payloads)
-    return Encoded(label.id, encode_label(label), dict(sorted(members.items())), entry)
+def _audio_member(field: StoredField, sound: Sound, codec: str) -> _Member:
+    payload = Loaded(field, sound).payload
+    if codec == "none":
+        return _Member(field, payload, None)
+    suffix, data = stored = encode_audio(sound, codec)
+    if suffix == "opus" and stored != sound.original:
+        payload = payload._replace(frames=measure(data)[0])
+    return _Member(field, payload, stored)
+
+
+def _features_member(features: np.ndarray, lilcom: bytes | None, info: FeatureInfo, recipe: Recipe) -> _Member:
+    """`lilcom` is what the corpus stored, if that holds exactly these features."""
+    if not len(features):
+        raise DataError("the sample is too short for one frame of features")
+    if not np.isfinite(features).all():
+        raise DataError("the features hold NaN or infinite values")
+    reusable = lilcom and recipe.feature_codec == "lilcom"
+    stored = ("llc", lilcom) if lilcom and reusable else encode_features(features, recipe.feature_codec)
+    return _Member(info.field(), Payload(frames=len(features)), stored)
+
+
+def _encode(label: Label, core: list[_Member], further: list[_Member], follows: bool) -> Encoded:
+    # Features that came with audio are not held to its length: corpora round them in many ways.
+    micros = duration((member.field, member.payload) for member in core[:1] + further)
+    payloads = {member.field.name: member.payload for member in core + further}
+    members = {member.field.name: member.stored for member in core + further if member.stored}
+    described = [member.field for member in further] if further or not core else None
+    entry = Entry(micros, len(label.text), payloads, follows)
+    return Encoded(label.id, encode_label(label), members, entry, described)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from streamload.converting.layout import decode_record
 from streamload.converting.opener import Opener
 from streamload.converting.output import Receipt, Skip, receipt_name, reject, shard_name
 from streamload.converting.prepare import Recipe, prepare
-from streamload.corpora.common.record import Record
+from streamload.corpora.common.record import Record, decode_record
 from streamload.errors import DataError
 from streamload.hashing import digest
 from streamload.shards import manifest
+from streamload.shards.fields import StoredField, add_field
 from streamload.shards.index import Index
 from streamload.shards.writing import Encoded, TarWriter
 from streamload.storage.location import Location
@@ -26,6 +26,8 @@ class ShardTask:
     number: int
     lines: bytes
     recipe: Recipe
+    fields: list[StoredField]  # the further ones, as every sample must have them
+    spool: str
     out: Location
     skip: bool
     overwrite: bool
@@ -85,24 +87,28 @@ def _in_final_order(task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]
     """Records that share a recording or a container are encoded together, then spread over the shard."""
     records, seed = _records(task), task.recipe.seed
     encoded = _encode(records, task, receipt)
-    paths = [record.audio[0].path for record in records if record.audio]
+    paths = [record.audio[0].path for record in records if record.audio and record.audio[0].path]
     if seed is None or len(set(paths)) == len(paths):
         return encoded
     return iter(sorted(encoded, key=lambda samples: digest(seed, samples[0].id)))
 
 
 def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]]:
-    written = False
-    with contextlib.closing(Opener(task.out.remote)) as opener:
+    has_speech, fields = False, {field.name: field for field in task.fields}
+    with contextlib.closing(Opener(task.out.remote, task.spool)) as opener:
         for record in records:
             try:
                 samples, features = prepare(record, opener, task.recipe)
+                for field in samples[0].fields or ():
+                    add_field(fields, field)
             except DataError as error:
                 reject(receipt.skips, task.skip, Skip(record.id, record.where, str(error)))
                 continue
-            if written:
-                check_alike(receipt.features, features, record.where)
-            written, receipt.features = True, features
+            if record.audio or record.features:
+                if has_speech:
+                    check_alike(receipt.features, features, record.where)
+                has_speech, receipt.features = True, features
+            receipt.fields = list(fields.values())
             yield samples
 
 
@@ -117,7 +123,9 @@ def check_alike(first: manifest.FeatureInfo | None, other: manifest.FeatureInfo 
 def _inputs(task: ShardTask) -> str:
     """A hash of the recipe, the records, and the size and age of their local files."""
     state = hashlib.blake2b(repr(task.recipe).encode() + task.lines, digest_size=16)
-    blobs = (blob for r in _records(task) for blob in (*r.audio, *([r.features.blob] if r.features else [])))
+    for field in task.fields:
+        state.update(msgspec.json.encode(field))
+    blobs = (blob for record in _records(task) for blob in record.blobs())
     for path in dict.fromkeys(blob.path for blob in blobs):
         with contextlib.suppress(OSError, ValueError):
             status = os.stat(path)

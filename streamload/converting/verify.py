@@ -5,7 +5,7 @@ from typing import Any
 
 from streamload.converting.jobs import run_jobs
 from streamload.shards.reading import SetReader, ShardReader
-from streamload.shards.verifying import find_faults
+from streamload.shards.verifying import find_faults, unlisted_shards
 from streamload.storage.location import Location, PathLike
 from streamload.units import MICROS
 
@@ -36,7 +36,7 @@ def verify(
         jobs=jobs,
         progress=progress,
     )
-    return [fault for faults, _ in results for fault in faults]
+    return unlisted_shards(source) + [fault for faults, _ in results for fault in faults]
 
 
 def _check(decode: bool, shard: ShardReader) -> tuple[list[str], float]:

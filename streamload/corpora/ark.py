@@ -10,7 +10,7 @@ from streamload.audio.arrays import load_npy
 from streamload.errors import DataError, require
 
 Read = Callable[[int, int], bytes]  # (offset from the object's start, size)
-_VALUE_BYTES = {b"FM": 4, b"DM": 8, b"CM": 1, b"CM2": 2, b"CM3": 1}
+_VALUE_BYTES = {b"FM": 4, b"DM": 8, b"FV": 4, b"DV": 8, b"CM": 1, b"CM2": 2, b"CM3": 1}
 _FLAC_METADATA = 1 << 18
 
 
@@ -32,16 +32,23 @@ def ark_audio(read: Read) -> tuple[bytes, bool]:
     raise _unexpected(head, "audio of a stated length")
 
 
-def ark_matrix(read: Read) -> np.ndarray:
+def is_array(head: bytes) -> bool:
+    return head.startswith((b"\0B", b"NPY"))
+
+
+def ark_array(read: Read) -> np.ndarray:
     head = read(0, 32)
     if head.startswith(b"NPY"):
         return load_npy(_framed(read, head, len(b"NPY")))
+    if head.startswith(b"\0B\4"):  # a vector of integers, each after a byte with its size
+        data = _exactly(read, 7, 5 * int.from_bytes(head[3:7], "little"))
+        return np.frombuffer(data, [("size", "u1"), ("value", "<i4")])["value"]
     token = head[2:].partition(b" ")[0]
     if not head.startswith(b"\0B") or token not in _VALUE_BYTES:
-        raise _unexpected(head, "binary matrix")
-    layout = struct.Struct("<8xII" if token.startswith(b"C") else "<xIxI")
+        raise _unexpected(head, "binary matrix or vector")
+    layout = struct.Struct("<8xII" if token.startswith(b"C") else "<xIxI" if token.endswith(b"M") else "<xI")
     at = len(token) + 3
-    rows, columns = layout.unpack_from(head.ljust(32), at)
+    rows, columns, *_ = *layout.unpack_from(head.ljust(32), at), 1
     size = at + layout.size + rows * columns * _VALUE_BYTES[token] + (8 * columns if token == b"CM" else 0)
     matio = require("kaldiio.matio", "kaldi")
     try:

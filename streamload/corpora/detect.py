@@ -6,6 +6,7 @@ from itertools import islice
 
 from msgspec import structs
 
+from streamload.corpora.common.fields import with_label_file
 from streamload.corpora.common.paths import is_audio, visible_names
 from streamload.corpora.common.record import ReadOptions, Record
 from streamload.corpora.common.rows import columns
@@ -54,12 +55,22 @@ _READERS: dict[str, Reader] = {
     "rttm": read_rttm,
 }
 FORMATS = tuple(_READERS)
+_WITH_ROWS = ("jsonl", "csv", "commonvoice", "ljspeech", "audiofolder", "parquet", "lhotse")
 
 
 def read_corpus(name: str, options: ReadOptions, remote: Remote) -> Iterator[Record]:
     """The records of a corpus, in a fixed order. A faulty row has `problem` set; a faulty file raises DataError."""
     format, source = detect(Location(name, remote), options)
-    records = _READERS[format](source, options)
+    label_files = [option for option in options.fields if option.source.startswith("@")]
+    inside = tuple(option for option in options.fields if option not in label_files)
+    records = _READERS[format](source, structs.replace(options, fields=inside))
+    for option in label_files:
+        if format not in _WITH_ROWS:
+            raise DataError(
+                f"--field {option.name}=@FILE matches lines with the rows of a manifest or table, "
+                f"but {source} is read as {format!r}, which has no order of rows"
+            )
+        records = with_label_file(records, option, source.at(absolute(option.source[1:])))
     first = next(records, None)
     if first is None:
         raise DataError(f"{source}, read as {format!r}, holds no samples; check the path, or set --format")
@@ -142,7 +153,7 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
         return "commonvoice", folder
     if metadata := [(folder / name) for name in METADATA_NAMES if name in names]:
         return detect(metadata[0], options)
-    if "parquet" in suffixes or ("data" in names and _holds_parquet((folder / "data"))):
+    if "parquet" in suffixes or ("data" in names and _holds_parquet(folder / "data")):
         return "parquet", folder
     if not stems and (suffixes & {"tar", "tgz"} or any(map(is_bucket, names))):
         return "tar", folder

@@ -56,7 +56,7 @@ def _read_one(folder: Location, names: list[str], prefix: str, transcribed: bool
         record = Record(prefix + own, str(path), (Blob(path.url),))
         if beside := _beside(name, texts):
             try:
-                record.text = " ".join(text for _, text in lines((folder / beside)))
+                record.text = " ".join(text for _, text in lines(folder / beside))
             except DataError as error:
                 record.problem = str(error)
         elif transcribed:

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
+from streamload.corpora.common.fields import cut_like, from_file, from_values
 from streamload.corpora.common.lookup import Lookup
 from streamload.corpora.common.paths import Paths
 from streamload.corpora.common.record import Blob, ReadOptions, Record, StoredFeatures
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.common.text import check_span, lines, seconds
-from streamload.errors import DataError
+from streamload.errors import DataError, StorageError
 from streamload.storage.location import Location
 
 _LISTS = ("segments", "wav.scp", "feats.scp")  # the first one present lists the utterances
@@ -65,6 +67,12 @@ class _Directory:
             for value, _, _ in self._entries(present.pop()):
                 self._frame_shift = seconds(value, f"frame shift in {folder}")
         self._tables = {name: Lookup(self._entries(name)) for name in present}
+        for option in options.fields:
+            self._tables[option.source] = Lookup(self._entries(option.source))
+        self._left_out: tuple[str, ...] = ()
+        with suppress(StorageError):  # a web server cannot be listed
+            used = (*_LISTS, *self._tables, "cmvn.scp")
+            self._left_out = tuple(n for n in folder.names() if n.endswith(".scp") and n not in used)
         self._audio_paths = Paths(folder, options.audio_root)
         self._feature_paths = Paths(folder, None, [options.audio_root] if options.audio_root else [])
         self._transcribed = 0
@@ -119,7 +127,21 @@ class _Directory:
             record.meta["gender"] = gender
         if (entry := rest if self._list == "feats.scp" else self._get("feats.scp", key)) is not None:
             record.features = self._features(entry)
+        self._add_fields(record, rest.split()[0] if self._list == "segments" else key)
         return record
+
+    def _add_fields(self, record: Record, recording: str) -> None:
+        """A line for the utterance is taken whole. One for its recording is cut to the segment."""
+        record.left_out = self._left_out
+        for option in self._options.fields:
+            own = self._get(option.source, record.id)
+            if (entry := self._get(option.source, recording) if own is None else own) is None:
+                continue
+            if option.source.endswith(".scp"):
+                source = from_file(option, [scp_blob(entry, self._audio_paths)])
+            else:
+                source = from_values(option, entry)
+            record.fields[option.name] = cut_like(source, record) if own is None else source
 
     def _segment(self, record: Record, fields: list[str]) -> None:
         if len(fields) not in (3, 4):

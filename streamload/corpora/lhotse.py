@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from streamload.corpora.common.fields import from_values
 from streamload.corpora.common.lookup import Lookup
 from streamload.corpora.common.paths import Paths, visible_names
-from streamload.corpora.common.record import Blob, ReadOptions, Record, StoredFeatures
+from streamload.corpora.common.record import Blob, FieldOption, FieldSource, ReadOptions, Record, StoredFeatures
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.common.text import check_span
 from streamload.corpora.jsonl import objects
@@ -67,6 +69,19 @@ class Features(Struct):
     storage_type: str
     storage_path: Any = ""
     storage_key: Any = ""
+
+
+class Array(Struct):
+    storage_type: str
+    storage_path: Any = ""
+    storage_key: Any = ""
+
+
+class TemporalArray(Struct):
+    array: Array
+    temporal_dim: int
+    frame_shift: float
+    start: float
 
 
 class Cut(Struct):
@@ -169,14 +184,46 @@ def labelled(cut: Cut, where: str) -> Record:
     return record
 
 
-def stored_features(features: Features, blob: Blob, codec: str, **part: Any) -> StoredFeatures:
+def custom_values(cut: Cut) -> dict[str, Any]:
+    """The cut's custom fields, and those of its supervision if it has just one."""
+    return ((cut.supervisions[0].custom or {}) if len(cut.supervisions) == 1 else {}) | (cut.custom or {})
+
+
+def note_unnamed(record: Record, cut: Cut, fields: tuple[FieldOption, ...]) -> None:
+    """Named fields leave `meta`. Custom recordings and arrays that were not named are left out."""
+    named = {option.source for option in fields}
+    record.meta = {name: value for name, value in record.meta.items() if name not in named}
+    record.left_out = tuple(n for n, value in custom_values(cut).items() if _is_pointer(value) and n not in named)
+
+
+def is_aligned(cut: Cut, option: FieldOption) -> bool:
+    return option.aligned and not custom_values(cut).get(f"{option.source}_unaligned")
+
+
+def array_source(option: FieldOption, stored: StoredFeatures, timed: TemporalArray | None) -> FieldSource:
+    stored.check_supported()
+    if timed and not 0 < timed.frame_shift < math.inf:
+        raise DataError(f"the frame shift of {option.source} is {timed.frame_shift}; mend the manifest")
+    return FieldSource(
+        (stored.blob,),
+        "array",
+        option.aligned,
+        rate=option.rate or (round(1 / timed.frame_shift, 9) if timed else None),
+        dtype=option.dtype,
+        stored=stored,
+        time_axis=timed.temporal_dim if timed else 0,
+    )
+
+
+def described(stored: StoredFeatures, features: Features) -> StoredFeatures:
+    """With what the manifest says of how the features were made."""
     settings = {"type": features.type, "num_features": features.num_features, "sampling_rate": features.sampling_rate}
-    return StoredFeatures(blob, codec, features.frame_shift, settings, **part)
+    return replace(stored, frame_shift=features.frame_shift, settings=settings)
 
 
 class _Reader:
     def __init__(self, folder: Location, options: ReadOptions) -> None:
-        self._allow_shell = options.allow_shell
+        self._allow_shell, self._fields = options.allow_shell, options.fields
         self._audio_paths = Paths(folder, options.audio_root)
         self._feature_paths = Paths(folder, None, [options.audio_root] if options.audio_root else [])
 
@@ -185,23 +232,53 @@ class _Reader:
         check_span(cut.start, cut.start + cut.duration)
         if cut.features:
             record.features = self._features(cut, cut.features)
+        values = custom_values(cut)
+        for option in self._fields:
+            if values.get(option.source) is not None:
+                record.fields[option.name] = self._field(cut, option, values)
+        note_unnamed(record, cut, self._fields)
         if cut.recording:
+            audio = self._audio(cut.recording, cut.channel)
             record.start, record.end = cut.start, cut.start + cut.duration
-            self._audio(record, cut.recording, [cut.channel] if isinstance(cut.channel, int) else cut.channel)
-        elif record.features is None:
-            raise DataError("the cut has neither a recording nor features; remove it")
-        else:
+            record.audio, record.channels, record.effects = audio.blobs, audio.channels, audio.effects
+        elif record.features:
             record.features.check_supported()
+        elif not record.fields:
+            raise DataError("the cut has neither a recording nor features; remove it")
         return record
 
-    def _audio(self, record: Record, recording: Recording, wanted: list[int]) -> None:
+    def _field(self, cut: Cut, option: FieldOption, values: dict[str, Any]) -> FieldSource:
+        """A custom field, cut as Lhotse's `load_custom` cuts it."""
+        value = values[option.source]
+        if not _is_pointer(value):
+            return from_values(option, value)
+        if "sources" in value:
+            audio = self._audio(parse(value, Recording), values.get(f"{option.source}_channel_selector"))
+            audio = replace(audio, aligned=is_aligned(cut, option), rate=option.rate, dtype=option.dtype)
+            return replace(audio, start=cut.start, end=cut.start + cut.duration) if audio.aligned else audio
+        if "temporal_dim" not in value:
+            return array_source(option, self._stored(parse(value, Array), 0, None), None)
+        timed = parse(value, TemporalArray)
+        if timed.frame_shift <= 0 or cut.start < timed.start - 1e-3:
+            raise DataError(f"{option.source} lacks a frame shift or starts after the cut; mend the manifest")
+        times = max(0.0, cut.start - timed.start), cut.duration
+        first, rows = (math.floor(round(time / timed.frame_shift, 8) + 0.5) for time in times)
+        return array_source(option, self._stored(timed.array, first, rows), timed)
+
+    def _audio(self, recording: Recording, channels: Any) -> FieldSource:
+        """Some channels of a recording, or with None all."""
+        wanted = _all_channels(recording) if channels is None else parse(channels, int | list[int])
+        wanted = [wanted] if isinstance(wanted, int) else wanted
         sources = [source for source in recording.sources if set(source.channels) & set(wanted)]
         present = [channel for source in sources for channel in source.channels]
         if not wanted or not set(wanted) <= set(present):
             raise DataError(f"recording {recording.id!r} does not have the channels {wanted}; mend the manifest")
-        record.audio = tuple(map(self._blob, sources))
-        record.channels = tuple(map(present.index, wanted))
-        record.effects = tuple(map(_effect, recording.transforms or ()))
+        return FieldSource(
+            tuple(map(self._blob, sources)),
+            "audio",
+            channels=tuple(map(present.index, wanted)),
+            effects=tuple(map(_effect, recording.transforms or ())),
+        )
 
     def _blob(self, source: Source) -> Blob:
         if source.type not in ("file", "url", "command") or not source.source or not isinstance(source.source, str):
@@ -214,26 +291,35 @@ class _Reader:
         return Blob(source.source, "command")
 
     def _features(self, cut: Cut, features: Features) -> StoredFeatures:
-        kind, path, key = features.storage_type, features.storage_path, str(features.storage_key)
-        if kind != "lilcom_chunky" and kind not in _CODECS:  # refused only if the features are asked for
-            return stored_features(features, Blob(""), kind)
+        kind = features.storage_type
+        if kind != "lilcom_chunky" and kind not in _CODECS:  # refused only if they are asked for
+            return described(StoredFeatures(Blob(""), kind, 0.0), features)
         hop = round(features.frame_shift * features.sampling_rate)
-        if hop <= 0 or not path or not isinstance(path, str) or cut.start < features.start - 1e-3:
-            raise DataError("the features lack a path or a frame shift, or start after the cut; mend the manifest")
+        if hop <= 0 or cut.start < features.start - 1e-3:
+            raise DataError("the features lack a frame shift, or start after the cut; mend the manifest")
         first, rows = (
             (round(time * features.sampling_rate) + hop // 2) // hop
             for time in (max(0.0, cut.start - features.start), cut.duration)
         )
+        return described(self._stored(features, first, rows), features)
+
+    def _stored(self, array: Array | Features, first: int, rows: int | None) -> StoredFeatures:
+        """Where some rows of an array lie. With None for `rows`, that is all of them."""
+        kind, path, key = array.storage_type, array.storage_path, str(array.storage_key)
+        if kind != "lilcom_chunky" and kind not in _CODECS:
+            return StoredFeatures(Blob(""), kind, 0.0)
+        if not path or not isinstance(path, str):
+            raise DataError("stored features or arrays lack a path; mend the manifest")
         if kind in _CODECS:
             blob = Blob(self._feature_paths.resolve(f"{path.rstrip('/')}/{key.lstrip('/')}"))
-            return stored_features(features, blob, _CODECS[kind], first_row=first, rows=rows)
+            return StoredFeatures(blob, _CODECS[kind], 0.0, first_row=first, rows=rows)
         if not all(map(str.isdecimal, key.split(","))):
             raise DataError(f"the storage key {key!r:.40} is not a list of numbers; mend the manifest")
         offset, *sizes = map(int, key.split(","))
         skipped, first = divmod(first, _CHUNK_FRAMES)
-        needed = sizes[skipped : skipped + math.ceil((first + rows) / _CHUNK_FRAMES)]
+        needed = sizes[skipped:][: None if rows is None else math.ceil((first + rows) / _CHUNK_FRAMES)]
         blob = Blob(self._feature_paths.resolve(path), "file", offset + sum(sizes[:skipped]), sum(needed))
-        return stored_features(features, blob, kind, key=",".join(map(str, needed)), first_row=first, rows=rows)
+        return StoredFeatures(blob, kind, 0.0, key=",".join(map(str, needed)), first_row=first, rows=rows)
 
 
 def _effect(transform: Transform) -> tuple[Literal["speed", "resample", "volume"], float]:
@@ -253,12 +339,13 @@ def _overrun(supervision: Supervision, cut: Cut) -> float:
     return max(-supervision.start, supervision.start + supervision.duration - cut.duration)
 
 
+def _is_pointer(value: Any) -> bool:
+    """Whether a custom field points to further audio or an array."""
+    return type(value) is dict and bool({"sources", "storage_type", "temporal_dim"} & value.keys())
+
+
 def _plain(custom: dict[str, Any] | None) -> dict[str, Any]:
-    """Custom fields, without those that point to further audio or arrays."""
-    pointers = {"sources", "storage_type", "temporal_dim"}
-    return {
-        name: value for name, value in (custom or {}).items() if not (type(value) is dict and pointers & set(value))
-    }
+    return {name: value for name, value in (custom or {}).items() if not _is_pointer(value)}
 
 
 def _by_id(path: Location) -> Iterator[tuple[str, int, str]]:
@@ -268,9 +355,12 @@ def _by_id(path: Location) -> Iterator[tuple[str, int, str]]:
         yield str(row.get("id")), int(where.rpartition(":")[2]), msgspec.json.encode(row).decode()
 
 
+def _all_channels(recording: Recording) -> list[int]:
+    return sorted(channel for source in recording.sources for channel in source.channels)
+
+
 def _whole(recording: Recording) -> Cut:
-    channels = sorted(channel for source in recording.sources for channel in source.channels)
-    return Cut(recording.id, 0.0, recording.duration, channels, recording=recording)
+    return Cut(recording.id, 0.0, recording.duration, _all_channels(recording), recording=recording)
 
 
 def _supervised(supervision: Supervision, recordings: Lookup) -> Cut:
@@ -278,5 +368,5 @@ def _supervised(supervision: Supervision, recordings: Lookup) -> Cut:
     if len(found) != 1:
         raise DataError(f"{len(found)} recordings have the id {supervision.recording_id!r}; run lhotse fix on the pair")
     recording = parse(msgspec.json.decode(found[0][1]), Recording)
-    inside = msgspec.structs.replace(supervision, start=0.0)
+    inside = replace(supervision, start=0.0)
     return Cut(supervision.id, supervision.start, supervision.duration, supervision.channel, [inside], recording)

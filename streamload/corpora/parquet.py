@@ -1,15 +1,17 @@
 """Parquet files whose audio column holds encoded files, as on the Hugging Face hub, or paths."""
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from streamload.corpora.common.paths import Paths, files_below
 from streamload.corpora.common.record import Blob, ReadOptions, Record
-from streamload.corpora.common.rows import Rows, columns, no_column
+from streamload.corpora.common.rows import Rows, columns, field_column, no_column
 from streamload.errors import DataError, StorageError, require
 from streamload.storage.location import Location
 
@@ -49,30 +51,61 @@ def _files(source: Location) -> dict[str, Location]:
 
 def _read(file: Any, path: Location, name: str, options: ReadOptions, segments: bool) -> Iterator[Record]:
     schema, shown = file.schema_arrow, str(path)
-    binary = tuple(field.name for field in schema if "binary" in str(field.type))
-    named = options.audio_column, options.text_column, options.id_column
-    audio = columns(binary, *named).audio or (binary[0] if len(binary) == 1 and not named[0] else None)
-    audio = audio or columns(tuple(schema.names), *named).audio
-    if audio is None:
+    further = [column for o in options.fields if (column := field_column(o, schema.names))]
+    binary = [field.name for field in schema if "binary" in str(field.type)]
+    audio = _audio_column(schema, binary, further, options)
+    if audio is None and not further:
         raise DataError(f"{shown}: {no_column('audio', options.audio_column, schema.names)}")
-    labels = [column for column in schema.names if column not in binary]
-    if audio not in binary and "array: " in str(schema.field(audio).type):
+    if audio and audio not in binary and "array: " in str(schema.field(audio).type):
         raise DataError(f"{shown}: {audio!r} holds decoded arrays; cast it to datasets.Audio() and save it again")
+    embedded = [column for column in binary if column == audio or column in further]
+    arrays = [c for c in further if c not in binary and _number_type(schema.field(c).type)]
+    labels = [column for column in schema.names if column not in binary and column not in arrays]
     options = msgspec.structs.replace(options, audio_column=audio)
     rows = Rows(options, Paths(path.parent, options.audio_root), segments=segments and audio not in binary)
     number = 0
     for group in range(file.num_row_groups):
-        outside = _outside(file, group, audio) if audio in binary else {}
+        outside = {column: _outside(file, group, column) for column in embedded}
+        values = [_arrays(file, group, column) for column in arrays]
         for index, row in enumerate(_labels(file, group, labels)):
-            where = f"{shown}: row {number}"
-            if index in outside:
-                row[audio] = outside[index]
-            if audio in row:
-                yield rows.record(row, where)
-            else:
-                blob = Blob(path.url, "parquet", index, None, audio, group)
-                yield rows.record(row, where, (blob,), f"{name.removesuffix('.parquet')}/{number}")
+            row |= zip(arrays, map(next, values))
+            for column in embedded:
+                row[column] = outside[column].get(index, Blob(path.url, "parquet", index, None, column, group))
+            blobs = (row.pop(audio),) if audio and isinstance(row[audio], Blob) else None
+            id = f"{name.removesuffix('.parquet')}/{number}"
+            record = rows.record(row, f"{shown}: row {number}", blobs, id if blobs or further else "")
+            record.left_out += tuple(column for column in binary if column not in embedded)
+            yield record
             number += 1
+
+
+def _audio_column(schema: Any, binary: list[str], further: list[str], options: ReadOptions) -> str | None:
+    """Embedded files come before paths. A lone column of bytes is the audio, whatever its name."""
+    named = options.audio_column, options.text_column, options.id_column
+    embedded = tuple(column for column in binary if column not in further)
+    lone = embedded[0] if len(embedded) == 1 and not options.audio_column else None
+    others = tuple(column for column in schema.names if column not in further)
+    return columns(embedded, *named).audio or lone or columns(others, *named).audio
+
+
+def _number_type(kind: Any) -> Any:
+    """The dtype of a column of nested lists of numbers, or None for any other column."""
+    inner = kind = getattr(kind, "storage_type", kind)  # datasets' Array2D wraps such lists
+    while hasattr(inner, "value_field"):
+        inner = inner.value_type
+    is_number = re.fullmatch(r"u?int\d+|halffloat|float|double|bool", str(inner))
+    return inner.to_pandas_dtype() if is_number and inner is not kind else None
+
+
+def _arrays(file: Any, group: int, column: str) -> Iterator[Any]:
+    """Each row's array in the column's dtype. Ragged or incomplete lists stay, to be refused."""
+    dtype = _number_type(file.schema_arrow.field(column).type)
+    for batch in file.iter_batches(16, [group], [column], use_threads=False):
+        for values in batch[0].to_pylist():
+            with contextlib.suppress(ValueError):
+                if (array := np.asarray(values)).dtype.kind != "O":
+                    values = array.astype(dtype)
+            yield values
 
 
 def _labels(file: Any, group: int, names: list[str]) -> Iterator[dict[str, Any]]:

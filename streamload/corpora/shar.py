@@ -5,30 +5,34 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
+from msgspec.structs import replace
+
+from streamload.corpora import lhotse
+from streamload.corpora.common.fields import from_file, from_values
 from streamload.corpora.common.paths import visible_names
-from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.record import Blob, FieldOption, FieldSource, ReadOptions, Record, StoredFeatures
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.jsonl import objects
-from streamload.corpora.lhotse import labelled, parse_cut, stored_features
 from streamload.errors import DataError
 from streamload.storage.location import Location, suffix_of
 from streamload.storage.tarstream import Member, members
 
 _FILE = re.compile(r"(.+)\.(\d+)\.(?:tar|jsonl)(?:\.gz)?")
-_TAR_FIELDS = ("recording", "features")
+_USUAL_TARS = ("recording", "features")
 
 
 def is_shar(names: list[str]) -> bool:
     files = {(found[1], suffix_of(name)) for name in names if (found := _FILE.fullmatch(name))}
-    return ("cuts", "jsonl") in files and any((field, "tar") in files for field in _TAR_FIELDS)
+    return ("cuts", "jsonl") in files and any(suffix == "tar" for _, suffix in files)
 
 
 def read_shar(source: Location, options: ReadOptions) -> Iterator[Record]:
     """`source` is the folder, or one cut manifest in it."""
     folder = source if source.is_folder() else source.parent
+    wanted = (*_USUAL_TARS, *(option.source for option in options.fields))
     shards: dict[str, dict[str, Location]] = {}
     for name in visible_names(folder):
-        if (found := _FILE.fullmatch(name)) and (suffix_of(name) == "jsonl" or found[1] in _TAR_FIELDS):
+        if (found := _FILE.fullmatch(name)) and (suffix_of(name) == "jsonl" or found[1] in wanted):
             shards.setdefault(found[2], {})[found[1]] = folder / name
     fields = {"cuts"}.union(*shards.values())
     for number, files in shards.items():
@@ -36,11 +40,11 @@ def read_shar(source: Location, options: ReadOptions) -> Iterator[Record]:
             continue
         if missing := sorted(fields - files.keys()):
             raise DataError(f"{folder}: the file {missing[0]}.{number}.* is missing; copy it again")
-        yield from _read_shard(files)
+        yield from _read_shard(files, options.fields)
 
 
-def _read_shard(files: dict[str, Location]) -> Iterator[Record]:
-    streams = [_data(path) if name in _TAR_FIELDS else objects(path) for name, path in files.items()]
+def _read_shard(files: dict[str, Location], fields: tuple[FieldOption, ...]) -> Iterator[Record]:
+    streams = [_data(path) if path.suffix == "tar" else objects(path) for name, path in files.items()]
     for items in zip_longest(*streams):
         parts: dict[str, Any] = dict(zip(files, items))
         if short := [files[name] for name, item in parts.items() if item is None]:
@@ -50,11 +54,11 @@ def _read_shard(files: dict[str, Location]) -> Iterator[Record]:
             yield row
             continue
         for name, item in parts.items():
-            key = item.name.rpartition(".")[0] if name in _TAR_FIELDS else _cut_id(item[1])
+            key = item.name.rpartition(".")[0] if isinstance(item, Member) else _cut_id(item[1])
             if key != str(row.get("id")).removeprefix("./"):
                 raise DataError(f"{where}: {files[name]} has {key!r} in this cut's place; export it again")
         try:
-            record = _record(row, where, parts, files)
+            record = _record(lhotse.parse_cut(row), where, parts, files, fields)
         except DataError as error:
             record = unusable(row["id"], where, error)
         yield record
@@ -69,20 +73,42 @@ def _data(tar: Location) -> Iterator[Member]:
     return (member for n, member in enumerate(members(tar, lambda name, size: False)) if n % 2 == 0)
 
 
-def _record(row: dict[str, Any], where: str, parts: dict[str, Any], files: dict[str, Location]) -> Record:
-    cut = parse_cut(row)
-    record = labelled(cut, where)
+def _record(
+    cut: lhotse.Cut,
+    where: str,
+    parts: dict[str, Any],
+    files: dict[str, Location],
+    fields: tuple[FieldOption, ...],
+) -> Record:
+    """The tars hold each field already cut and transformed."""
+    record, stored = lhotse.labelled(cut, where), {}
     for name, item in parts.items():
-        if name not in _TAR_FIELDS:
+        if not isinstance(item, Member):
             record.meta |= {key: value for key, value in item[1].items() if key == name}
-        elif item.name.endswith(".nodata"):
-            continue
-        elif name == "recording":
-            record.audio = (Blob.in_tar(files[name], item),)  # already cut and transformed
-        elif cut.features:
-            record.features = stored_features(
-                cut.features, Blob.in_tar(files[name], item), "npy" if item.name.endswith("npy") else "lilcom"
-            )
-    if not record.audio and not record.features:
-        raise DataError("the shard holds neither audio nor features for this cut; remove it")
+        elif not item.name.endswith(".nodata"):
+            codec = {"npy": "npy", "llc": "lilcom"}.get(suffix_of(item.name), "audio")
+            stored[name] = StoredFeatures(Blob.in_tar(files[name], item), codec, 0.0)
+    if "recording" in stored:
+        record.audio = (stored["recording"].blob,)
+    if "features" in stored and cut.features:
+        record.features = lhotse.described(stored["features"], cut.features)
+    for option in fields:
+        if option.source in stored:
+            record.fields[option.name] = _field(cut, option, stored[option.source])
+        elif record.meta.get(option.source) is not None:
+            record.fields[option.name] = from_values(option, record.meta[option.source])
+    lhotse.note_unnamed(record, cut, fields)
+    if not record.audio and not record.features and not record.fields:
+        raise DataError(
+            "the shard holds neither audio nor features for this cut; remove it, or name its other fields with --field"
+        )
     return record
+
+
+def _field(cut: lhotse.Cut, option: FieldOption, stored: StoredFeatures) -> FieldSource:
+    if stored.codec == "audio":
+        return replace(from_file(option, [stored.blob]), aligned=lhotse.is_aligned(cut, option))
+    described = lhotse.custom_values(cut).get(option.source)
+    is_timed = isinstance(described, dict) and "temporal_dim" in described
+    timed = lhotse.parse(described, lhotse.TemporalArray) if is_timed else None
+    return lhotse.array_source(option, stored, timed)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from streamload.corpora.common.paths import Paths, is_audio
 from streamload.corpora.common.record import ReadOptions, Record
-from streamload.corpora.common.rows import ID_NAMES, Rows, columns, fold, no_column, unusable
+from streamload.corpora.common.rows import ID_NAMES, Rows, columns, field_column, fold, no_column, unusable
 from streamload.corpora.common.text import lines
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
@@ -39,7 +39,12 @@ def find_header(path: Location, options: ReadOptions) -> Header | None:
             names = tuple(name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
             found = columns(names, options.audio_column, options.text_column, options.id_column)
             known = sum(name is not None for name in found) + (len(names) > 1)
-            if found.audio is not None and known > most and not any(map(is_audio, names)):
+            further = sum(field_column(option, names) is not None for option in options.fields)
+            if (
+                (found.audio is not None or further)
+                and (known := known + further) > most
+                and not any(map(is_audio, names))
+            ):
                 best, most = Header(number, delimiter, names, delimiter in ",;" or '"' in line), known
     return best
 
@@ -106,7 +111,8 @@ def _header(path: Location, options: ReadOptions) -> Header:
 def _rows(path: Location, header: Header, options: ReadOptions) -> Iterator[tuple[str, dict[str, Any] | Record]]:
     name, names = str(path), header.names
     found = columns(names, options.audio_column, options.text_column, options.id_column)
-    needed = max(names.index(column) for column in (names[0], *found) if column is not None) + 1
+    further = [field_column(option, names) for option in options.fields]
+    needed = max(names.index(column) for column in (names[0], *found, *further) if column is not None) + 1
     for number, cells in _cells(path, header):
         cells = [cell.strip() for cell in cells]
         if not any(cells) or tuple(cells) == names or (len(cells) == 1 and cells[0].startswith("#")):

@@ -1,137 +1,263 @@
-"""Samples in existing tars: WebDataset's, WeNet's, NeMo's and streamload's own."""
+"""Samples in existing tars: WebDataset's, WeNet's, NeMo's and streamload's own.
 
+A sample is a run of members with one key. Keys may hold dots, as in `utt_sp0.9.wav`, so a member's
+key ends at its last dot. `KEY.word.suffix` then belongs to the sample KEY if it has no labels of
+its own and the word names a field.
+"""
+
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
-from typing import Any
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
 from msgspec import ValidationError, convert, structs
 
+from streamload.corpora.common.fields import from_file
 from streamload.corpora.common.paths import AUDIO_SUFFIXES, Paths, is_audio
-from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.record import Blob, FieldOption, ReadOptions, Record
 from streamload.corpora.common.rows import Rows, unusable
 from streamload.corpora.common.tarlists import expand
 from streamload.corpora.common.text import decode_text, parse_object
 from streamload.corpora.nemo import nemo_labels, nemo_samples
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
+from streamload.shards.fields import AUDIO, ArrayField, StoredField, check_field_name
 from streamload.shards.labels import Label
+from streamload.shards.writing import member_suffix
 from streamload.storage.location import Location
 from streamload.storage.tarstream import Member, members
 
-_FIELD_WORDS = {"audio", "text", "transcript", "transcription", "meta", "metadata", "speaker", "lang", "language"}
+_LABEL_WORDS = {"text", "transcript", "transcription", "meta", "metadata", "speaker", "lang"}
+_KNOWN_WORDS = {"audio", "language", *_LABEL_WORDS}  # which never belong to a key
 _LABEL_SUFFIXES = ("txt", "text", "transcript", "json", "cls", "spk", "speaker", "lang")
 _NOT_SAMPLES = {"readme", "license", "licence", "metadata"}
+_ENDS_IN_WORD = re.compile(r"(.*[^/])\.([A-Za-z][A-Za-z0-9_]*)")
 _KEY = "__key__"
-_MAX_FIELDS = 256
+_MAX_MEMBERS = 256
+
+Scanned = tuple[Record, dict[str, bytes]]  # with the bytes of each field that is a member
 
 
-def scan(tar: Location, options: ReadOptions) -> Iterator[tuple[Record, bytes]]:
-    """Each sample with its encoded audio, in one pass."""
-    return _samples(tar, options, with_audio=True)
+def scan(tar: Location, options: ReadOptions) -> Iterator[Scanned]:
+    """Each sample with its encoded fields, in one pass."""
+    return _samples(tar, options, with_data=True)
 
 
 def read_tars(source: Location, options: ReadOptions) -> Iterator[Record]:
     for tar in expand(source.url, source.remote, options.allow_shell):
         if tar.is_pipe:
             raise DataError(f"{tar}: converting reads a tar twice, which a pipe cannot do; give a path or URL")
-        for record, _ in _samples(tar, options, with_audio=False):
-            yield record
+        yield from (record for record, _ in _samples(tar, options, with_data=False))
 
 
-def _samples(tar: Location, options: ReadOptions, with_audio: bool) -> Iterator[tuple[Record, bytes]]:
-    labels = nemo_labels(tar)
-    if labels is not None:
-        yield from nemo_samples(tar, members(tar, lambda name, size: with_audio), labels, options)
-    else:
-        yield from _Grouper(tar, options, with_audio).samples()
+def _samples(tar: Location, options: ReadOptions, with_data: bool) -> Iterator[Scanned]:
+    if (labels := nemo_labels(tar)) is None:
+        yield from _Reader(tar, options, with_data).samples()
+        return
+    stored = members(tar, lambda name, size: with_data)
+    yield from ((record, {AUDIO: data}) for record, data in nemo_samples(tar, stored, labels, options))
 
 
-class _Grouper:
-    """A sample is a run of members with one key."""
+class _Group(NamedTuple):
+    key: str
+    members: dict[str, Member]  # by suffix: all that follows the key, in lower case
 
-    def __init__(self, tar: Location, options: ReadOptions, with_audio: bool) -> None:
-        self._tar, self._with_audio = tar, with_audio
-        self._audio_field = (options.audio_column or "").lower()
-        self._text_field = (options.text_column or "").lower()
-        self._first_dot = "." in self._audio_field + self._text_field
+
+class _Reader:
+    def __init__(self, tar: Location, options: ReadOptions, with_data: bool) -> None:
+        self._tar, self._with_data, self._fields = tar, with_data, options.fields
+        self._audio_suffix = (options.audio_column or "").lower()
+        self._text_suffix = (options.text_column or "").lower()
+        self._first_dot = "." in self._audio_suffix + self._text_suffix
         self._named_id = options.id_column
         self._as_written = not (options.id_column or options.text_column)
         options = structs.replace(options, id_column=options.id_column or _KEY)
-        self._rows = Rows(options, Paths(Location("/"), "/"), segments=False)
+        self._rows = Rows(options, Paths(tar.parent, tar.parent.url), segments=False)
 
-    def samples(self) -> Iterator[tuple[Record, bytes]]:
-        split = ((*self._split(member.name), member) for member in members(self._tar, self._wanted))
+    def samples(self) -> Iterator[Scanned]:
         found, other = False, ""
-        for key, run in groupby((item for item in split if item[0]), key=lambda item: item[0]):
-            fields: dict[str, Member] = {}
-            for _, field, member in run:
-                if field in fields or len(fields) == _MAX_FIELDS:
-                    raise DataError(f"{self._tar}: {member.name} is stored twice, or its sample has too many members")
-                fields[field] = member
-            audio = next((member for field, member in fields.items() if self._is_audio(field)), None)
-            labelled = any(map(self._is_label, fields)) and key.rpartition("/")[2].lower() not in _NOT_SAMPLES
-            if audio is None and not labelled:
-                other = member.name
-                continue
-            found, where = True, f"{self._tar}:{(audio or member).name}"
-            try:
-                record = self._record(key, where, audio, fields)
-            except DataError as error:
-                record = unusable(key, where, error)
-            yield record, audio.data if audio else b""
+        for stem, run in groupby(self._groups(), self._stem):
+            while related := list(islice(run, _MAX_MEMBERS // 4)):
+                for group in self._join(stem, related):
+                    if scanned := self._sample(group):
+                        found = True
+                        yield scanned
+                    else:
+                        other = list(group.members.values())[-1].name
         if other and not found:
             raise DataError(
-                f"{self._tar} holds no audio, only members such as {other}; name the audio's suffix with "
-                "--audio-column. Pickles (.data, .pyd, .pth) are never loaded"
+                f"{self._tar} holds no audio, only members such as {other}; name the audio's suffix "
+                "with --audio-column, or an array's with --field. "
+                "Pickles (.data, .pyd, .pth) are never loaded"
             )
+
+    def _groups(self) -> Iterator[_Group]:
+        named = ((*self._split(member.name), member) for member in members(self._tar, self._wanted))
+        for key, run in groupby((item for item in named if item[0]), key=lambda item: item[0]):
+            group = _Group(key, {})
+            for _, suffix, member in run:
+                self._add(group, suffix, member)
+            yield group
+
+    def _add(self, group: _Group, suffix: str, member: Member) -> None:
+        if suffix in group.members or len(group.members) == _MAX_MEMBERS:
+            raise DataError(f"{self._tar}: {member.name} is stored twice, or its sample has too many members")
+        group.members[suffix] = member
 
     def _split(self, name: str) -> tuple[str, str]:
-        """(key, field). The key ends at the last dot, so that `utt_sp0.9.wav` is `utt_sp0.9`."""
+        """(key, suffix), or empty strings for a member that belongs to no sample."""
         folder, slash, base = name.rpartition("/")
-        key, _, field = base.partition(".") if self._first_dot else base.rpartition(".")
-        if not key or not field or base[0] == "." or (name.startswith("__") and name.split("/")[0].endswith("__")):
+        key, _, suffix = base.partition(".") if self._first_dot else base.rpartition(".")
+        is_hidden = base[:1] == "." or (name.startswith("__") and name.split("/")[0].endswith("__"))
+        if not key or not suffix or is_hidden:
             return "", ""
         stem, _, word = key.rpartition(".")
-        if stem and word.lower() in _FIELD_WORDS:
-            key, field = stem, f"{word}.{field}"
-        return folder + slash + key, field.lower()
+        if stem and word.lower() in _KNOWN_WORDS:
+            key, suffix = stem, f"{word}.{suffix}"
+        return folder + slash + key, suffix.lower()
 
-    def _is_audio(self, field: str) -> bool:
-        if self._audio_field:
-            return field == self._audio_field
-        return field in AUDIO_SUFFIXES or field == "audio" or is_audio(field)
+    def _stem(self, group: _Group) -> str:
+        """KEY for a group KEY.word that could be a field of that sample, else the group's own key."""
+        found = "." in group.key and _ENDS_IN_WORD.fullmatch(group.key)
+        return found[1] if found and not any(map(self._is_label, group.members)) else group.key
 
-    def _is_label(self, field: str) -> bool:
-        return field.rpartition(".")[2] in _LABEL_SUFFIXES or field == self._text_field
+    def _join(self, stem: str, related: list[_Group]) -> list[_Group]:
+        """The samples among neighbouring groups with one stem."""
+        if len(related) == 1 and related[0].key == stem:
+            return related
+        joined, apart = _Group(stem, {}), []
+        own = [member for group in related if group.key == stem for member in group.members.items()]
+        fields = self._field_options(dict(own))
+        for group in related:
+            word = "" if group.key == stem else group.key[len(stem) + 1 :].lower() + "."
+            suffixes = {word + suffix: member for suffix, member in group.members.items()}
+            is_named = any(_is_source(option, suffix) for option in fields for suffix in suffixes)
+            if word and not is_named and any(map(self._is_audio, group.members)):
+                apart.append(group)
+            else:
+                for suffix, member in suffixes.items():
+                    self._add(joined, suffix, member)
+        if apart and not self._audio_suffix:
+            self._check_unrelated(stem, joined, apart)
+        return [joined, *apart] if joined.members else apart
+
+    def _check_unrelated(self, stem: str, joined: _Group, apart: list[_Group]) -> None:
+        """`talk.part1.wav` and `talk.part2.wav` are two samples, but `a.noisy.wav` may not be one."""
+        words = [group.key[len(stem) + 1 :] for group in apart]
+        if joined.members or (len(words) > 1 and not all(word[-1].isdigit() for word in words)):
+            suffixes = [f"{word}.{next(iter(g.members))}" for word, g in zip(words, apart)]
+            has_audio = any(suffix in AUDIO_SUFFIXES for suffix in joined.members)
+            advice = [] if has_audio else [f"--audio-column {suffixes[0]}"]
+            advice += [f"--field {word}" for word in words[not has_audio :]]
+            raise DataError(
+                f"{self._tar}: {', '.join(f'{stem}.{suffix}' for suffix in suffixes[:4])} may belong "
+                f"to the sample {stem!r}. If so, convert or index with {' '.join(advice)}; if each is "
+                f"a sample of its own, with --audio-column {suffixes[0].rpartition('.')[2]}"
+            )
+
+    def _is_audio(self, suffix: str) -> bool:
+        return suffix == self._audio_suffix if self._audio_suffix else _is_sound(suffix)
+
+    def _is_label(self, suffix: str) -> bool:
+        return suffix.rpartition(".")[2] in _LABEL_SUFFIXES or suffix == self._text_suffix
 
     def _wanted(self, name: str, size: int) -> bool:
-        field = self._split(name)[1]
-        return self._with_audio if self._is_audio(field) else size <= MAX_LINE_BYTES and self._is_label(field)
+        suffix = self._split(name)[1]
+        if self._is_label(suffix) and not self._is_audio(suffix):
+            return size <= MAX_LINE_BYTES
+        is_named = any(_is_source(option, name.lower().partition(".")[2]) for option in self._fields)
+        return self._with_data and (self._is_audio(suffix) or _is_data(suffix) or is_named)
 
-    def _record(self, key: str, where: str, audio: Member | None, fields: dict[str, Member]) -> Record:
-        if audio is None:
+    def _field_options(self, stored: dict[str, Member]) -> list[FieldOption]:
+        """Those that the user named, and those that one of streamload's own samples describes."""
+        return [*self._fields, *(self._own_fields(stored) or ())]
+
+    def _own_fields(self, stored: dict[str, Member]) -> list[FieldOption] | None:
+        if "json" not in stored or b'"fields":' not in stored["json"].data:
+            return None
+        with suppress(DataError, ValidationError):
+            row = parse_object(decode_text(stored["json"].data))
+            convert(row, Label)
+            fields = convert(row.get("fields"), list[StoredField])
+            return [_option_of(f) for f in fields if all(f.name != o.name for o in self._fields)]
+        return None
+
+    def _sample(self, group: _Group) -> Scanned | None:
+        """None for members that are no sample, such as a README."""
+        rest, fields = dict(group.members), {}
+        for option in self._field_options(group.members):
+            if suffix := next((s for s in rest if _is_source(option, s) and not self._is_label(s)), ""):
+                fields[option] = rest.pop(suffix)
+        audio = rest.pop(next(filter(self._is_audio, rest), ""), None)
+        is_labelled = any(map(self._is_label, rest))
+        if not audio and not fields and (not is_labelled or group.key.rpartition("/")[2].lower() in _NOT_SAMPLES):
+            return None
+        where = f"{self._tar}:{(audio or list(group.members.values())[-1]).name}"
+        try:
+            record = self._record(group, where, audio, rest, bool(fields))
+            for option, member in fields.items():
+                record.fields[option.name] = from_file(option, [Blob.in_tar(self._tar, member)], member.name)
+            record.left_out += tuple(filter(_is_data, rest))
+        except DataError as error:
+            record = unusable(group.key, where, error)
+        data = {option.name: member.data for option, member in fields.items()}
+        return record, data | ({AUDIO: audio.data} if audio else {})
+
+    def _record(
+        self, group: _Group, where: str, audio: Member | None, rest: dict[str, Member], has_fields: bool
+    ) -> Record:
+        own_fields = self._own_fields(rest)
+        if audio is None and not has_fields and own_fields is None:
             raise DataError(
-                f"the sample has {', '.join(fields)} but no audio; its members must lie side by side "
-                "(pack with tar --sort=name), and an unusual audio suffix is named with --audio-column"
+                f"the sample has {', '.join(rest)} but no audio; its members must lie side by side "
+                "(pack with tar --sort=name), an unusual audio suffix is named with --audio-column, "
+                "and arrays with --field"
             )
-        row: dict[str, Any] = {}
-        for field, member in fields.items():
-            if member.link:
-                raise DataError(f"{member.name} is a link; pack with tar --dereference --hard-dereference")
-            if member is audio or not self._is_label(field):
-                continue
-            if member.size > MAX_LINE_BYTES:
-                raise DataError(f"{member.name} is larger than the limit of {MAX_LINE_BYTES >> 20} MB for labels")
-            if field.endswith("json"):
-                row = parse_object(decode_text(member.data)) | row
-            else:
-                row[field if field == self._text_field else field.removesuffix(".txt")] = decode_text(member.data)
-        blobs = (Blob.in_tar(self._tar, audio),)
+        for member in filter(lambda member: member.link, group.members.values()):
+            raise DataError(f"{member.name} is a link; pack with tar --dereference --hard-dereference")
+        for option in own_fields or ():
+            check_field_name(option.name)
+            if not any(_is_source(option, suffix) for suffix in group.members):
+                raise DataError(f"the member of the field {option.name!r} is missing; copy the tar again")
+        row, blobs = self._labels(rest), (Blob.in_tar(self._tar, audio),) if audio else ()
         if "meta" in row and self._as_written:
             with suppress(ValidationError):
                 own = convert(row, Label)
                 return Record(own.id, where, blobs, own.text, own.meta, turns=own.turns, recording=own.recording)
         if not self._named_id:
-            row[_KEY] = key
-        return self._rows.record(row, where, blobs, key)
+            row[_KEY] = group.key
+        return self._rows.record(row, where, blobs, group.key)
+
+    def _labels(self, stored: dict[str, Member]) -> dict[str, Any]:
+        row: dict[str, Any] = {}
+        for suffix, member in stored.items():
+            if not self._is_label(suffix):
+                continue
+            if member.size > MAX_LINE_BYTES:
+                raise DataError(f"{member.name} is larger than the limit of {MAX_LINE_BYTES >> 20} MB for labels")
+            if suffix.endswith("json"):
+                row = parse_object(decode_text(member.data)) | row
+            else:
+                name = suffix if suffix == self._text_suffix else suffix.removesuffix(".txt")
+                row[name] = decode_text(member.data)
+        return row
+
+
+def _is_sound(suffix: str) -> bool:
+    return suffix in AUDIO_SUFFIXES or suffix == "audio" or is_audio(suffix)
+
+
+def _is_data(suffix: str) -> bool:
+    return _is_sound(suffix) or suffix.rpartition(".")[2] in ("npy", "llc")
+
+
+def _is_source(option: FieldOption, suffix: str) -> bool:
+    """`clean` and `clean.wav` both name the member KEY.clean.wav."""
+    return option.source.lower() in (suffix, suffix.rpartition(".")[0])
+
+
+def _option_of(field: StoredField) -> FieldOption:
+    if isinstance(field, ArrayField):
+        return FieldOption(field.name, member_suffix(field.name, "npy"), field.rate, field.dtype)
+    return FieldOption(field.name, field.name, aligned=field.aligned)

@@ -2,27 +2,28 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from streamload.audio.fbank import Fbank
-from streamload.checks import check_channel, check_choice, check_positive
+from streamload.checks import check_choice, check_positive
 from streamload.loading.progress import Fingerprint, to_json
 from streamload.loading.ranks import detect_rank
 from streamload.loading.sources import SourceLike, open_source
-from streamload.pipeline.contents import Contents, Request
+from streamload.pipeline.choosing import Request
+from streamload.pipeline.contents import Contents
 from streamload.pipeline.job import Batch, Job, Tally
 from streamload.pipeline.options import NO_LIMIT, Options, Reading, Sampling
 from streamload.pipeline.source import Pipeline
-from streamload.pipeline.transforms import AudioTransform, SpeedPerturb, Transform
+from streamload.pipeline.transforms import AudioTransform, Gain, SpeedPerturb, Transform
 from streamload.pipeline.work import work
 from streamload.sampling.batching import Budget
 from streamload.sampling.chunks import Chunks
 from streamload.sampling.layout import Layout, Stage
-from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.fields import AUDIO, CORE_FIELDS
 from streamload.units import MICROS
 
 LOG_EPSILON = math.log(1e-10)
@@ -43,7 +44,8 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         max_duration: Seconds: the most that a batch's size times its longest sample may be.
         shuffle: Without shuffling, every epoch has the same batches.
         seed: Decides the order and all augmentation, together with the epoch.
-        features: An `Fbank` to compute from `audio` in the workers.
+        features: An `Fbank` to compute in the workers. Its `features` take the place of `audio`,
+            unless `load` is a list that names `audio`.
         on_error: "raise" stops at a damaged sample. "skip" drops, logs and counts it.
         rank, world_size: Give both, or neither to take them from the process group or launcher.
         max_items: The largest batch size.
@@ -54,12 +56,15 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         keep: Gets a dict of `id`, `text`, `meta` and `duration`, and returns whether to keep the
             sample. A sample that is left out is never read.
         chunks: A `Chunks`, to get pieces of long recordings in place of whole samples.
-        load: "audio" or "features". By default it is stored features, unless there are none or
-            another option needs audio.
-        sample_rate: Resample to this. It is required if the stored rates differ.
-        channel: "mix" for the channels' mean, or a channel's number from 0. It is required if any
-            audio has several.
+        load: The names of the fields to load. Each arrives as `batch[name]`, padded in time, with
+            `batch[name + "_lens"]`; the others are not read. The default is stored `features`, or
+            `audio` if there are none or another option needs it, and all further fields.
+        sample_rate: Resample all audio fields to this, or those of a dict to their values. A field
+            whose stored rates differ needs it.
+        channel: "all" gives audio as (batch, channels, time). "mix" gives the channels' mean, and
+            a number that channel. A dict chooses for each field. Audio with several needs it.
         feature_padding: The value that pads `features`.
+        padding: The value that pads each other field, such as {"codes": -1}. The default is 0.
         transforms: Functions `(sample, rng) -> sample` on dicts of numpy arrays and labels, run
             before features are computed. A `SpeedPerturb` may be among them.
         batch_transforms: Functions `(batch, rng) -> batch`, run last.
@@ -88,10 +93,11 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         max_sample_duration: float | None = None,
         keep: Callable[[dict[str, Any]], bool] | None = None,
         chunks: Chunks | None = None,
-        load: str | None = None,
-        sample_rate: int | None = None,
-        channel: int | str | None = None,
+        load: str | Sequence[str] | None = None,
+        sample_rate: int | Mapping[str, int] | None = None,
+        channel: int | str | Mapping[str, int | str] | None = None,
         feature_padding: float = LOG_EPSILON,
+        padding: Mapping[str, float] | None = None,
         transforms: Sequence[Transform | SpeedPerturb] = (),
         batch_transforms: Sequence[Transform] = (),
         max_skips: int = 1000,
@@ -101,13 +107,12 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         check_positive(max_duration=max_duration or 0, max_items=max_items, max_tokens=max_tokens)
-        check_positive(quadratic_duration=quadratic_duration, sample_rate=sample_rate, world_size=world_size)
+        check_positive(quadratic_duration=quadratic_duration, world_size=world_size)
         check_positive(min_sample_duration=min_sample_duration or None, max_sample_duration=max_sample_duration)
         if max_skips is None or not 0 <= max_skips < math.inf:
             raise ValueError(f"max_skips must be a whole number from 0, not {max_skips!r}")
         check_positive(buffer_mb=buffer_mb, cache_mb=cache_mb)
         check_choice("on_error", on_error, ("raise", "skip"))
-        check_choice("load", load or "audio", ("audio", "features"))
         transforms = list(transforms)
         if features is not None and not isinstance(features, Fbank):
             raise TypeError(f"features must be a streamload.Fbank, not {features!r}; compute others in a transform")
@@ -133,18 +138,24 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             chunks=chunks,
             speeds=tuple(map(float, speeds[0])) if speeds else (1.0,),
         )
-        changes_audio = any(isinstance(transform, AudioTransform) for transform in transforms)
-        needs_audio = bool(features or chunks or sampling.speeds != (1.0,) or changes_audio)
-        if load == FEATURES and needs_audio:
-            raise ValueError(
-                "features=, chunks= and transforms of audio work on audio, so they exclude load='features'"
-            )
-        request = Request(load, _whole(sample_rate), check_channel(channel), feature_padding, needs_audio)
+        changers = [one for one in transforms if isinstance(one, AudioTransform)]
+        request = Request(
+            load=(load or None) if load is None or isinstance(load, str) else tuple(load),
+            sample_rate=sample_rate,
+            channel=channel,
+            computes_features=features is not None,
+            needs_audio=bool(features or chunks) or any(not isinstance(c, Gain) for c in changers),
+            changes_speed=sampling.speeds != (1.0,),
+            changes_level=bool(changers),
+            cuts_chunks=chunks is not None,
+        )
         opened = open_source(source, storage_options)
-        contents = Contents(
-            fields=opened.choose_fields(request, sampling),
+        contents = Contents.of(
+            request.check(opened.choose_fields(request, sampling)),
             fbank=features,
+            keeps_audio=isinstance(request.load, tuple) and AUDIO in request.load,
             feature_padding=feature_padding,
+            padding=dict(padding or {}),
             transforms=tuple(one for one in transforms if not isinstance(one, SpeedPerturb)),
             batch_transforms=tuple(batch_transforms),
         )
@@ -203,7 +214,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         """Internal, for `Loader` and `lockstep`. These keys are part of the state's format."""
         source, (sampling, contents, _) = self.pipeline
         fbank, longest = contents.fbank, sampling.longest
-        within_epoch = {
+        within_epoch: dict[str, Any] = {
             "shuffle": sampling.shuffle,
             "mix": source.mix_settings(),
             "min_sample_duration": sampling.shortest / MICROS,
@@ -215,6 +226,9 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             "sample_rate": next((f.rate for f in contents.fields if f.name == AUDIO), None),
             "features": fbank and [fbank.frame_length, fbank.frame_shift, fbank.snip_edges],
         }
+        names = [field.name for field in contents.fields]
+        if len(names) != 1 or names[0] not in CORE_FIELDS:  # the keys above tell those two apart
+            within_epoch["load"] = {field.name: field.rate for field in contents.fields}
         identity = {"data": source.fingerprint(), "seed": sampling.seed}
         return Fingerprint(identity, to_json(within_epoch))
 

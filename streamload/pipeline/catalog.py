@@ -54,10 +54,11 @@ class Catalog:
     def quota(self, micros: int) -> SourceQuota:
         """This source as a part of an epoch."""
         totals, chunks = self.shards.totals, self._options.sampling.chunks
-        loaded = (self.shards.field_totals[field.name] for field in self._options.contents.fields)
-        total = int(totals["micros"].sum())
+        stored = self.shards.field_totals
+        loaded = [stored[f.name].bytes for f in self._options.contents.fields if f.name in stored]
+        total = int(totals["weight"].sum())
         items = 1 / (chunks.duration * MICROS) if chunks else int(totals["samples"].sum()) / total
-        return SourceQuota(self, self._number, micros, sum(f.bytes for f in loaded) / total, items)
+        return SourceQuota(self, self._number, micros, max(sum(loaded), 1) / total, items)
 
     def placed(self, wanted: Sequence[ShardPass]) -> dict[ShardPass, PlacedItems]:
         """The items of these shards. All other shards are dropped from memory."""
@@ -122,6 +123,6 @@ class Catalog:
 
 def _stand_ins(shard: ShardReader) -> Index:
     """Rows of average length for a lost index, so that its samples are planned and then counted."""
-    micros, rate = shard.entry.micros // shard.entry.samples, max(shard.entry.rates, default=1)
+    micros, rate = shard.entry.weight // shard.entry.samples, max(shard.entry.rates, default=1)
     audio = Payload(frames=max(micros * rate // MICROS, 1), rate=rate)
     return Index.of([Entry(micros, 0, {AUDIO: audio})] * shard.entry.samples)

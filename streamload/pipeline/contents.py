@@ -1,100 +1,80 @@
-"""What a batch holds: which fields are loaded, at what rate, and what is made of them."""
+"""What a batch holds: the fields that are loaded, and what is made of them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from streamload.audio.fbank import Fbank
-from streamload.errors import DataError
 from streamload.pipeline.transforms import Transform
 from streamload.shards.fields import AUDIO, FEATURES, ArrayField, AudioField, Field
-from streamload.shards.reading import SetReader
 
 _HIGH_RATE = 48000  # stands in for the rate of tars that have not been opened yet
-
-
-class Request(NamedTuple):
-    """The options that choose and shape fields, as the user gave them."""
-
-    load: str | None
-    sample_rate: int | None
-    channel: int | str | None
-    feature_padding: float
-    needs_audio: bool  # whether other options work on audio
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
     fields: tuple[Field, ...]  # those that are read and decoded
     fbank: Fbank | None
-    feature_padding: float
+    keeps_audio: bool  # whether a batch with computed features has their audio too
+    padding: dict[str, float]  # for fields, and for arrays that transforms add
     transforms: tuple[Transform, ...]
     batch_transforms: tuple[Transform, ...]
+
+    @classmethod
+    def of(
+        cls, fields: tuple[Field, ...], feature_padding: float, padding: dict[str, float], **rest: Any
+    ) -> "Contents":
+        """Give each field its padding, which its dtype must be able to hold."""
+        known = {field.name for field in fields} | ({FEATURES} if rest["fbank"] else set())
+        for name in () if rest["transforms"] else padding.keys() - known:
+            raise ValueError(f"padding names {name!r}, which is not a loaded field")
+        if rest["fbank"] or any(f.name == FEATURES and np.dtype(f.dtype).kind == "f" for f in fields):
+            padding = {FEATURES: feature_padding} | padding
+        fields = tuple(replace(f, padding=_as_dtype(padding.get(f.name, 0), f)) for f in fields)
+        return cls(fields=fields, padding=padding, **rest)
 
     @cached_property
     def extracted(self) -> Field | None:
         """The features that are computed from `audio`, if any."""
         if not self.fbank:
             return None
-        shape, rate = (self.fbank.num_mel_bins,), 1 / self.fbank.frame_shift
-        return ArrayField(name=FEATURES, shape=shape, rate=rate, padding=self.feature_padding)
+        audio = next(field for field in self.fields if field.name == AUDIO)
+        return ArrayField(
+            name=FEATURES,
+            shape=(self.fbank.num_mel_bins,),
+            rate=1 / self.fbank.frame_shift,
+            padding=self.padding[FEATURES],
+            channel=audio.channel,
+            channel_counts=audio.channel_counts,
+        )
 
     def delivered(self, fields: tuple[Field, ...]) -> tuple[Field, ...]:
         """The fields of a batch for which `fields` were decoded."""
-        return (self.extracted,) if self.extracted else fields
+        if not self.extracted:
+            return fields
+        return self.extracted, *(f for f in fields if f.name != AUDIO or self.keeps_audio)
+
+    def is_padded_late(self, field: Field) -> bool:
+        """Transforms may give tokens any dtype and shape, so their place cannot be made ahead."""
+        return bool(self.transforms) and isinstance(field, ArrayField) and field.name != FEATURES
 
     def batch_bytes(self, seconds: float) -> int:
-        """The size of a full batch."""
-        fields = self.delivered(self.fields)
-        return int(seconds * sum(field.step_bytes * (field.rate or _HIGH_RATE) for field in fields))
+        """About the size of a full batch. Arrays without a rate are taken to be small."""
+        return int(seconds * sum(f.step_bytes * _steps_a_second(f) for f in self.delivered(self.fields)))
 
 
-def choose_fields(sets: Sequence[SetReader], request: Request) -> tuple[Field, ...]:
-    """Settle from the manifests what is loaded, and refuse what cannot work."""
-    has_features = all(FEATURES in shards.fields for shards in sets)
-    if request.load == FEATURES or (not request.load and has_features and not request.needs_audio):
-        return (_stored_features(sets, request),)
-    return (_audio(sets, request),)
+def _steps_a_second(field: Field) -> float:
+    return field.rate or (_HIGH_RATE if isinstance(field, AudioField) else 0)
 
 
-def _stored_features(sets: Sequence[SetReader], request: Request) -> Field:
-    info = sets[0].features
-    if info is None or any(shards.features != info for shards in sets):
-        found = "; ".join(f"{s.location} stores {s.features or 'no features'}" for s in sets)
-        raise DataError(f"the stored features are missing or not alike ({found}); compute them with features=Fbank()")
-    if request.sample_rate not in (None, info.settings.get("sample_rate")):
-        raise DataError(f"{_name(sets)}: stored features cannot be resampled; drop sample_rate=, or pass load='audio'")
-    return replace(info.field(), padding=request.feature_padding)
-
-
-def _audio(sets: Sequence[SetReader], request: Request) -> Field:
-    for shards in sets:
-        if AUDIO not in shards.fields:
-            raise DataError(f"{shards.location} stores features only, and these options need audio")
-    rates = {rate for shards in sets for rate in shards.field_totals[AUDIO].rates}
-    channels = {count for shards in sets for count in shards.field_totals[AUDIO].channels}
-    if len(rates) > 1 and not request.sample_rate:
-        raise mixed_rates(_name(sets), rates)
-    check_channels(_name(sets), channels, request.channel)
-    return AudioField(name=AUDIO, rate=request.sample_rate or max(rates), channel=request.channel)
-
-
-def _name(sets: Sequence[SetReader]) -> str:
-    return ", ".join(str(shards.location) for shards in sets)
-
-
-def mixed_rates(where: str, rates: set[float] | set[int]) -> DataError:
-    return DataError(f"{where}: the audio has several sample rates {sorted(rates)}; pass sample_rate= to resample it")
-
-
-def check_channels(where: str, counts: set[int], channel: int | str | None) -> None:
-    """Mono audio passes under any `channel`."""
-    several = counts - {1}
-    if several and (channel is None or (isinstance(channel, int) and channel >= min(several))):
-        raise DataError(
-            f"{where}: the audio has {' or '.join(map(str, sorted(counts)))} channels and batches "
-            "hold one; pass channel='mix' for their mean, or a channel's number"
-        )
+def _as_dtype(value: Any, field: Field) -> Any:
+    given = np.asarray(value)
+    if given.ndim == 0 and given.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            cast = given.astype(field.dtype)
+        if cast.dtype.kind in "fc" or cast == given:
+            return cast.item()
+    raise ValueError(f"the padding of {field.name!r} must be a number that {field.dtype} can hold, not {value!r}")

@@ -1,10 +1,11 @@
 """The source of shard sets with indexes: one set, or a `Mix` of several."""
 
 import math
+import operator
 from typing import Any
 
 from streamload.hashing import digest
-from streamload.pipeline.contents import Request, choose_fields
+from streamload.pipeline.choosing import Request, choose_fields
 from streamload.pipeline.indexed_feed import IndexedFeed
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.mix import Mix, quotas_of
@@ -39,7 +40,10 @@ class IndexedSource:
 
     def hours(self, sampling: Sampling) -> float:
         sizes = [max(int(kept_micros(shards, sampling).sum()), 1) for shards in self._sets]
-        return math.inf if self.endless else sum(quotas_of(self._mix, sizes)) / MICROS / 3600
+        if self.endless:
+            return math.inf
+        timed = [int(s.totals["micros"].sum()) / int(s.totals["weight"].sum()) for s in self._sets]
+        return sum(map(operator.mul, quotas_of(self._mix, sizes), timed)) / MICROS / 3600
 
     def before_job(self, job: Job) -> None:
         pass

@@ -124,7 +124,7 @@ class IndexedFeed:
         totals, live = catalog.shards.totals, np.flatnonzero(catalog.weights > 1)
         live = live if len(live) else np.arange(len(totals))
         if len(live) > PROBES:
-            durations, density = totals["quantiles"], totals["samples"] / totals["micros"]
+            durations, density = totals["quantiles"], totals["samples"] / totals["weight"]
             scores = -durations[:, -1], durations[:, 0], -density, -totals["max_characters"]
             in_a_window = int(self._plan.window.micros / catalog.weights[live].mean()) + 1
             each = max(PROBES // 4, in_a_window)
@@ -137,7 +137,7 @@ class IndexedFeed:
         groups = [(shards[key].selection.rows, members) for key, members in by_shard(items)]
         stored = np.empty(len(items), np.int64)
         for index, members in groups:
-            stored[members] = index.rows["micros"][items[members, ROW]]
+            stored[members] = index.weights[items[members, ROW]]
         in_longest_batch = stored >= np.sort(stored)[-(sampling.budget.micros // stored.max()) :].min()
         slowest, fastest = np.argmin(sampling.speeds), np.argmax(sampling.speeds)
         items[:, SPEED] = np.where(in_longest_batch, slowest, fastest)

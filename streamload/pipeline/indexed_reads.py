@@ -10,17 +10,18 @@ from streamload.pipeline.catalog import OpenShard
 from streamload.pipeline.options import Options
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
 from streamload.sampling.items import FRAMES, KEY, ROW, SHARD, SOURCE, SPEED, START
-from streamload.shards.fields import Field, Stretch
-from streamload.shards.index import LABELS, Index, Payload
+from streamload.shards.fields import AUDIO, Field, Stretch
+from streamload.shards.index import LABELS, PAYLOAD, Index, Payload
 from streamload.shards.labels import Label, decode_label
 from streamload.shards.reading import REPAIR, name_sample
 from streamload.storage.cache import DiskCache
-from streamload.storage.ranges import SMALL_GAP, Ranges
+from streamload.storage.ranges import SMALL_GAP, File, Ranges
 from streamload.storage.readahead import ReadAhead
+from streamload.units import MICROS
 
 Shards = dict[tuple[int, int], OpenShard]  # by source and number
 
-_LARGE_GAP = 1 << 20  # between neighbouring samples, their other members are read through
+_LARGE_GAP = 1 << 20  # long labels, and members of foreign tars that are no field
 
 
 class _Handle(NamedTuple):
@@ -50,12 +51,11 @@ class IndexedReads:
                 last_rows = np.searchsorted(ends, begins + items[members, FRAMES])
                 rows = np.concatenate([np.arange(a, b + 1) for a, b in zip(rows, last_rows)])
             rows = np.sort(rows)
-            max_gaps = np.where(np.diff(rows) == 1, _LARGE_GAP, SMALL_GAP)
-            for name in (LABELS, *(field.name for field in self._fields)):
-                offsets, sizes = (index.payloads(name)[of][rows] for of in ("offset", "size"))
-                file = reader.index_file if name == LABELS else reader.tar
-                ranges = Ranges(file, offsets, sizes.astype(np.int64), max_gaps)
-                self.ahead.expect(ranges, first=name == LABELS)
+            self.ahead.expect(_ranges(reader.index_file, index, [LABELS], rows), first=True)
+            loaded = [field.name for field in self._fields]
+            holds_others = any(name not in loaded for name in reader.fields)
+            if len((ranges := _ranges(reader.tar, index, loaded, rows, holds_others)).offsets):
+                self.ahead.expect(ranges)
 
     def spec(self, items: np.ndarray, shards: Shards) -> BatchSpec:
         samples = [self._sample(shards[item[SOURCE], item[SHARD]], item) for item in items.tolist()]
@@ -76,18 +76,20 @@ class IndexedReads:
             return SampleSpec(tar, row, handle, {})
         index, speed = shard.selection.rows, self._sampling.speeds[item[SPEED]]
         handle.payloads.append((row, LABELS, index.payload(LABELS, row)))
-        stretches, start, seconds = {}, 0.0, 0.0
+        stretches = {}
         for field in self._fields:
-            payload = index.payload(field.name, row)
+            if not (payload := index.payload(field.name, row)).size:
+                continue
             handle.payloads.append((row, field.name, payload))
-            if self._sampling.chunks:
+            if field.aligned and self._sampling.chunks:
                 stretches[field.name] = self._chunk(field, payload, item, index, handle)
-                start, seconds = item[START] / payload.rate, item[FRAMES] / payload.rate
             else:
-                stretches[field.name] = field.whole(
-                    payload.start, payload.frames, payload.rate * speed, payload.channels
-                )
-                seconds = payload.frames / (payload.rate or field.rate or 1)
+                rate = payload.rate * speed if field.aligned else payload.rate
+                stretches[field.name] = field.whole(payload.start, payload.frames, rate, payload.channels)
+        if rate := index.rows["rate"].item(row):
+            start, seconds = item[START] / rate, item[FRAMES] / rate
+        else:  # the sample has no `audio`
+            start, seconds = 0.0, index.rows["micros"].item(row) / MICROS
         key = item[SOURCE], item[SHARD], row, item[KEY]
         source = self._source_names[item[SOURCE]]
         return SampleSpec(tar, row, handle, stretches, start, seconds, speed, key, source)
@@ -95,21 +97,27 @@ class IndexedReads:
     def _chunk(self, field: Field, first: Payload, item: list[int], index: Index, handle: _Handle) -> Stretch:
         """A chunk's stretch of audio. The later rows that it runs into are added to `handle`."""
         assert self._sampling.chunks and field.rate
-        row, frames = item[ROW], item[FRAMES]
-        parts = [(first.start + item[START], min(frames, first.frames - item[START]))]
+        row, duration = item[ROW], self._sampling.chunks.duration
+        start, frames = item[START], item[FRAMES]
+        if field.name != AUDIO:  # the same time at this field's rate, as far as the field reaches
+            audio_rate = index.rows["rate"].item(row)
+            seconds = duration if frames == round(duration * audio_rate) else frames / audio_rate
+            start = min(round(start * first.rate / audio_rate), first.frames - 1)
+            frames = max(1, min(round(seconds * first.rate), first.frames - start))
+        parts = [(first.start + start, min(frames, first.frames - start))]
         while left := frames - sum(count for _, count in parts):
             row += 1
             for name in (LABELS, field.name):
                 handle.payloads.append((row, name, payload := index.payload(name, row)))
             parts.append((payload.start, min(left, payload.frames)))
         # Full chunks have one length, whatever the rounding at each stored rate.
-        width = round(self._sampling.chunks.duration * field.rate)
-        is_full = frames == round(self._sampling.chunks.duration * first.rate)
+        width = round(duration * field.rate)
+        is_full = frames == round(duration * first.rate)
         length = width if is_full else min(int(field.length(frames, first.rate)), width)
         return Stretch(parts, first.rate, first.channels, length)
 
     def _read(self, handle: _Handle) -> Stored | DataError:
-        reader, label, fault = handle.shard.reader, None, None
+        reader, label, faults = handle.shard.reader, None, []
         payloads: dict[str, list[bytes]] = {}
         for row, name, payload in handle.payloads:  # even after a fault, as all were announced
             try:
@@ -117,13 +125,27 @@ class IndexedReads:
             except DataError as error:
                 self.ahead.distrust(reader.span(name, payload))
                 where = name_sample(reader.tar.location, row, label)
-                fault = fault or DataError(f"{where}: {error}; {REPAIR}")
+                faults.append(DataError(f"{where}: {error}; {REPAIR}"))
                 continue
             if name == LABELS:
                 label = _with_more_turns(label, decode_label(data))
             else:
                 payloads.setdefault(name, []).append(data)
-        return Stored(label, payloads) if label and not fault else fault  # type: ignore[return-value]
+        return faults[0] if faults or label is None else Stored(label, payloads)
+
+
+def _ranges(file: File, index: Index, names: list[str], rows: np.ndarray, holds_others: bool = False) -> Ranges:
+    """The payloads of some fields of some rows.
+
+    One request covers neighbouring rows with all that lies between them, unless that could be a
+    field that is not loaded.
+    """
+    payloads = np.concatenate([np.empty(0, PAYLOAD), *(index.payloads(n)[rows] for n in names)])
+    present = np.flatnonzero(payloads["size"])
+    order = present[np.argsort(payloads["offset"][present], kind="stable")]
+    are_neighbours = np.abs(np.diff(np.tile(rows, len(names))[order])) <= 1
+    max_gaps = np.where(are_neighbours & (not holds_others), _LARGE_GAP, SMALL_GAP)
+    return Ranges(file, payloads["offset"][order], payloads["size"][order].astype(np.int64), max_gaps)
 
 
 def _with_more_turns(label: Label | None, later: Label) -> Label:

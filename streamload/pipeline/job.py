@@ -24,7 +24,7 @@ class Message(NamedTuple):
     kind: Literal["batch", "replayed", "end"]
     value: Any  # the batch; at the end, the job's answer or the filler
     amounts: dict[str, float]  # what the worker has counted since its last message
-    rate: float | None = None  # of the batch's first field, which all workers must agree on
+    rate: int | None = None  # of the batch's `audio`, which all workers must agree on
     filter_hash: int | None = None
     last_skip: str = ""  # the error of the sample that the worker skipped last
 

@@ -28,6 +28,8 @@ def select(index: Index, labels: Sequence[Label | None], sampling: Sampling) -> 
     """Run the filters. Damaged labels stay in, to be reported when they are read."""
     micros, tokens = index.rows["micros"], index.rows["characters"]
     kept = (micros >= sampling.shortest) & (micros <= sampling.longest)
+    if sampling.chunks:
+        kept &= index.rows["frames"] > 0  # chunks are cut by `audio`
     if labels and (keep := sampling.keep):
         pairs = zip(labels, micros.tolist())
         kept &= [label is None or bool(keep(label.view(length))) for label, length in pairs]
@@ -40,7 +42,7 @@ def items_of(selection: Selection, options: Options, name_row: Callable[[int], s
     """The items of one pass over a selection. One that no batch could hold is an error."""
     (index, kept, tokens), sampling = selection, options.sampling
     speeds, seed = len(sampling.speeds), (sampling.seed, *seed)
-    made = make_items(index.rows, kept, tokens, sampling.chunks, speeds, *seed)
+    made = make_items(index.rows, index.weights, kept, tokens, sampling.chunks, speeds, *seed)
     if len(items := made.items):
         items[:, LENGTH] = lengths_in_batch(items, index, sampling, options.contents)
         longest, wordiest = items[items[:, LENGTH].argmax()], items[items[:, TOKENS].argmax()]
@@ -52,11 +54,15 @@ def items_of(selection: Selection, options: Options, name_row: Callable[[int], s
 
 
 def lengths_in_batch(items: np.ndarray, index: Index, sampling: Sampling, contents: Contents) -> np.ndarray:
-    """Microseconds of each item's longest field, after speed, resampling and feature extraction."""
+    """Microseconds of each item's longest aligned field, after speed, resampling and extraction.
+
+    An item that brings no aligned field takes its weight.
+    """
     rows, speeds = items[:, ROW], np.array(sampling.speeds)[items[:, SPEED]]
     stored, lengths = index.rows["micros"][rows], np.zeros(len(items), np.int64)
     for field in contents.fields:
-        assert field.rate
+        if not field.aligned or not field.rate:
+            continue
         payloads = index.payloads(field.name)
         if sampling.chunks:  # every chunk takes a full row, even one from a short region
             steps = max(round(sampling.chunks.duration * field.rate), 1)
@@ -70,7 +76,9 @@ def lengths_in_batch(items: np.ndarray, index: Index, sampling: Sampling, conten
             frames = contents.fbank.num_frames(steps, int(field.rate))
             micros = np.maximum(micros, contents.extracted.micros(frames))
         lengths = np.maximum(lengths, micros * (payloads["size"][rows] > 0))
-    return np.where(lengths, lengths, items[:, LENGTH])
+    # A weight that is not a true duration is no reason to refuse a sample.
+    weights = np.where(stored, items[:, LENGTH], np.minimum(items[:, LENGTH], sampling.budget.micros))
+    return np.where(lengths, lengths, weights)
 
 
 def kept_micros(shards: SetReader, sampling: Sampling) -> np.ndarray:
@@ -81,7 +89,9 @@ def kept_micros(shards: SetReader, sampling: Sampling) -> np.ndarray:
     low, high = shards.totals["quantiles"][:, :-1], shards.totals["quantiles"][:, 1:] + 1
     overlap = np.minimum(high, sampling.longest + 1) - np.maximum(low, sampling.shortest)
     inside = overlap.clip(0) / (high - low)
-    return np.ceil(shards.totals["micros"] * inside.mean(axis=1)).astype(np.int64)
+    micros = shards.totals["micros"]
+    untimed = 0 if sampling.shortest else shards.totals["weight"] - micros
+    return np.ceil(micros * inside.mean(axis=1)).astype(np.int64) + untimed
 
 
 def check_budget(shards: SetReader, sampling: Sampling) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from streamload.errors import DataError
-from streamload.pipeline.contents import Request
+from streamload.pipeline.choosing import Request
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.spec import BatchSpec, Stored

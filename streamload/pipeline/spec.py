@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from streamload.shards.fields import Field, Stretch
+from streamload.shards.fields import AUDIO, Field, Stretch
 from streamload.shards.labels import Label
 from streamload.storage.location import Location
 
@@ -26,6 +26,10 @@ class BatchSpec(NamedTuple):
     samples: list[SampleSpec]  # the nth lands in row n
     group: int = 0  # the batch group, from which a filler would have to come
     key: tuple[int, ...] = ()  # the batch's random generator is made from this
+
+    @property
+    def audio_rate(self) -> int | None:
+        return next((int(f.rate) for f in self.fields if f.name == AUDIO and f.rate), None)
 
 
 class Stored(NamedTuple):

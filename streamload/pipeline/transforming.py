@@ -11,7 +11,7 @@ from streamload.pipeline.job import Batch, Job
 from streamload.pipeline.options import Options
 from streamload.pipeline.spec import BatchSpec, SampleSpec
 from streamload.pipeline.transforms import Transform
-from streamload.shards.fields import AUDIO
+from streamload.shards.fields import CORE_FIELDS, AudioField, Field
 
 
 class Transformer:
@@ -30,38 +30,61 @@ class Transformer:
 
     def sample(self, sample: dict[str, Any], spec: BatchSpec, planned: SampleSpec) -> dict[str, Any]:
         shapes = {field.name: sample[field.name].shape for field in spec.fields}
-        sample |= {"sample_rate": field.rate for field in spec.fields if field.name == AUDIO}
+        told = _about_fields(spec)
         where = f"{planned.tar}, sample {planned.row} ({sample['id']!r})"
         rng = np.random.default_rng(digest("sample", *self._seed, *planned.key))
-        sample = dict(_apply(self._contents.transforms, sample, rng, where))
-        sample.pop("sample_rate", None)
-        for name, shape in shapes.items():
-            sample[name] = result = np.asarray(sample.get(name, ()), np.float32)
-            if not 0 < len(result) <= shape[0] or result.shape[1:] != shape[1:]:
+        sample = dict(_apply(self._contents.transforms, sample | told, rng, where))
+        for key in ("sample_rate", *told):
+            sample.pop(key, None)
+        for field in spec.fields:
+            if not self._contents.is_padded_late(field):
+                result = sample[field.name] = np.asarray(sample.get(field.name, ()), field.dtype)
+                fits = _fits(field, shapes[field.name], result.shape)
+            else:  # any dtype and shape will do, but the budget counts its length if it is aligned
+                result = sample.get(field.name, ())
+                fits = not field.aligned or len(result) <= shapes[field.name][0]
+            if not fits:
                 raise ValueError(
-                    f"{where}: transforms turned {name} of shape {shape} into {result.shape}; they "
-                    "may shorten it, but only SpeedPerturb may lengthen it, since batches are "
-                    "planned before they are read"
+                    f"{where}: transforms turned {field.name} of shape {shapes[field.name]} into "
+                    f"{tuple(np.shape(result))}; they may shorten it, but only SpeedPerturb may "
+                    "lengthen it, since batches are planned before they are read. Put any other "
+                    "result under a key of its own"
                 )
         return sample
 
     def batch(self, batch: Batch, spec: BatchSpec) -> Batch:
-        fields = self._contents.delivered(spec.fields)
-        shapes = [batch[field.name].shape for field in fields]
+        fields = [f for f in self._contents.delivered(spec.fields) if f.aligned]
+        shapes = [getattr(batch.get(field.name), "shape", None) for field in fields]
         rng = np.random.default_rng(digest("batch", *self._seed, *spec.key))
         where = f"the batch of {batch['id'][0]!r}"
         batch = _apply(self._contents.batch_transforms, batch, rng, where)
         for field, planned in zip(fields, shapes):
-            result = batch.get(field.name)
-            if not isinstance(result, torch.Tensor) or result.shape[2:] != planned[2:]:
+            result, time = batch.get(field.name), 2 if field.by_channel else 1
+            if not planned or not torch.is_tensor(result) or result.shape[time + 1 :] != planned[time + 1 :]:
                 continue
-            seconds = result.shape[:2].numel() / (field.rate or 1)
+            seconds = result.shape[: time + 1].numel() / planned[1:time].numel() / (field.rate or 1)
             if result.numel() > planned.numel() and seconds > self._max_duration:
                 raise ValueError(
                     f"batch_transforms grew {field.name} to {seconds:.1f} s, past max_duration; "
                     "if that is meant, put the larger tensor under a key of its own"
                 )
         return batch
+
+
+def _about_fields(spec: BatchSpec) -> dict[str, Any]:
+    """The keys that tell a transform the rates of a sample's audio, and what is aligned."""
+    told: dict[str, Any] = {"sample_rate": spec.audio_rate} if spec.audio_rate else {}
+    if any(field.name not in CORE_FIELDS for field in spec.fields):
+        told["sample_rates"] = {f.name: f.rate for f in spec.fields if isinstance(f, AudioField)}
+        told["aligned"] = tuple(field.name for field in spec.fields if field.aligned)
+    return told
+
+
+def _fits(field: Field, before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+    """Whether a transform's result fits the field's place. Only an absent field may be empty."""
+    axes = 2 if field.by_channel else 1  # those that may shrink: channels and time
+    shrunk = all(min(was, 1) <= now <= was for was, now in zip(before[:axes], after))
+    return len(after) == len(before) and after[axes:] == before[axes:] and shrunk
 
 
 def _apply(

@@ -1,5 +1,6 @@
 """The built-in transforms. Each is a plain callable `(sample or batch, rng)`, like one that a user writes."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from streamload.audio.augment import add_noise, reverberate, within_range
+from streamload.audio.augment import add_noise, reverberate
 from streamload.audio.decode import decode_into
 from streamload.audio.resample import resample
 from streamload.checks import check_positive
@@ -18,6 +19,8 @@ from streamload.storage.location import Location
 
 Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any]]
 
+Sounds = dict[str, np.ndarray]
+
 _CACHED_INDEXES = 64
 
 
@@ -25,8 +28,9 @@ _CACHED_INDEXES = 64
 class SpeedPerturb:
     """Play each sample at one of the speeds in `factors`, drawn anew each epoch.
 
-    Pitch changes with speed. List it in a dataset's `transforms`, where it always acts first. It is
-    not callable: the planner makes the draw, so that batches keep their budget.
+    Pitch changes with speed. All aligned audio and the speaker turns change alike; aligned arrays
+    cannot, so they must not be loaded. List it in a dataset's `transforms`, where it always acts
+    first. It is not callable: the planner makes the draw, so that batches keep their budget.
     """
 
     factors: Sequence[float] = (0.9, 1.0, 1.1)
@@ -44,18 +48,24 @@ class AudioTransform:
         self.p = p
 
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        if "sample_rate" not in sample:
+        if "sample_rate" not in sample and "sample_rates" not in sample:
             raise TypeError(f"{type(self).__name__} works on one sample's audio; list it in `transforms`")
         if rng.random() >= self.p:
             return sample
-        return sample | {"audio": self._apply(sample["audio"], sample["sample_rate"], rng)}
+        names = [n for n in sample.get("aligned", ()) if n in sample["sample_rates"] and n in sample]
+        sounds = {name: sample[name] for name in names or [AUDIO]}
+        sounds |= self._apply(sounds, sample.get("sample_rate", 0), rng)
+        # Clipping would distort, and scaling one field alone would part a mixture from its target.
+        peak = max(np.abs(sound).max(initial=1) for sound in sounds.values())
+        return sample | {name: sound / peak if peak > 1 else sound for name, sound in sounds.items()}
 
-    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
+    def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
+        """Those of a sample's aligned audio fields that change. `rate` is that of `audio`."""
         raise NotImplementedError
 
 
 class Gain(AudioTransform):
-    """A transform that changes the level, up to full scale.
+    """A transform that changes the level of all aligned audio alike, up to full scale.
 
     Args:
         db: The range that the change is drawn from, in decibels.
@@ -66,12 +76,16 @@ class Gain(AudioTransform):
         super().__init__(p)
         self.db = db
 
-    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
-        return within_range(audio * np.float32(10 ** (rng.uniform(*self.db) / 20)))
+    def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
+        gain = np.float32(10 ** (rng.uniform(*self.db) / 20))
+        return {name: sound * gain for name, sound in sounds.items()}
 
 
 class AddNoise(AudioTransform):
     """A transform that mixes a random stretch of noise into `audio`. A short noise is looped.
+
+    Other aligned audio, such as a clean target, gets none. If the mixture would pass full scale, it
+    is scaled down together with them.
 
     Args:
         shards: A shard set of noises.
@@ -91,14 +105,18 @@ class AddNoise(AudioTransform):
         super().__init__(p)
         self._bank, self.snr_db = _Bank(shards, storage_options), snr_db
 
-    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
-        return add_noise(audio, self._bank.draw(rng, rate, len(audio)), rng.uniform(*self.snr_db))
+    def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
+        if not (audio := sounds[AUDIO]).size:
+            return {}
+        noise = self._bank.draw(rng, rate, audio.shape[:-1], audio.shape[-1])
+        return {AUDIO: add_noise(audio, noise, rng.uniform(*self.snr_db))}
 
 
 class Reverb(AudioTransform):
     """A transform that convolves `audio` with a random room response.
 
-    The audio keeps its length, its power and the timing of the direct path.
+    The audio keeps its length, its power and the timing of the direct path. Other aligned audio
+    stays dry, and is scaled down together with it if it would pass full scale.
 
     Args:
         shards: A shard set of impulse responses.
@@ -112,8 +130,10 @@ class Reverb(AudioTransform):
         super().__init__(p)
         self._bank = _Bank(shards, storage_options)
 
-    def _apply(self, audio: np.ndarray, rate: int, rng: np.random.Generator) -> np.ndarray:
-        return reverberate(audio, self._bank.draw(rng, rate, None))
+    def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
+        if not (audio := sounds[AUDIO]).size:
+            return {}
+        return {AUDIO: reverberate(audio, self._bank.draw(rng, rate, audio.shape[:-1], None))}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,13 +156,14 @@ class SpecAugment:
         if "features_lens" not in batch:
             raise TypeError("SpecAugment works on a batch of features; list it in `batch_transforms`, with features")
         for padded, length in zip(batch["features"].numpy(), batch["features_lens"].tolist()):
-            features = padded[:length]
+            # As (frames, bins, channels), so that a mask covers all channels.
+            features = np.moveaxis(padded, 0, -1)[:length] if padded.ndim == 3 else padded[:length]
             mean = features.mean() if length else 0.0
             allowed = int(self.max_time_share * length)
             time_masks = min(self.time_masks, -(-allowed // max(self.time_width, 1)))
             time_width = min(self.time_width, allowed // max(time_masks, 1))
             for axis, count, widest in (
-                (features.T, self.freq_masks, self.freq_width),
+                (features.swapaxes(0, 1), self.freq_masks, self.freq_width),
                 (features, time_masks, time_width),
             ):
                 for width in rng.integers(min(widest, len(axis)) + 1, size=count):
@@ -161,8 +182,12 @@ class _Bank:
         self._edges = np.append(0, np.cumsum(self._shards.totals["samples"]))
         self._open: dict[int, ShardReader] = {}
 
-    def draw(self, rng: np.random.Generator, rate: int, wanted: int | None) -> np.ndarray:
-        """One channel of one sample at `rate`: all of it, or a stretch of up to `wanted` frames."""
+    def draw(self, rng: np.random.Generator, rate: int, channels: tuple[int, ...], wanted: int | None) -> np.ndarray:
+        """One sample at `rate`, of shape (*channels, T): all of it, or up to `wanted` frames.
+
+        A sample with as many channels keeps their order. Otherwise its channels are taken in turn
+        from a random one on.
+        """
         drawn = rng.integers(self._edges[-1])
         number = int(np.searchsorted(self._edges, drawn, "right")) - 1
         if number not in self._open:
@@ -171,7 +196,8 @@ class _Bank:
             self._open[number] = self._shards.shard(number)
         shard, row = self._open[number], int(drawn - self._edges[number])
         stored = shard.index.payload(AUDIO, row)
-        frames = stored.frames
+        if not (frames := stored.frames):
+            raise DataError(f"{shard.name_sample(row)} has no audio; drop it with `relabel`")
         count = frames if wanted is None else min(frames, -(-wanted * stored.rate // rate))
         audio = np.empty((count, stored.channels), np.float32)
         try:
@@ -179,5 +205,6 @@ class _Bank:
             decode_into(shard.read(AUDIO, stored), start, audio)
         except DataError as error:
             raise DataError(f"{shard.name_sample(row)}: {error}; {REPAIR}") from None
-        channel = np.ascontiguousarray(audio[:, rng.integers(audio.shape[1])])
-        return resample(channel, stored.rate, rate)
+        first, needed = int(rng.integers(stored.channels)), math.prod(channels)
+        chosen = (np.arange(needed) + (0 if needed == stored.channels else first)) % stored.channels
+        return resample(audio.take(chosen, axis=1), stored.rate, rate).T.reshape(*channels, -1)

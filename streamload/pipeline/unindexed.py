@@ -22,7 +22,7 @@ from streamload.corpora.common.record import ReadOptions
 from streamload.corpora.tars import scan
 from streamload.errors import DataError
 from streamload.hashing import digest, permutation
-from streamload.pipeline.contents import Request, check_channels, mixed_rates
+from streamload.pipeline.choosing import Request, audio_field, check_channels, mixed_rates
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.selection import items_of, nothing_left, select
@@ -64,9 +64,13 @@ class UnindexedSource:
         return None
 
     def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
-        if sampling.chunks or request.load == FEATURES:
-            raise DataError("chunks and stored features need an index; run `streamload index` or `streamload convert`")
-        return (AudioField(name=AUDIO, rate=request.sample_rate, channel=request.channel),)
+        loaded = {request.load} if isinstance(request.load, str) else set(request.load or ())
+        if sampling.chunks or loaded - {AUDIO} - ({FEATURES} if request.computes_features else set()):
+            raise DataError(
+                "chunks, stored features and further fields need an index; "
+                "run `streamload index` or `streamload convert`"
+            )
+        return (audio_field(AudioField(name=AUDIO), request),)
 
     def hours(self, sampling: Sampling) -> None:
         return None
@@ -224,13 +228,22 @@ class UnindexedFeed:
 
 
 def _read_tar(tar: Location) -> Generator[_Sample | SampleSpec, None, None]:
-    for row, (record, data) in enumerate(scan(tar, ReadOptions())):
+    for row, (record, payloads) in enumerate(scan(tar, ReadOptions())):
         label = Label(record.id, record.text, record.meta)
+        if record.fields or record.left_out:  # Python shows a warning once
+            warnings.warn(
+                "tars without an index give only `audio`, and these hold further fields; "
+                "run `streamload index` or `streamload convert` to load them",
+                stacklevel=1,
+            )
         try:
             if record.problem:
                 raise DataError(record.problem)
+            if not record.audio:
+                raise DataError("it has no `audio`, and its other fields need an index")
+            data = payloads[AUDIO]
             frames, rate, channels = measure(data)
-            first, last = record.frame_range(frames, rate)
+            first, last = record.audio_source().frame_range(frames, rate)
         except DataError as error:
             where = name_sample(tar, row, label)
             fault = DataError(f"{where}: {error}; mend the tar, or pass on_error='skip'")

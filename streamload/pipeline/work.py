@@ -14,9 +14,11 @@ import logging
 from collections.abc import Generator, Iterable
 from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 from torch.utils.data import get_worker_info
 
+from streamload.audio.fbank import Fbank
 from streamload.errors import DataError
 from streamload.pipeline.collate import Allocate, Collator, allocate_fresh, planned_seconds
 from streamload.pipeline.job import Batch, Job, Message, Tally
@@ -24,7 +26,7 @@ from streamload.pipeline.source import Pipeline
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
 from streamload.pipeline.transforming import Transformer
 from streamload.pipeline.turns import labels_of
-from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.fields import ABSENT, AUDIO, FEATURES
 from streamload.shards.reading import name_sample
 
 FILLER_ID = "<filler>"
@@ -67,7 +69,7 @@ class _Worker:
             if spec is None:
                 yield Message("replayed", None, {})
             else:
-                batch, rate = self.batch(spec), spec.fields[0].rate
+                batch, rate = self.batch(spec), spec.audio_rate
                 yield Message("batch", batch, self.tally.drain(), rate, self.feed.filter_hash, self._last_skip)
             self.tally.lap(None)  # the worker was idle until the loader asked for more
 
@@ -96,10 +98,7 @@ class _Worker:
                 tally.lap("transforms")
 
             if contents.fbank:  # 5. extract
-                audio, rate = sample.pop(AUDIO), int(spec.fields[0].rate or 0)
-                frames = int(contents.fbank.num_frames(len(audio), rate))
-                sample[FEATURES] = collator.place(FEATURES, row, frames)
-                contents.fbank.compute_into(sample[FEATURES], audio, rate)
+                self._extract(contents.fbank, sample, spec, collator, row)
                 tally.lap("features")
 
             collator.add(row, sample)  # 6. collate
@@ -126,16 +125,25 @@ class _Worker:
             raise read
         sample = labels_of(read.label, planned, is_chunk=bool(self._options.sampling.chunks))
         for field in spec.fields:
-            stretch = planned.stretches[field.name]
+            stretch = planned.stretches.get(field.name, ABSENT)
             sample[field.name] = out = collator.room_to_decode(field, row, stretch)
             try:
-                field.decode_into(read.payloads[field.name], stretch, out)
+                if stretch is not ABSENT:
+                    field.decode_into(read.payloads[field.name], stretch, out)
             except DataError as error:
                 raise DataError(
-                    f"{name_sample(planned.tar, planned.row, read.label)}: {error}; "
+                    f"{name_sample(planned.tar, planned.row, read.label)}: its {field.name}: {error}; "
                     "mend or convert it again, or pass on_error='skip'"
                 ) from None
         return sample
+
+    def _extract(self, fbank: Fbank, sample: dict[str, Any], spec: BatchSpec, collator: Collator, row: int) -> None:
+        audio = sample[AUDIO] if self._options.contents.keeps_audio else sample.pop(AUDIO)
+        channels, rate = np.atleast_2d(audio), spec.audio_rate or 0
+        frames = int(fbank.num_frames(channels.shape[1], rate))
+        sample[FEATURES] = features = collator.place(FEATURES, row, frames, len(channels))
+        for out, channel in zip(features if audio.ndim == 2 else [features], channels):
+            fbank.compute_into(out, channel, rate)
 
     def _skip(self, error: DataError) -> None:
         if self._options.reading.max_skips is None:

@@ -47,7 +47,7 @@ def place_chunks(
     first_rows = np.flatnonzero(~continues)
     span = np.diff(row_begins[first_rows], append=row_ends[-1])
     rate = rows["rate"][first_rows].astype(np.int64)
-    size = np.rint(chunks.duration * rate).astype(np.int64)
+    size = np.maximum(1, np.rint(chunks.duration * rate).astype(np.int64))
     last_start = np.maximum(span - size, 0)
     if chunks.step is None:  # as many chunks as fit, on average
         usable = kept[first_rows] & (span >= size)

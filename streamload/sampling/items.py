@@ -34,6 +34,7 @@ class ShardItems(NamedTuple):
 
 def make_items(
     rows: np.ndarray,
+    weights: np.ndarray,
     kept: np.ndarray,
     tokens: np.ndarray,
     chunks: Chunks | None,
@@ -42,7 +43,8 @@ def make_items(
 ) -> ShardItems:
     """The items of one shard in one pass, each with one of so many speeds drawn for it.
 
-    An item's LENGTH is its stored duration, which the caller adjusts to the fields that it loads.
+    `weights` are the rows' stored microseconds. They give each item's LENGTH, which the caller
+    then adjusts to the fields that it loads.
     """
     if chunks:
         numbers, starts, frames, kept = place_chunks(rows, kept, chunks, seed)
@@ -50,7 +52,7 @@ def make_items(
     else:
         numbers = np.flatnonzero(kept)
         starts, frames = np.zeros_like(numbers), rows["frames"][numbers]
-        weights = rows["micros"][numbers]
+        weights = weights[numbers]
 
     items = np.zeros((len(numbers), NO_ITEMS.shape[1]), np.int64)
     items[:, ROW], items[:, START], items[:, FRAMES] = numbers, starts, frames

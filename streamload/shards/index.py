@@ -1,26 +1,30 @@
-"""The index beside each tar: a header, a fixed-size row for each sample, then the samples' labels.
+"""The index beside each tar. It says where every field lies and how long it is.
 
-The rows say where every field lies and how long it is, so batches are planned on them alone.
+    header | a ROW for each sample | a PAYLOAD for each sample, for each further field | labels
+
+Batches are planned on all that precedes the labels. An index with no further fields has version 1.
 """
 
 import struct
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
-from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.fields import AUDIO, CORE_FIELDS, FEATURES
+from streamload.units import to_micros
 
-VERSION = 1
 MAGIC = b"SLIX"
-LABELS = "labels"  # not a field, but found and checked like one
+LABELS = "<labels>"  # not a field, but found and checked like one
+UNTIMED_STEP = 10_000  # microseconds; see `Index.weights`
 _HEADER = struct.Struct("<4sIQ")  # magic, version, rows
 
 ROW = np.dtype(
     [
-        ("micros", "<i8"),  # duration in microseconds, rounded up
+        ("micros", "<i8"),  # duration in microseconds, rounded up; 0 without an aligned field
         ("audio_offset", "<i8"),
         ("features_offset", "<i8"),
         ("label_offset", "<i8"),  # in the index file; the other two are in the tar
@@ -73,31 +77,35 @@ class Entry(NamedTuple):
 
 
 class Index:
-    """The rows of one shard."""
+    """The rows of one shard, and the payloads of its further fields."""
 
-    def __init__(self, rows: np.ndarray) -> None:
-        self.rows = rows
-        self._payloads: dict[str, np.ndarray] = {}
+    def __init__(self, rows: np.ndarray, further: dict[str, np.ndarray]) -> None:
+        self.rows, self.further = rows, further
+        self._payloads = dict(further)
 
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "Index":
+        def table(name: str) -> np.ndarray:
+            return np.array([entry.payloads.get(name, Payload()) for entry in entries], PAYLOAD)
+
         rows = np.zeros(len(entries), ROW)
-        for name in ("micros", "characters", "follows"):
-            rows[name] = [getattr(entry, name) for entry in entries]
-        for name, columns in _COLUMNS.items():
-            table = np.array([entry.payloads.get(name, Payload()) for entry in entries], PAYLOAD)
-            for column, part in zip(columns, Payload._fields):
-                rows[column] = table[part]
-        return cls(rows)
+        for column in ("micros", "characters", "follows"):
+            rows[column] = [getattr(entry, column) for entry in entries]
+        for name in CORE_FIELDS:
+            payloads = table(name)
+            for column, part in zip(_COLUMNS[name], Payload._fields):
+                rows[column] = payloads[part]
+        names = {name for entry in entries for name in entry.payloads} - set(CORE_FIELDS)
+        return cls(rows, {name: table(name) for name in sorted(names)})
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def payloads(self, name: str) -> np.ndarray:
-        """A field's `PAYLOAD` for every row."""
+        """A field's `PAYLOAD` for every row. All are empty if the shard does not have the field."""
         if name not in self._payloads:
             table = np.zeros(len(self), PAYLOAD)
-            for column, part in zip(_COLUMNS[name], Payload._fields):
+            for column, part in zip(_COLUMNS.get(name, ()), Payload._fields):
                 table[part] = self.rows[column]
             self._payloads[name] = table
         return self._payloads[name]
@@ -105,26 +113,51 @@ class Index:
     def payload(self, name: str, row: int) -> Payload:
         return Payload._make(self.payloads(name).item(row))
 
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """The microseconds that each sample counts for, in balancing and batching.
+
+        That is its duration. A sample that has none, such as text with its tokens, counts as its
+        longest field: audio by its time, and 10 ms for each step of an array or character of text.
+        """
+        if (micros := self.rows["micros"]).all():
+            return micros
+        longest = np.maximum(self.rows["characters"].astype(np.int64), 1) * UNTIMED_STEP
+        for payloads in map(self.payloads, (FEATURES, *self.further)):
+            frames, rates = payloads["frames"].astype(np.int64), payloads["rate"]
+            as_audio = to_micros(frames, np.maximum(rates, 1))
+            longest = np.maximum(longest, np.where(rates, as_audio, frames * UNTIMED_STEP))
+        return np.where(micros, micros, longest)
+
     def select(self, rows: np.ndarray) -> "Index":
-        return Index(self.rows[rows])
+        return Index(self.rows[rows], {name: table[rows] for name, table in self.further.items()})
 
     def encode(self, labels: Sequence[bytes]) -> tuple[bytes, int]:
-        """The file for these rows and their encoded labels, and the CRC of all before the labels."""
+        """The file with these encoded labels, and the CRC of all that comes before them."""
         rows = self.rows.copy()
         sizes = np.array([len(label) for label in labels], np.int64)
         rows["label_size"] = sizes
-        rows["label_offset"] = head_size(len(rows)) + np.cumsum(sizes) - sizes
+        rows["label_offset"] = head_size(len(rows), len(self.further)) + np.cumsum(sizes) - sizes
         rows["label_crc"] = [crc32(label) for label in labels]
-        head = _HEADER.pack(MAGIC, VERSION, len(rows)) + rows.tobytes()
+        tables = [rows, *self.further.values()]
+        head = _header(len(rows), len(self.further)) + b"".join(t.tobytes() for t in tables)
         return head + b"".join(labels), crc32(head)
 
     @classmethod
-    def decode(cls, head: bytes, count: int, crc: int) -> "Index":
-        """Parse the first `head_size(count)` bytes of a file, if they are what the manifest says."""
-        if head[: _HEADER.size] != _HEADER.pack(MAGIC, VERSION, count) or crc32(head) != crc:
+    def decode(cls, head: bytes, count: int, further: Sequence[str], crc: int) -> "Index":
+        """Parse the first `head_size` bytes of a file, if they are what the manifest says."""
+        is_whole = len(head) == head_size(count, len(further)) and crc32(head) == crc
+        if not is_whole or not head.startswith(_header(count, len(further))):
             raise DataError("is damaged, or is not the one that the manifest lists")
-        return cls(np.frombuffer(head, ROW, count, _HEADER.size))
+        tables = {
+            name: np.frombuffer(head, PAYLOAD, count, head_size(count, before)) for before, name in enumerate(further)
+        }
+        return cls(np.frombuffer(head, ROW, count, _HEADER.size), tables)
 
 
-def head_size(count: int) -> int:
-    return _HEADER.size + count * ROW.itemsize
+def head_size(count: int, further_fields: int) -> int:
+    return _HEADER.size + count * (ROW.itemsize + further_fields * PAYLOAD.itemsize)
+
+
+def _header(count: int, further_fields: int) -> bytes:
+    return _HEADER.pack(MAGIC, 2 if further_fields else 1, count)

@@ -3,18 +3,21 @@
 It is written last, so it marks the set as complete.
 """
 
-from collections.abc import Sequence
+import functools
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
-from streamload.shards.fields import AUDIO, FEATURES, ArrayField, AudioField, Field
+from streamload.shards.fields import AUDIO, FEATURES, ArrayField, AudioField, Field, StoredField
 from streamload.shards.index import Index
 
 NAME = "manifest.json"
-FORMAT, VERSION = "streamload", 1
+FORMAT, VERSION = "streamload", 2
 QUANTILES = np.linspace(0, 1, 17)
 
 
@@ -29,28 +32,29 @@ class FeatureInfo(msgspec.Struct):
         return ArrayField(name=FEATURES, shape=(self.dim,), rate=1 / self.frame_shift)
 
 
-class FieldTotals(msgspec.Struct, omit_defaults=True):
+class FieldTotals(msgspec.Struct):
     """What a shard or a whole set holds of one field."""
 
     bytes: int = 0
     rates: list[int] = []
     channels: list[int] = []
+    samples: int = 0  # that have it; the manifest tells this of further fields only
 
     @classmethod
     def of(cls, payloads: np.ndarray) -> "FieldTotals":
         stored = payloads[payloads["size"] > 0]
         members = np.unique(stored["offset"], return_index=True)[1]  # rows may share one
         rates, channels = (sorted({*payloads[of].tolist()} - {0}) for of in ("rate", "channels"))
-        return cls(int(stored["size"][members].sum(dtype=np.int64)), rates, channels)
+        return cls(int(stored["size"][members].sum(dtype=np.int64)), rates, channels, len(stored))
 
     def add(self, other: "FieldTotals") -> None:
-        self.bytes += other.bytes
+        self.bytes, self.samples = self.bytes + other.bytes, self.samples + other.samples
         if (self.rates, self.channels) != (other.rates, other.channels):
             self.rates = sorted({*self.rates, *other.rates})
             self.channels = sorted({*self.channels, *other.channels})
 
 
-class Shard(msgspec.Struct):
+class Shard(msgspec.Struct, omit_defaults=True):
     tar: str  # relative to the set's folder, or absolute
     index: str
     samples: int
@@ -64,11 +68,23 @@ class Shard(msgspec.Struct):
     quantiles: list[int]  # durations below which 0, 1/16, ... of the shard's audio time lies
     rates: list[int]
     channels: list[int]
+    fields: dict[str, FieldTotals] = {}  # the further ones, in the order of the index's tables
+    untimed: int = 0  # the `Index.weights` of the samples that have no duration
+
+    @property
+    def weight(self) -> int:
+        return self.micros + self.untimed
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.audio_bytes + self.features_bytes + sum(f.bytes for f in self.fields.values())
 
     def totals_of(self, name: str) -> FieldTotals:
         if name == AUDIO:
             return FieldTotals(self.audio_bytes, self.rates, self.channels)
-        return FieldTotals(self.features_bytes)
+        if name == FEATURES:
+            return FieldTotals(self.features_bytes)
+        return self.fields.get(name) or FieldTotals()
 
 
 class Manifest(msgspec.Struct):
@@ -76,10 +92,27 @@ class Manifest(msgspec.Struct):
     version: int
     features: FeatureInfo | None
     shards: list[msgspec.Raw]  # decoded one at a time, so a very long list never exists as Python objects
+    fields: list[StoredField] = []  # all but `audio`, and features that `features` describes
+    count: int | None = None  # of shards; version 1 has neither this nor a checksum
+    checksum: int | None = None
 
     def stored_fields(self) -> dict[str, Field]:
-        fields = [AudioField(name=AUDIO), *([self.features.field()] if self.features else [])]
-        return {field.name: field for field in fields}
+        features = [self.features.field()] if self.features else []
+        return {field.name: field for field in (AudioField(name=AUDIO), *features, *self.fields)}
+
+    def entries(self) -> Iterator[Shard]:
+        """Each shard. After the last, the whole is checked against the count and the checksum."""
+        checksum = _start_checksum(self.features, self.fields)
+        for entry in map(decode_shard, self.shards):
+            checksum = _add_shard(checksum, entry)
+            yield entry
+        if self.version == 1 and self.count is None and self.checksum is None:
+            return
+        remedy = "restore it, or run the command that made the set again"
+        if self.count != len(self.shards):
+            raise DataError(f"lists {len(self.shards)} shards, but had {self.count}; {remedy}")
+        if self.checksum != checksum:
+            raise DataError(f"does not match its checksum, so it was damaged or edited; {remedy}")
 
 
 class _Header(msgspec.Struct):
@@ -114,12 +147,30 @@ def describe(
         quantiles=quantiles.tolist(),
         rates=audio.rates,
         channels=audio.channels,
+        fields={name: FieldTotals.of(payloads) for name, payloads in index.further.items()},
+        untimed=int(index.weights.sum() - total[-1]),
     )
 
 
-def encode_manifest(shards: Sequence[Shard], features: FeatureInfo | None) -> bytes:
+def _start_checksum(features: FeatureInfo | None, fields: Sequence[Field]) -> int:
+    """The checksum is of the values and not of the file, so spaces and line ends do not count."""
+    header = [msgspec.to_builtins(features), [field.stored() for field in fields]]
+    return crc32(json.dumps(header, separators=(",", ":")).encode())
+
+
+def _add_shard(checksum: int, shard: Shard) -> int:
+    """File names are left out, so that they can be mended after a move. CRCs guard the files."""
+    return crc32(msgspec.json.encode(msgspec.structs.astuple(shard)[2:]), checksum)
+
+
+def encode_manifest(shards: Sequence[Shard], features: FeatureInfo | None, fields: Iterable[Field] = ()) -> bytes:
     """JSON with one shard to a line."""
-    head = msgspec.json.encode({"format": FORMAT, "version": VERSION, "features": features})
+    fields = sorted(fields, key=lambda field: field.name)
+    checksum = functools.reduce(_add_shard, shards, _start_checksum(features, fields))
+    head = msgspec.json.encode(
+        {"format": FORMAT, "version": VERSION, "features": features, "fields": [f.stored() for f in fields]}
+        | {"count": len(shards), "checksum": checksum}
+    )
     return head[:-1] + b',"shards":[\n' + b",\n".join(map(msgspec.json.encode, shards)) + b"\n]}\n"
 
 

@@ -11,7 +11,7 @@ from streamload.audio.arrays import decode_array_into
 from streamload.audio.decode import decode_into
 from streamload.errors import DataError
 from streamload.shards import manifest
-from streamload.shards.fields import AUDIO, AudioField, Field
+from streamload.shards.fields import AudioField, Field
 from streamload.shards.index import LABELS, Index, Payload, head_size
 from streamload.shards.labels import Label, decode_label
 from streamload.storage.location import Location
@@ -22,7 +22,7 @@ REPAIR = "restore the file or convert the corpus again; `streamload verify` list
 Read = Callable[[Span], bytes | None]  # gives None if the file is missing
 
 _TOTALS = np.dtype(
-    [(name, "<i8") for name in ("samples", "micros", "index_crc", "max_characters")]
+    [(name, "<i8") for name in ("samples", "micros", "weight", "index_crc", "max_characters")]
     + [("quantiles", "<i8", len(manifest.QUANTILES))]
 )
 
@@ -36,10 +36,10 @@ class SetReader:
         try:
             parsed = manifest.decode_manifest(file.read())
             self.features, self.fields = parsed.features, parsed.stored_fields()
+            self.version, self.listed_fields = parsed.version, parsed.fields
             self.totals = np.zeros(len(parsed.shards), _TOTALS)  # a row for each shard
             self.field_totals = {name: manifest.FieldTotals() for name in self.fields}
-            for number, raw in enumerate(parsed.shards):
-                entry = manifest.decode_shard(raw)
+            for number, entry in enumerate(parsed.entries()):
                 self.totals[number] = tuple(getattr(entry, name) for name in _TOTALS.names or ())
                 for name, totals in self.field_totals.items():
                     totals.add(entry.totals_of(name))
@@ -53,8 +53,7 @@ class SetReader:
             raise DataError(f"{file}: {error}") from None
         if not parsed.shards:
             raise DataError(f"{file} lists no shards; convert the corpus again")
-        if not self.field_totals[AUDIO].bytes:
-            del self.fields[AUDIO]
+        self.fields = {name: f for name, f in self.fields.items() if self.field_totals[name].bytes}
         self._entries = b"".join(parsed.shards)
         self._ends = np.cumsum([0] + [len(raw) for raw in parsed.shards])
 
@@ -90,11 +89,11 @@ class ShardReader:
 
     @cached_property
     def index(self) -> Index:
-        samples = self.entry.samples
+        samples, further = self.entry.samples, list(self.entry.fields)
         try:
-            if (head := read_now((self.index_file, 0, head_size(samples)))) is None:
+            if (head := read_now((self.index_file, 0, head_size(samples, len(further))))) is None:
                 raise DataError("is missing")
-            return Index.decode(head, samples, self.entry.index_crc)
+            return Index.decode(head, samples, further, self.entry.index_crc)
         except DataError as error:
             raise DataError(
                 f"{self.tar.location}, samples 0 to {samples - 1}: "
@@ -107,6 +106,7 @@ class ShardReader:
     def read(self, name: str, payload: Payload, read: Read = read_now) -> bytes:
         """The bytes of a field or of labels, if they are what the index promises."""
         data = read(self.span(name, payload))
+        name = "labels" if name == LABELS else name
         if data is None:
             raise DataError(f"the file with its {name} is missing")
         if len(data) != payload.size:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from streamload.errors import DataError
-from streamload.shards.fields import AUDIO, FEATURES
+from streamload.shards.fields import AUDIO, FEATURES, AudioField, Field
 from streamload.shards.labels import Label
 from streamload.shards.manifest import FieldTotals
 from streamload.shards.reading import SetReader, ShardReader, spread
@@ -26,11 +26,22 @@ class Sample(NamedTuple):
     def micros(self) -> int:
         return int(self.shard.index.rows["micros"][self.row])
 
+    def fields(self) -> dict[str, dict[str, Any]]:
+        """The shape of each field that the sample has, with its rate. Audio is (channels, T)."""
+        found: dict[str, dict[str, Any]] = {}
+        for name, field in self.shard.fields.items():
+            if (payload := self.shard.index.payload(name, self.row)).size:
+                shape = [payload.frames, *field.shape]
+                if isinstance(field, AudioField):
+                    shape = [payload.channels, payload.frames]
+                found[name] = {"shape": shape, "rate": payload.rate or field.rate}
+        return found
+
     def load(self, name: str) -> np.ndarray:
         """A whole field. Audio is (frames, channels)."""
         try:
             if not self.shard.index.payload(name, self.row).size:
-                raise DataError(f"the set stores no {name}")
+                raise DataError(f"the sample has no {name}")
             return self.shard.decode(name, self.row)
         except DataError as error:
             raise DataError(f"{self.shard.name_sample(self.row)}: {error}") from None
@@ -39,9 +50,11 @@ class Sample(NamedTuple):
 def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
     """Totals from the manifest; speakers and durations from up to 256 shards. Also returns those durations."""
     numbers = spread(np.arange(len(shards)), _SURVEYED_SHARDS).tolist()
-    durations, speakers = [], Counter[str]()
+    durations, speakers, holders = [], Counter[str](), Counter[str]()
     for shard in map(shards.shard, numbers):
         durations.append(shard.index.rows["micros"] / MICROS)
+        for name in shards.fields:
+            holders[name] += int(np.count_nonzero(shard.index.payloads(name)["size"]))
         for label in filter(None, shard.labels()):
             named = [str(label.meta["speaker"])] if label.meta.get("speaker") is not None else []
             speakers.update({*named, *(who for _, _, who in label.turns or ())})
@@ -57,6 +70,10 @@ def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
         "sample_rates": audio.rates,
         "channels": audio.channels,
         "features": msgspec.to_builtins(shards.features),
+        "fields": {
+            name: _describe(field, shards.field_totals[name]) | {"share": holders[name] / len(seconds)}
+            for name, field in shards.fields.items()
+        },
         "shortest": float(totals["quantiles"].min() / MICROS),
         "longest": float(totals["quantiles"].max() / MICROS),
         "surveyed_shards": len(numbers),
@@ -65,6 +82,11 @@ def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
             {"from": a, "to": b, "samples": n} for a, b, n in zip(edges.tolist(), edges[1:].tolist(), counts.tolist())
         ],
     }, seconds
+
+
+def _describe(field: Field, totals: FieldTotals) -> dict[str, Any]:
+    sound = {"sample_rates": totals.rates, "channels": totals.channels}
+    return field.stored() | {"bytes": totals.bytes} | (sound if isinstance(field, AudioField) else {})
 
 
 def samples_of(shard: ShardReader) -> list[Sample]:

@@ -1,13 +1,25 @@
 """Reading a whole shard to list its damage."""
 
+import re
 from collections.abc import Iterator
 from typing import IO
 
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
-from streamload.shards.reading import ShardReader, name_sample
+from streamload.shards.reading import SetReader, ShardReader, name_sample
 from streamload.storage.ranges import Span
+
+_INDEX_NAME = re.compile(r"shard-\d{6,}\.idx")
+
+
+def unlisted_shards(shards: SetReader) -> list[str]:
+    """A manifest of version 1 has no count, but a line that it lost leaves an index behind."""
+    if shards.version > 1 or not shards.location.is_folder():
+        return []
+    listed = {shards.shard(number).entry.index for number in range(len(shards))}
+    lost = [n for n in shards.location.names() if _INDEX_NAME.fullmatch(n) and n not in listed]
+    return [f"{shards.location / name}: the manifest does not list this shard" for name in lost]
 
 
 def find_faults(shard: ShardReader, decode: bool) -> list[str]:

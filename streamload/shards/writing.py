@@ -5,8 +5,10 @@ import re
 import tarfile
 from typing import IO, NamedTuple
 
+import msgspec
 from zlib_ng.zlib_ng import crc32
 
+from streamload.shards.fields import CORE_FIELDS, StoredField
 from streamload.shards.index import Entry
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
@@ -20,6 +22,7 @@ class Encoded(NamedTuple):
     label: bytes
     members: dict[str, tuple[str, bytes]]  # (suffix, bytes) by field
     entry: Entry  # its payloads do not say yet where they lie
+    fields: list[StoredField] | None = None  # its own, if the tar's readers could not tell them otherwise
 
 
 class TarWriter:
@@ -34,9 +37,13 @@ class TarWriter:
     def add(self, sample: Encoded) -> None:
         key, payloads = safe_key(sample.id), dict(sample.entry.payloads)
         for name, (suffix, data) in sample.members.items():
-            offset = self._member(f"{key}.{suffix}", data)
+            offset = self._member(f"{key}.{member_suffix(name, suffix)}", data)
             payloads[name] = payloads[name]._replace(offset=offset, size=len(data), crc=crc32(data))
-        self._member(f"{key}.json", sample.label)
+        described = sample.label
+        if sample.fields is not None:
+            fields = msgspec.json.encode([field.stored() for field in sample.fields])
+            described = described.removesuffix(b"}\n") + b',"fields":' + fields + b"}\n"
+        self._member(f"{key}.json", described)
         self.entries.append(sample.entry._replace(payloads=payloads))
         self.labels.append(sample.label)
 
@@ -47,7 +54,7 @@ class TarWriter:
     def _member(self, name: str, data: bytes) -> int:
         header = tarfile.TarInfo(name)
         header.size = len(data)
-        self._write(header.tobuf(tarfile.USTAR_FORMAT))
+        self._write(header.tobuf(tarfile.PAX_FORMAT))  # plain ustar, unless the name is long
         offset = self.size
         self._write(data)
         self._write(bytes(-len(data) % tarfile.BLOCKSIZE))
@@ -57,6 +64,11 @@ class TarWriter:
         self._file.write(data)
         self.size += len(data)
         self.crc = crc32(data, self.crc)
+
+
+def member_suffix(field: str, suffix: str) -> str:
+    """As in KEY.flac for `audio`, and KEY.clean.flac for the further field `clean`."""
+    return suffix if field in CORE_FIELDS else f"{field}.{suffix}"
 
 
 def safe_key(sample_id: str) -> str:

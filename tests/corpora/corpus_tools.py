@@ -56,14 +56,14 @@ def sound(record):
     assert record.problem is None
     opener = Opener(Remote())
     try:
-        return opener.sound(record)
+        return opener.sound(record.audio_source())
     finally:
         opener.close()
 
 
 def features(record):
     assert record.problem is None
-    return Opener(Remote()).features(record)
+    return Opener(Remote()).features(record.features)
 
 
 def holds(record, samples):

@@ -19,7 +19,7 @@ PAIRS = {name: data for n in range(2) for name, data in [(f"{n}.wav", encoded(no
 
 
 def scanned(tar, **options):
-    return list(scan(Location(str(tar)), ReadOptions(**options)))
+    return [(record, data.get("audio")) for record, data in scan(Location(str(tar)), ReadOptions(**options))]
 
 
 def expand(source, **options):
@@ -108,6 +108,7 @@ def test_pipes(tmp_path):
     ]:
         with pytest.raises(DataError, match=message):
             scanned(f"pipe:{command}")
+    tar = pack(tmp_path / "b.tar", PAIRS | {"2.wav": b"x", "3.wav": b"x"})
     abandoned = scan(Location(f"pipe:cat {tar} /dev/zero"), ReadOptions())
     assert next(abandoned)[0].id == "0"
     abandoned.close()

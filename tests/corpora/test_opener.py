@@ -55,7 +55,7 @@ def test_segments_share_one_decoding_and_one_resampling(tmp_path, monkeypatch):
     path, shared = put(tmp_path / "a.wav", noise(0, 1, 2)), opener.Opener(Remote())
     for n in range(4):
         part = record(path, start=n / 10, end=n / 10 + 0.1, channels=(n % 2,), effects=(("speed", 0.9),))
-        assert shared.sound(part).samples.shape == (1600, 1)
+        assert shared.sound(part.audio_source()).samples.shape == (1600, 1)
     assert calls == ["decode_any", "resample"]
 
 

@@ -1,12 +1,13 @@
 """A row with named fields, from JSON, a table or parquet, as a `Record`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from streamload.corpora.common import fields
 from streamload.corpora.common.paths import AmbiguousPaths, Paths
-from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.record import Blob, FieldOption, FieldSource, ReadOptions, Record
 from streamload.corpora.common.text import check_span, seconds
 from streamload.errors import DataError
 
@@ -18,6 +19,7 @@ AUDIO_NAMES = (
 TEXT_NAMES = ("text", "txt", "sentence", "transcript", "transcription", "wrd", "normalizedtext", "textnormalized")
 ID_NAMES = ("id", "key", "uttid", "utt", "utteranceid", "segmentid")
 SPEAKER_NAMES = ("speaker", "speakerid", "spk", "spkid", "clientid")
+_WATCHED_ROWS = 200  # in which further columns of files are looked for
 _FILLERS = re.compile(r"[\s_-]")
 
 
@@ -57,6 +59,12 @@ def columns(names: tuple[str, ...], audio: str | None, text: str | None, id: str
     )
 
 
+def field_column(option: FieldOption, names: Collection[str]) -> str | None:
+    if option.source in names:
+        return option.source
+    return next((name for name in names if fold(name) == fold(option.source)), None)
+
+
 def unusable(id: str, where: str, error: Exception | str) -> Record:
     """The record of a faulty row. A fault of the whole manifest is raised instead."""
     if isinstance(error, AmbiguousPaths):
@@ -74,7 +82,7 @@ def no_column(part: str, wanted: str | None, names: Iterable[str]) -> str:
 
 
 class Rows:
-    """Turns the rows of one file into records. Fields that play no part become `meta`.
+    """Turns the rows of one file into records. Columns that play no part become `meta`.
 
     `segments` says whether a start and an end cut the audio; in some formats they only tell where a clip came from.
     """
@@ -85,11 +93,13 @@ class Rows:
         self._seconds = partial(seconds, decimal_comma=decimal_comma)
         self._named = options.audio_column, options.text_column, options.id_column
         self._paths, self._segments = paths, segments
+        self._fields, self._to_watch = options.fields, _WATCHED_ROWS
         self.transcribed = False  # once a row has a transcript, all must
 
     def record(self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] | None = None, name: str = "") -> Record:
         """Use up `row`. If `audio` is given, the row need not name a file, and `name` stands in for a missing id."""
         record = Record("", where, meta=row)
+        values = {option: row.pop(column) for option in self._fields if (column := field_column(option, row))}
         found = columns(tuple(row), *self._named)
         try:
             if found.id is not None:
@@ -98,6 +108,9 @@ class Rows:
                 raise DataError(no_column("id", self._named[2], row))
             if audio is not None:
                 record.audio = audio
+            elif self._fields and row.get(found.audio or "") is None:  # such a sample has no audio
+                row.pop(found.audio or "", None)
+                name = name or where.rpartition("/")[2]
             elif found.audio is None:
                 raise DataError(no_column("audio", self._named[0], row))
             else:
@@ -115,11 +128,29 @@ class Rows:
                 same = fold(found.speaker) == "speaker"
                 row["speaker"] = row.pop(found.speaker) if same else row[found.speaker]
             self._times(record, row, found)
+            for option, value in values.items():
+                if source := self._field(option, value):
+                    record.fields[option.name] = fields.cut_like(source, record)
         except DataError as error:
             return unusable(record.id or name, where, error)
         if not record.id:
             record.id = segment_id(name, record.start, record.end) if record.start or record.end else name
+        if self._to_watch:
+            self._to_watch -= 1
+            unnamed = (key for key, value in row.items() if fields.names_a_file(value))
+            record.left_out = tuple(key for key in unnamed if fold(key) not in (*AUDIO_NAMES, *ID_NAMES))
         return record
+
+    def _field(self, option: FieldOption, value: Any) -> FieldSource | None:
+        """A cell holds a path, a path for each channel, numbers, or nothing."""
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return None
+        if isinstance(value, Blob):
+            return fields.from_file(option, [value])
+        is_path = isinstance(value, str) and not fields.holds_numbers(value)
+        if is_path or isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], str)):
+            return fields.from_file(option, [Blob(self._paths.resolve(file)) for file in _files(value)])
+        return fields.from_values(option, value)
 
     def _times(self, record: Record, row: dict[str, Any], found: Columns) -> None:
         duration = row.pop(found.duration, None) if found.duration else None
