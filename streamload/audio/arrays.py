@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 
 import lilcom
 import numpy as np
@@ -10,6 +11,10 @@ from lilcom_extension import decompress_float
 from streamload.errors import DataError
 
 NPY_MAGIC = b"\x93NUMPY"
+# A header reads {'descr': '<f4', 'fortran_order': False, 'shape': (3, 80), }, in any order.
+_DESCR = re.compile(rb"descr['\"]\s*:\s*['\"]([^'\"]*)")
+_SHAPE = re.compile(rb"shape['\"]\s*:\s*\(([\d\s,L]*)\)")
+_NUMBER_TYPE = re.compile(rb"[<>|=]?(b1|[iu][1248]|f[248]|c8|c16)")  # those that torch has too
 _LILCOM_TICK = -5  # Lhotse's precision: errors of at most 1/64
 
 
@@ -41,18 +46,23 @@ def save_npy(values: np.ndarray) -> bytes:
 
 
 def load_npy(data: bytes) -> np.ndarray:
-    """A read-only view of the values in `data`. `np.load` would allocate whatever a header says."""
-    file, npy = io.BytesIO(data), np.lib.format
+    """A read-only view of the values in `data`.
+
+    `np.load` would allocate whatever a header claims, and its parser takes longer than decoding.
+    """
+    start = 10 if data[6:7] == b"\1" else 12  # later versions state the header's size in 4 bytes
+    end = start + int.from_bytes(data[8:start], "little")
+    header = data[start:end]
     try:
-        is_version_1 = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
-        if dtype.hasobject:
-            raise ValueError("it holds pickled objects, which are never loaded")
-        if dtype.kind not in "biufc" or dtype.char in "gG":  # torch has no long double
-            raise ValueError(f"its dtype is {dtype}")
-        values = np.frombuffer(data, dtype, math.prod(shape), file.tell())
-        return values.reshape(shape, order="F" if fortran else "C")
+        descr, dimensions = _DESCR.search(header), _SHAPE.search(header)
+        if not data.startswith(NPY_MAGIC) or not descr or not dimensions:
+            raise ValueError("its header is missing, damaged or that of a record array")
+        if not _NUMBER_TYPE.fullmatch(descr[1]):
+            pickled = "it holds pickled objects, which are never loaded"
+            raise ValueError(pickled if b"O" in descr[1] else f"its dtype is {descr[1].decode()}")
+        shape = [int(size.rstrip(b"L")) for size in dimensions[1].replace(b",", b" ").split()]
+        values = np.frombuffer(data, descr[1].decode(), math.prod(shape), end)
+        return values.reshape(shape, order="F" if b"True" in header else "C")
     except (ValueError, OverflowError) as error:
         raise DataError(f"this is not a .npy array of numbers: {error}") from None
 

@@ -1,11 +1,12 @@
 """Encoded bytes to float32 samples. The codec is told from the content, never from a name."""
 
 import io
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
+import msgspec
 import numpy as np
 import soundfile
 from miniaudio import ffi, lib
@@ -33,7 +34,7 @@ class Sound:
     original: tuple[str, bytes] | None = None  # (suffix, bytes) of a well-formed file holding exactly these samples
 
 
-class _Decoder(NamedTuple):
+class _Decoder(msgspec.Struct):
     rate: int
     channels: int
     frames: int | None  # as the header states them, if it does
@@ -41,6 +42,15 @@ class _Decoder(NamedTuple):
     suffix: str | None  # None if the file should not be copied as it is
     read: Callable[[np.ndarray], int]
     seek: Callable[[int], object]
+    close: Callable[[], object]
+
+    def __enter__(self) -> "_Decoder":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.close()
+        if isinstance(error, soundfile.LibsndfileError):
+            raise DataError(f"the audio is damaged: {error.error_string.rstrip('.')}") from None
 
 
 def decode(data: bytes) -> Sound:
@@ -122,7 +132,7 @@ def _read_to_end(decoder: _Decoder) -> np.ndarray:
     return samples[: decoder.read(samples)]
 
 
-def _open(data: bytes) -> AbstractContextManager[_Decoder]:
+def _open(data: bytes) -> _Decoder:
     if not data:
         raise DataError("the audio file is empty")
     if data[:4] == b"fLaC" and len(data) >= 42:
@@ -144,8 +154,8 @@ def _is_untagged_mp3(data: bytes) -> bool:
     return layer3 and b"Xing" not in head and b"Info" not in head
 
 
-@contextmanager
-def _miniaudio(data: bytes, codec: int, frames: int | None, bits: int, suffix: str | None) -> Iterator[_Decoder]:
+def _miniaudio(data: bytes, codec: int, frames: int | None, bits: int, suffix: str | None) -> _Decoder:
+    """The decoder reads `data` in place, so the caller keeps that alive."""
     config = lib.ma_decoder_config_init(lib.ma_format_f32, 0, 0)
     config.encodingFormat = codec
     handle, count = ffi.new("ma_decoder *"), ffi.new("ma_uint64 *")
@@ -160,14 +170,12 @@ def _miniaudio(data: bytes, codec: int, frames: int | None, bits: int, suffix: s
         if lib.ma_decoder_seek_to_pcm_frame(handle, frame) != lib.MA_SUCCESS:
             raise DataError(f"the audio has no frame {frame}")
 
-    try:
-        yield _Decoder(handle.outputSampleRate, handle.outputChannels, frames, bits, suffix, read, seek)
-    finally:
-        lib.ma_decoder_uninit(handle)
+    close = partial(lib.ma_decoder_uninit, handle)
+    rate, channels = handle.outputSampleRate, handle.outputChannels
+    return _Decoder(rate, channels, frames, bits, suffix, read, seek, close)
 
 
-@contextmanager
-def _libsndfile(data: bytes) -> Iterator[_Decoder]:
+def _libsndfile(data: bytes) -> _Decoder:
     wav = parse_wav(data)
     mended = wav is not None and not wav.honest
     try:
@@ -181,8 +189,4 @@ def _libsndfile(data: bytes) -> Iterator[_Decoder]:
     def read(out: np.ndarray) -> int:
         return len(file.read(out=out))
 
-    try:
-        with file:
-            yield _Decoder(file.samplerate, file.channels, frames, bits, suffix, read, file.seek)
-    except soundfile.LibsndfileError as error:
-        raise DataError(f"the audio is damaged: {error.error_string.rstrip('.')}") from None
+    return _Decoder(file.samplerate, file.channels, frames, bits, suffix, read, file.seek, file.close)

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
 from streamload.audio.arrays import load_npy
@@ -125,10 +126,10 @@ def _entry(
         loaded = describe(name, source, (load_npy if source.kind == "array" else decode)(data[name]))
         if loaded is None:
             continue
-        payload = loaded.payload._replace(offset=source.blobs[0].offset, size=len(data[name]), crc=crc32(data[name]))
+        payload = replace(loaded.payload, offset=source.blobs[0].offset, size=len(data[name]), crc=crc32(data[name]))
         if isinstance(loaded.value, Sound):
             first, last = source.frame_range(payload.frames, payload.rate)
-            payload = payload._replace(start=first, frames=last - first)
+            payload = replace(payload, start=first, frames=last - first)
         found.append((loaded.field, payload))
     micros = duration(found)
     for field, _ in found:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from streamload.audio.arrays import encode_features, narrowed, save_npy
 from streamload.audio.decode import Sound, check_length, measure
@@ -123,7 +124,7 @@ def _audio_member(field: StoredField, sound: Sound, codec: str) -> _Member:
         return _Member(field, payload, None)
     suffix, data = stored = encode_audio(sound, codec)
     if suffix == "opus" and stored != sound.original:
-        payload = payload._replace(frames=measure(data)[0])
+        payload = replace(payload, frames=measure(data)[0])
     return _Member(field, payload, stored)
 
 

@@ -42,7 +42,7 @@ class Collator:
     def room_to_decode(self, field: Field, row: int, stretch: Stretch) -> np.ndarray:
         """The field's place, unless it is not part of the batch, or transforms might keep it."""
         if field.name in self._columns and not self._contents.transforms:
-            return self.place(field.name, row, stretch.length, stretch.channels)
+            return self._columns[field.name].place(row, stretch.length, stretch.channels)
         return np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype)
 
     def add(self, row: int, sample: dict[str, Any]) -> None:
@@ -86,7 +86,7 @@ class _Column:
 
     def put(self, row: int, values: np.ndarray) -> None:
         """Pad a sample, after copying it unless it was made in its place."""
-        length, padding = self.field.length_of(values), self.field.padding
+        length, padding = values.shape[1 if self._by_channel else 0], self.field.padding
         if values is not self._offered:
             self.place(row, length, len(values))[...] = values
         if self._by_channel:

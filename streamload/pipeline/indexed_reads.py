@@ -1,8 +1,8 @@
 """From planned items to bytes: looking them up in their indexes, announcing and reading them."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from streamload.errors import DataError
@@ -11,7 +11,7 @@ from streamload.pipeline.options import Options
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
 from streamload.sampling.items import FRAMES, KEY, ROW, SHARD, SOURCE, SPEED, START
 from streamload.shards.fields import AUDIO, Field, Stretch
-from streamload.shards.index import LABELS, PAYLOAD, Index, Payload
+from streamload.shards.index import LABELS, Index, Payload
 from streamload.shards.labels import Label, decode_label
 from streamload.shards.reading import REPAIR, name_sample
 from streamload.storage.cache import DiskCache
@@ -24,7 +24,7 @@ Shards = dict[tuple[int, int], OpenShard]  # by source and number
 _LARGE_GAP = 1 << 20  # long labels, and members of foreign tars that are no field
 
 
-class _Handle(NamedTuple):
+class _Handle(msgspec.Struct, gc=False):
     shard: OpenShard
     payloads: list[tuple[int, str, Payload]]  # each with its row and field, in the order of reading
 
@@ -140,12 +140,16 @@ def _ranges(file: File, index: Index, names: list[str], rows: np.ndarray, holds_
     One request covers neighbouring rows with all that lies between them, unless that could be a
     field that is not loaded.
     """
-    payloads = np.concatenate([np.empty(0, PAYLOAD), *(index.payloads(n)[rows] for n in names)])
-    present = np.flatnonzero(payloads["size"])
-    order = present[np.argsort(payloads["offset"][present], kind="stable")]
-    are_neighbours = np.abs(np.diff(np.tile(rows, len(names))[order])) <= 1
-    max_gaps = np.where(are_neighbours & (not holds_others), _LARGE_GAP, SMALL_GAP)
-    return Ranges(file, payloads["offset"][order], payloads["size"][order].astype(np.int64), max_gaps)
+    offsets, sizes = (
+        np.array([index.payloads(name)[column][rows] for name in names], np.int64).ravel()
+        for column in ("offset", "size")
+    )
+    present = sizes.nonzero()[0]
+    order = present[offsets[present].argsort(kind="stable")]
+    if holds_others:
+        return Ranges(file, offsets[order], sizes[order])
+    are_neighbours = np.diff(rows[order % len(rows)]) <= 1
+    return Ranges(file, offsets[order], sizes[order], np.where(are_neighbours, _LARGE_GAP, SMALL_GAP))
 
 
 def _with_more_turns(label: Label | None, later: Label) -> Label:

@@ -1,13 +1,19 @@
-"""`BatchSpec`: a batch as it is planned, before any of its bytes are read."""
+"""`BatchSpec`: a batch as it is planned, before any of its bytes are read.
+
+What exists once for each sample is a msgspec struct, which is several times cheaper than a tuple
+with names.
+"""
 
 from typing import Any, NamedTuple
+
+import msgspec
 
 from streamload.shards.fields import AUDIO, Field, Stretch
 from streamload.shards.labels import Label
 from streamload.storage.location import Location
 
 
-class SampleSpec(NamedTuple):
+class SampleSpec(msgspec.Struct, frozen=True, gc=False):
     """One sample, or one chunk of it."""
 
     tar: Location
@@ -32,7 +38,7 @@ class BatchSpec(NamedTuple):
         return next((int(f.rate) for f in self.fields if f.name == AUDIO and f.rate), None)
 
 
-class Stored(NamedTuple):
+class Stored(msgspec.Struct, frozen=True, gc=False):
     """One sample as it was read: checked, but not decoded."""
 
     label: Label

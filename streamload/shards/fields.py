@@ -8,7 +8,7 @@ any other; all the rest are called further fields.
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -29,16 +29,16 @@ _TAKEN |= {"sample_rate", "sample_rates"}
 _TAKEN_ENDINGS = ("_lens", "_offsets", "_channels")
 
 
-class Stretch(NamedTuple):
+class Stretch(msgspec.Struct, frozen=True, gc=False):
     """What to decode of one field of one sample."""
 
-    parts: list[tuple[int, int]]  # (first frame, frames) of each payload; a chunk may span several
+    parts: Sequence[tuple[int, int]]  # (first frame, frames) of each payload; a chunk may span several
     rate: float  # at which audio is played: the stored rate times any speed factor
     channels: int
     length: int  # once decoded
 
 
-ABSENT = Stretch([], 0, 0, 0)
+ABSENT = Stretch((), 0, 0, 0)
 
 
 class Field(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -71,7 +71,7 @@ class Field(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     def whole(self, start: int, frames: int, rate: float, channels: int) -> Stretch:
         """The stretch of so many frames from one payload."""
         length = frames if rate == self.rate else int(self.length(frames, rate))
-        return Stretch([(start, frames)], rate, channels, length)
+        return Stretch(((start, frames),), rate, channels, length)
 
     def stored(self) -> dict[str, Any]:
         """What manifests and tars say of it."""
@@ -131,8 +131,10 @@ class AudioField(Field, frozen=True, tag="audio"):
         assert self.rate
         by_time = out.T if self.by_channel else out  # files interleave their channels
         as_stored = stretch.channels == 1 and stretch.rate == self.rate
-        total = sum(frames for _, frames in stretch.parts)
-        stored = by_time if as_stored else np.empty((total, stretch.channels), np.float32)
+        stored = by_time
+        if not as_stored:
+            total = sum(frames for _, frames in stretch.parts)
+            stored = np.empty((total, stretch.channels), np.float32)
         at = 0
         for data, (start, frames) in zip(payloads, stretch.parts):
             decode_into(data, start, stored[at : at + frames])

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
@@ -45,7 +46,7 @@ ROW = np.dtype(
 )
 
 
-class Payload(NamedTuple):
+class Payload(msgspec.Struct, frozen=True, gc=False):
     """Where one field of one sample lies, and what it decodes to."""
 
     offset: int = 0
@@ -57,7 +58,8 @@ class Payload(NamedTuple):
     channels: int = 0
 
 
-PAYLOAD = np.dtype([(name, "<i8" if name == "offset" else "<u4") for name in Payload._fields])
+_PARTS = Payload.__struct_fields__
+PAYLOAD = np.dtype([(name, "<i8" if name == "offset" else "<u4") for name in _PARTS])
 
 # The columns of ROW that hold each one's payloads, in the order of `Payload`.
 _COLUMNS = {
@@ -86,14 +88,15 @@ class Index:
     @classmethod
     def of(cls, entries: Sequence[Entry]) -> "Index":
         def table(name: str) -> np.ndarray:
-            return np.array([entry.payloads.get(name, Payload()) for entry in entries], PAYLOAD)
+            payloads = (entry.payloads.get(name) or Payload() for entry in entries)
+            return np.array(list(map(msgspec.structs.astuple, payloads)), PAYLOAD)
 
         rows = np.zeros(len(entries), ROW)
         for column in ("micros", "characters", "follows"):
             rows[column] = [getattr(entry, column) for entry in entries]
         for name in CORE_FIELDS:
             payloads = table(name)
-            for column, part in zip(_COLUMNS[name], Payload._fields):
+            for column, part in zip(_COLUMNS[name], _PARTS):
                 rows[column] = payloads[part]
         names = {name for entry in entries for name in entry.payloads} - set(CORE_FIELDS)
         return cls(rows, {name: table(name) for name in sorted(names)})
@@ -105,13 +108,13 @@ class Index:
         """A field's `PAYLOAD` for every row. All are empty if the shard does not have the field."""
         if name not in self._payloads:
             table = np.zeros(len(self), PAYLOAD)
-            for column, part in zip(_COLUMNS.get(name, ()), Payload._fields):
+            for column, part in zip(_COLUMNS.get(name, ()), _PARTS):
                 table[part] = self.rows[column]
             self._payloads[name] = table
         return self._payloads[name]
 
     def payload(self, name: str, row: int) -> Payload:
-        return Payload._make(self.payloads(name).item(row))
+        return Payload(*self.payloads(name).item(row))
 
     @cached_property
     def weights(self) -> np.ndarray:

@@ -6,6 +6,7 @@ import tarfile
 from typing import IO, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
 from streamload.shards.fields import CORE_FIELDS, StoredField
@@ -38,7 +39,7 @@ class TarWriter:
         key, payloads = safe_key(sample.id), dict(sample.entry.payloads)
         for name, (suffix, data) in sample.members.items():
             offset = self._member(f"{key}.{member_suffix(name, suffix)}", data)
-            payloads[name] = payloads[name]._replace(offset=offset, size=len(data), crc=crc32(data))
+            payloads[name] = replace(payloads[name], offset=offset, size=len(data), crc=crc32(data))
         described = sample.label
         if sample.fields is not None:
             fields = msgspec.json.encode([field.stored() for field in sample.fields])

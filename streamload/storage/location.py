@@ -62,7 +62,7 @@ class Location:
 
     @property
     def is_remote(self) -> bool:
-        return _SCHEME.match(self.url) is not None
+        return self.url[:1] != "/" and _SCHEME.match(self.url) is not None
 
     @property
     def is_pipe(self) -> bool:
