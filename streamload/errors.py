@@ -21,4 +21,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def missing_extra(what: str, extra: str) -> str:
-    return f"{what} needs streamload's '{extra}' extra: run pip install \".[{extra}]\" in a clone of streamload"
+    return (
+        f"{what} needs streamload's '{extra}' extra: "
+        f'run pip install ".[{extra}]" in a clone of streamload'
+    )

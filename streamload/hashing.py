@@ -1,7 +1,7 @@
 """Random numbers addressed by integers.
 
-Orders and plans come from here, never from numpy's generators, whose streams may change between numpy releases
-while shards and saved states must not.
+Orders and plans come from here, never from numpy's generators, whose streams may change between
+numpy releases while shards and saved states must not.
 """
 
 import hashlib
@@ -11,7 +11,9 @@ import numpy as np
 
 def digest(*parts: int | str) -> int:
     """64 random bits for these parts."""
-    return int.from_bytes(hashlib.blake2b(":".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
+    return int.from_bytes(
+        hashlib.blake2b(":".join(map(str, parts)).encode(), digest_size=8).digest(), "little"
+    )
 
 
 def mix(values: np.ndarray, *parts: int | str) -> np.ndarray:
@@ -28,4 +30,6 @@ def uniform(values: np.ndarray, *parts: int | str) -> np.ndarray:
 
 
 def permutation(count: int, *parts: int | str) -> np.ndarray:
-    return np.argsort(mix(np.arange(count), *parts))  # the mixing is one-to-one, so there are no ties
+    return np.argsort(
+        mix(np.arange(count), *parts)
+    )  # the mixing is one-to-one, so there are no ties

@@ -6,5 +6,8 @@ MICROS = 1_000_000  # in a second
 
 
 def to_micros(frames: Any, rate: Any) -> Any:
-    """The duration of so many frames at a whole-number rate, rounded up. Takes numbers or arrays."""
+    """The duration of so many frames at a whole-number rate, rounded up.
+
+    Takes numbers or arrays.
+    """
     return -(-frames * MICROS // rate)

@@ -19,7 +19,7 @@ _LILCOM_TICK = -5  # Lhotse's precision: errors of at most 1/64
 
 
 def narrowed(values: np.ndarray) -> np.ndarray:
-    """Integers in the smallest dtype that holds them, so that int64 tokens below 65,536 take 2 bytes."""
+    """Integers in the smallest dtype that holds them: tokens below 65,536 take 2 bytes."""
     if values.dtype.kind not in "iu" or not values.size:
         return values
     low, high = int(values.min()), int(values.max())
@@ -34,7 +34,9 @@ def as_dtype(values: np.ndarray, dtype: str | None) -> np.ndarray:
         with np.errstate(all="ignore"):
             cast = values.astype(dtype)
         rounds = cast.dtype.kind in "fc"
-        if np.array_equal(*((np.isfinite(cast), np.isfinite(values)) if rounds else (cast, values))):
+        if np.array_equal(
+            *((np.isfinite(cast), np.isfinite(values)) if rounds else (cast, values))
+        ):
             return cast
     raise DataError(f"the array holds values that {dtype} cannot; choose a wider dtype")
 

@@ -31,7 +31,9 @@ class Sound:
     samples: np.ndarray  # (frames, channels), float32
     rate: int
     bits: int = 16  # the depth that loses nothing when the samples are stored again; 32 is float
-    original: tuple[str, bytes] | None = None  # (suffix, bytes) of a well-formed file holding exactly these samples
+    original: tuple[str, bytes] | None = (
+        None  # (suffix, bytes) of a well-formed file holding exactly these samples
+    )
 
 
 class _Decoder(msgspec.Struct):
@@ -64,28 +66,39 @@ def decode(data: bytes) -> Sound:
             samples = np.empty((stated, decoder.channels), np.float32)
             samples = samples[: decoder.read(samples)]
             if len(samples) < stated and decoder.suffix == "flac":
-                raise DataError(f"the FLAC stream is cut or damaged: {len(samples)} of {stated} frames decode")
+                raise DataError(
+                    f"the FLAC stream is cut or damaged: {len(samples)} of {stated} frames decode"
+                )
     if not len(samples):
         raise DataError("the audio holds no samples")
     if decoder.bits == 32 and not np.isfinite(samples).all():
         raise DataError("the audio holds NaN or infinite samples")
-    return Sound(samples, decoder.rate, decoder.bits, (decoder.suffix, data) if decoder.suffix else None)
+    return Sound(
+        samples, decoder.rate, decoder.bits, (decoder.suffix, data) if decoder.suffix else None
+    )
 
 
 def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
-    """Fill `out`, contiguous float32 of shape (frames,) or (frames, channels), from frame `start` on.
+    """Fill `out`, contiguous float32 of (frames,) or (frames, channels), from frame `start` on.
 
     miniaudio passes over a damaged FLAC frame in silence, so check the bytes' CRC first.
     """
     channels = out.shape[1] if out.ndim == 2 else 1
     wav = parse_wav(data)
-    if wav and wav.pcm16 and wav.channels == channels and 2 * (start * channels + out.size) <= wav.size:
+    if (
+        wav
+        and wav.pcm16
+        and wav.channels == channels
+        and 2 * (start * channels + out.size) <= wav.size
+    ):
         pcm = np.frombuffer(data, "<i2", out.size, wav.offset + 2 * start * channels)
         np.multiply(pcm, _SCALE, out=out.reshape(-1))
         return
     with _open(data) as decoder:
         if decoder.channels != channels:
-            raise DataError(f"the audio has {decoder.channels} channels where {channels} were expected")
+            raise DataError(
+                f"the audio has {decoder.channels} channels where {channels} were expected"
+            )
         if start and decoder.suffix in ("wav", "flac"):
             decoder.seek(start)
         elif start:  # seeking in lossy streams is not exact
@@ -136,10 +149,14 @@ def _open(data: bytes) -> _Decoder:
     if not data:
         raise DataError("the audio file is empty")
     if data[:4] == b"fLaC" and len(data) >= 42:
-        info = int.from_bytes(data[18:26], "big")  # 20 bits of rate, 3 of channels, 5 of depth, 36 of length
+        info = int.from_bytes(
+            data[18:26], "big"
+        )  # 20 bits of rate, 3 of channels, 5 of depth, 36 of length
         bits, frames = (info >> 36 & 31) + 1, info & (1 << 36) - 1
         depth = 16 if bits <= 16 else 24 if bits <= 24 else 32
-        return _miniaudio(data, lib.ma_encoding_format_flac, frames or None, depth, "flac" if frames else None)
+        return _miniaudio(
+            data, lib.ma_encoding_format_flac, frames or None, depth, "flac" if frames else None
+        )
     if _is_untagged_mp3(data):  # libsndfile would stop at its own estimate of the length
         return _miniaudio(data, lib.ma_encoding_format_mp3, None, 16, "mp3")
     return _libsndfile(data)
@@ -154,7 +171,9 @@ def _is_untagged_mp3(data: bytes) -> bool:
     return layer3 and b"Xing" not in head and b"Info" not in head
 
 
-def _miniaudio(data: bytes, codec: int, frames: int | None, bits: int, suffix: str | None) -> _Decoder:
+def _miniaudio(
+    data: bytes, codec: int, frames: int | None, bits: int, suffix: str | None
+) -> _Decoder:
     """The decoder reads `data` in place, so the caller keeps that alive."""
     config = lib.ma_decoder_config_init(lib.ma_format_f32, 0, 0)
     config.encodingFormat = codec
@@ -163,7 +182,9 @@ def _miniaudio(data: bytes, codec: int, frames: int | None, bits: int, suffix: s
         raise UnknownCodec("the audio cannot be decoded: its header is damaged")
 
     def read(out: np.ndarray) -> int:
-        lib.ma_decoder_read_pcm_frames(handle, ffi.from_buffer(out, require_writable=True), len(out), count)
+        lib.ma_decoder_read_pcm_frames(
+            handle, ffi.from_buffer(out, require_writable=True), len(out), count
+        )
         return count[0]
 
     def seek(frame: int) -> None:
@@ -179,9 +200,13 @@ def _libsndfile(data: bytes) -> _Decoder:
     wav = parse_wav(data)
     mended = wav is not None and not wav.honest
     try:
-        file = soundfile.SoundFile(io.BytesIO(with_true_sizes(data, wav) if wav and mended else data))
+        file = soundfile.SoundFile(
+            io.BytesIO(with_true_sizes(data, wav) if wav and mended else data)
+        )
     except soundfile.LibsndfileError as error:
-        raise UnknownCodec(f"the audio cannot be decoded: {error.error_string.rstrip('.')}") from None
+        raise UnknownCodec(
+            f"the audio cannot be decoded: {error.error_string.rstrip('.')}"
+        ) from None
     suffix = None if mended else "opus" if file.subtype == "OPUS" else _SUFFIXES.get(file.format)
     frames = file.frames if file.frames < 1 << 60 else None
     bits = _BITS.get(file.subtype, 16)
@@ -189,4 +214,6 @@ def _libsndfile(data: bytes) -> _Decoder:
     def read(out: np.ndarray) -> int:
         return len(file.read(out=out))
 
-    return _Decoder(file.samplerate, file.channels, frames, bits, suffix, read, file.seek, file.close)
+    return _Decoder(
+        file.samplerate, file.channels, frames, bits, suffix, read, file.seek, file.close
+    )

@@ -14,7 +14,10 @@ _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 
 
 def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
-    """(suffix, bytes) for `codec`: copy, flac, wav or opus. A file that is already in that form stays as it is."""
+    """(suffix, bytes) for `codec`: copy, flac, wav or opus.
+
+    A file that is already in that form stays as it is.
+    """
     if sound.original and codec in ("copy", sound.original[0]):
         return sound.original
     samples, bits = sound.samples, sound.bits
@@ -25,13 +28,19 @@ def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
         return "wav", float_wav(samples, sound.rate)
     if codec == "opus":
         if sound.rate not in _OPUS_RATES:
-            raise DataError(f"Opus cannot store {sound.rate} Hz; pass --sample-rate with one of {_OPUS_RATES}")
-        return "opus", _with_fixed_serial(_write(np.clip(samples, -1, 1), sound.rate, "OGG", "OPUS"))
+            raise DataError(
+                f"Opus cannot store {sound.rate} Hz; pass --sample-rate with one of {_OPUS_RATES}"
+            )
+        return "opus", _with_fixed_serial(
+            _write(np.clip(samples, -1, 1), sound.rate, "OGG", "OPUS")
+        )
     bits = min(bits, 24)
     top = 1 << bits - 1
     whole = np.clip(np.rint(samples * np.float32(top)), -top, top - 1)
     pcm = whole.astype(np.int16) if bits == 16 else whole.astype(np.int32) << 8
-    suffix = "wav" if codec == "wav" or samples.shape[1] > 8 else "flac"  # FLAC holds up to 8 channels
+    suffix = (
+        "wav" if codec == "wav" or samples.shape[1] > 8 else "flac"
+    )  # FLAC holds up to 8 channels
     return suffix, _write(pcm, sound.rate, suffix.upper(), f"PCM_{bits}")
 
 
@@ -40,24 +49,34 @@ def _write(samples: np.ndarray, rate: int, container: str, subtype: str) -> byte
     try:
         soundfile.write(buffer, samples, rate, subtype, format=container)
     except soundfile.LibsndfileError as error:
-        raise DataError(f"the audio cannot be stored as {container}: {error.error_string}") from None
+        raise DataError(
+            f"the audio cannot be stored as {container}: {error.error_string}"
+        ) from None
     return buffer.getvalue()
 
 
 def float_wav(samples: np.ndarray, rate: int) -> bytes:
-    """libsndfile would add a chunk with the time of day, and the same input must give the same bytes."""
+    """libsndfile would add the time of day, and the same input must give the same bytes."""
     data, frame = samples.astype("<f4").tobytes(), 4 * samples.shape[1]
     if len(data) >= (1 << 32) - 36:
         raise DataError("the audio is too long for a WAV file; split the recording")
     layout = struct.pack("<IHHIIHH", 16, 3, samples.shape[1], rate, rate * frame, frame, 32)
-    return struct.pack("<4sI8s20s4sI", b"RIFF", 36 + len(data), b"WAVEfmt ", layout, b"data", len(data)) + data
+    return (
+        struct.pack(
+            "<4sI8s20s4sI", b"RIFF", 36 + len(data), b"WAVEfmt ", layout, b"data", len(data)
+        )
+        + data
+    )
 
 
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def _with_fixed_serial(ogg: bytes) -> bytes:
-    """libsndfile draws an Ogg stream's serial number from the clock. Fix it, and renew each page's checksum."""
+    """libsndfile draws an Ogg stream's serial number from the clock.
+
+    Fix it, and renew each page's checksum.
+    """
     pages, at = bytearray(ogg), 0
     while at < len(pages):
         body = at + 27 + pages[at + 26]

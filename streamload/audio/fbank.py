@@ -43,7 +43,9 @@ class Fbank:
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):  # plain numbers, not numpy's, since the settings are written to manifests
+        for field in fields(
+            self
+        ):  # plain numbers, not numpy's, since the settings are written to manifests
             object.__setattr__(self, field.name, cast(type, field.type)(getattr(self, field.name)))
         if self.num_mel_bins < 1 or not 0 < self.frame_shift <= self.frame_length:
             raise ValueError(f"{self} needs a mel bin or more, and 0 < frame_shift <= frame_length")
@@ -56,11 +58,17 @@ class Fbank:
     def num_frames(self, samples: Any, rate: int) -> Any:
         """The number of frames for so many samples; takes a number or an array."""
         width, hop = int(self.frame_length * rate), int(self.frame_shift * rate)
-        return np.maximum(0, 1 + (samples - width) // hop) if self.snip_edges else (samples + hop // 2) // hop
+        return (
+            np.maximum(0, 1 + (samples - width) // hop)
+            if self.snip_edges
+            else (samples + hop // 2) // hop
+        )
 
     def __call__(self, samples: np.ndarray, rate: int) -> np.ndarray:
         if np.ndim(samples) != 1:
-            raise ValueError(f"Fbank takes one channel of samples, not an array of shape {np.shape(samples)}")
+            raise ValueError(
+                f"Fbank takes one channel of samples, not an array of shape {np.shape(samples)}"
+            )
         out = np.empty((int(self.num_frames(len(samples), rate)), self.num_mel_bins), np.float32)
         self.compute_into(out, samples, rate)
         return out
@@ -73,8 +81,9 @@ class Fbank:
         width, hop = int(self.frame_length * rate), int(self.frame_shift * rate)
         signal = self._with_edges(np.asarray(samples, np.float32), count, width, hop)
 
-        # Pre-emphasis is done once on the signal, not on each frame. The two differ only in a frame's first
-        # sample, where the window is zero. It also turns the removal of a mean m into that of (1 - 0.97) m.
+        # Pre-emphasis is done once on the signal, not on each frame. The two differ only in a
+        # frame's first sample, where the window is zero. It also turns the removal of a mean m into
+        # that of (1 - 0.97) m.
         emphasised = np.empty_like(signal)
         emphasised[0] = 0
         np.multiply(signal[:-1], np.float32(-_PREEMPHASIS), out=emphasised[1:])
@@ -88,7 +97,9 @@ class Fbank:
             block = padded[: len(rows)]
             block[:, :width] = frames[at : at + _BLOCK]
             block -= offsets[at : at + _BLOCK]
-            block *= windows[: len(rows)]  # whole rows, as numpy is quickest on those; the window zeroes the tail
+            block *= windows[
+                : len(rows)
+            ]  # whole rows, as numpy is quickest on those; the window zeroes the tail
             squares = scipy.fft.rfft(block).view(np.float32)
             squares *= squares
             for bins, band, weights in bands:
@@ -107,15 +118,21 @@ class Fbank:
 
 @lru_cache(maxsize=16)
 def _tables(fbank: Fbank, rate: int) -> tuple[np.ndarray, list[tuple[slice, slice, np.ndarray]]]:
-    """A block of padded windows, and the mel triangles over the interleaved real and imaginary squares."""
+    """A block of padded windows, and mel triangles over interleaved real and imaginary squares."""
     width = int(fbank.frame_length * rate)
     fft_size = 1 << (width - 1).bit_length()
     high = fbank.high_freq if fbank.high_freq > 0 else rate / 2 + fbank.high_freq
     if not 0 <= fbank.low_freq < high <= rate / 2:
-        raise ValueError(f"Fbank's band of {fbank.low_freq:g} to {high:g} Hz does not fit audio at {rate} Hz")
-    edges = np.linspace(np.log1p(fbank.low_freq / 700), np.log1p(high / 700), fbank.num_mel_bins + 2)
+        raise ValueError(
+            f"Fbank's band of {fbank.low_freq:g} to {high:g} Hz does not fit audio at {rate} Hz"
+        )
+    edges = np.linspace(
+        np.log1p(fbank.low_freq / 700), np.log1p(high / 700), fbank.num_mel_bins + 2
+    )
     mels = np.log1p(np.arange(fft_size // 2) * rate / fft_size / 700)[:, None]
-    triangles = np.maximum(0, np.minimum(mels - edges[:-2], edges[2:] - mels)) / (edges[1] - edges[0])
+    triangles = np.maximum(0, np.minimum(mels - edges[:-2], edges[2:] - mels)) / (
+        edges[1] - edges[0]
+    )
     triangles = np.repeat(triangles, 2, axis=0).astype(np.float32)
     bands = []
     for first in range(0, fbank.num_mel_bins, _BAND):

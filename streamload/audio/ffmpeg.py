@@ -9,8 +9,12 @@ from streamload.audio.decode import Sound, UnknownCodec, decode
 from streamload.errors import DataError
 from streamload.limits import MAX_DECODED_SECONDS, MAX_MEMBER_BYTES
 
-# Containers that hold their own audio. Playlists are left out: they would have ffmpeg open what the data names.
-_CONTAINERS = "mov,aac,nistsphere,shn,asf,matroska,ogg,wav,w64,flac,mp3,amr,ape,wv,ac3,aiff,au,caf,avi,flv,mpeg,mpegts"
+# Containers that hold their own audio. Playlists are left out: they would have ffmpeg open what the
+# data names.
+_CONTAINERS = (
+    "mov,aac,nistsphere,shn,asf,matroska,ogg,wav,w64,flac,mp3,amr,ape,wv,ac3,aiff,au,caf,avi,flv,"
+    "mpeg,mpegts"
+)
 _MAX_OUTPUT = MAX_MEMBER_BYTES - (1 << 24)
 
 
@@ -20,25 +24,60 @@ def decode_any(data: bytes) -> Sound:
         return decode(data)
     except UnknownCodec as error:
         if not shutil.which("ffmpeg"):
-            raise DataError(f"{error}; formats such as m4a and shorten need ffmpeg, which is not installed") from None
+            raise DataError(
+                f"{error}; formats such as m4a and shorten need ffmpeg, which is not installed"
+            ) from None
     with tempfile.NamedTemporaryFile() as source, tempfile.TemporaryFile() as output:
         source.write(data)  # m4a cannot be read from a pipe
         source.flush()
-        command = ["ffmpeg", "-nostdin", "-v", "error", "-xerror", "-threads", "1", "-protocol_whitelist", "file"]
-        command += ["-format_whitelist", _CONTAINERS, "-i", source.name, "-map", "0:a:0", "-c:a", "pcm_f32le"]
+        command = [
+            "ffmpeg",
+            "-nostdin",
+            "-v",
+            "error",
+            "-xerror",
+            "-threads",
+            "1",
+            "-protocol_whitelist",
+            "file",
+        ]
+        command += [
+            "-format_whitelist",
+            _CONTAINERS,
+            "-i",
+            source.name,
+            "-map",
+            "0:a:0",
+            "-c:a",
+            "pcm_f32le",
+        ]
         command += ["-t", str(MAX_DECODED_SECONDS + 1), "-fs", str(_MAX_OUTPUT), "-f", "wav", "-"]
         done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
         if done.returncode:
-            lines = done.stderr.decode(errors="replace").replace(f"{source.name}: ", "").strip().splitlines()
-            raise DataError(f"neither libsndfile nor ffmpeg can decode the audio: {lines[-1] if lines else ''}")
+            lines = (
+                done.stderr.decode(errors="replace")
+                .replace(f"{source.name}: ", "")
+                .strip()
+                .splitlines()
+            )
+            raise DataError(
+                f"neither libsndfile nor ffmpeg can decode the audio: {lines[-1] if lines else ''}"
+            )
         if output.tell() >= _MAX_OUTPUT:
-            raise DataError("the audio decodes to more than ffmpeg's limit of 4 GB; split the recording")
+            raise DataError(
+                "the audio decodes to more than ffmpeg's limit of 4 GB; split the recording"
+            )
         output.seek(0)
         sound = decode(output.read())
-    return dataclasses.replace(sound, bits=16 if _fits_16_bits_or_is_lossy(sound) else 24, original=None)
+    return dataclasses.replace(
+        sound, bits=16 if _fits_16_bits_or_is_lossy(sound) else 24, original=None
+    )
 
 
 def _fits_16_bits_or_is_lossy(sound: Sound) -> bool:
-    """A lossless source lies on a grid of 16 or 24 bits. A lossy one lies on neither, and 16 bits serve it."""
+    """A lossless source lies on a grid of 16 or 24 bits.
+
+    A lossy one lies on neither, and 16 bits serve it.
+    """
     scaled = sound.samples * 32768
     return not (scaled % 1).any() or bool((scaled * 256 % 1).any())

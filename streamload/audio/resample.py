@@ -9,11 +9,16 @@ from streamload.errors import DataError
 
 
 def resampled_length(frames: Any, rate: Any, target: Any) -> Any:
-    """Frames after resampling, for numbers or arrays. `rate` is the stored rate times any speed factor."""
+    """Frames after resampling, for numbers or arrays.
+
+    `rate` is the stored rate times any speed factor.
+    """
     return np.maximum(1, np.floor(frames * (target / rate) + 0.5)).astype(np.int64)
 
 
-def resample(samples: np.ndarray, rate: float, target: float, length: int | None = None) -> np.ndarray:
+def resample(
+    samples: np.ndarray, rate: float, target: float, length: int | None = None
+) -> np.ndarray:
     """Resample along the first axis, to exactly `length` frames, by default `resampled_length`."""
     if rate == target:
         return samples
@@ -25,7 +30,10 @@ def resample(samples: np.ndarray, rate: float, target: float, length: int | None
 
 
 def to_mono(samples: np.ndarray, channel: int | str | None) -> np.ndarray:
-    """(frames, channels) to (frames,): the mean for "mix", or the numbered channel. Mono audio passes as it is."""
+    """(frames, channels) to (frames,): the mean for "mix", or the numbered channel.
+
+    Mono audio passes as it is.
+    """
     count = samples.shape[1]
     if count == 1:
         return samples[:, 0]
@@ -33,4 +41,6 @@ def to_mono(samples: np.ndarray, channel: int | str | None) -> np.ndarray:
         return samples.mean(axis=1)
     if isinstance(channel, int) and 0 <= channel < count:
         return np.ascontiguousarray(samples[:, channel])
-    raise DataError(f"the audio has {count} channels; set the channel option to 'mix' or a number below {count}")
+    raise DataError(
+        f"the audio has {count} channels; set the channel option to 'mix' or a number below {count}"
+    )

@@ -1,4 +1,4 @@
-"""The WAV header, read directly: 16-bit samples need no decoder, and piped files carry dummy sizes."""
+"""The WAV header, read directly: 16-bit samples need no decoder, and piped files misstate sizes."""
 
 import struct
 from typing import NamedTuple
@@ -39,4 +39,11 @@ def parse_wav(data: bytes) -> Wav | None:
 
 def with_true_sizes(data: bytes, wav: Wav) -> bytes:
     riff = struct.pack("<4sI", b"RIFF", wav.offset + wav.size - 8)
-    return b"".join([riff, data[8 : wav.offset - 4], struct.pack("<I", wav.size), memoryview(data)[wav.offset :]])
+    return b"".join(
+        [
+            riff,
+            data[8 : wav.offset - 4],
+            struct.pack("<I", wav.size),
+            memoryview(data)[wav.offset :],
+        ]
+    )

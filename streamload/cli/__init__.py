@@ -1,4 +1,7 @@
-"""The `streamload` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+"""The `streamload` command.
+
+Each subcommand imports what it needs when it runs, so that `--help` is quick.
+"""
 
 import sys
 import warnings
@@ -15,7 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (convert.convert, index.index, relabel.relabel, verify.verify, inspect.inspect, plan.plan, bench.bench):
+for command in (
+    convert.convert,
+    index.index,
+    relabel.relabel,
+    verify.verify,
+    inspect.inspect,
+    plan.plan,
+    bench.bench,
+):
     app.command()(command)
 
 

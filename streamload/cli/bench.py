@@ -13,7 +13,9 @@ _GOOD_ENOUGH = 0.9  # of the best throughput
 def bench(
     shards: common.Shards,
     max_duration: common.MaxDuration = 600,
-    workers: Annotated[str | None, Option(metavar="N,N,...", help="Default: 1, 2, 4, ... up to the cores.")] = None,
+    workers: Annotated[
+        str | None, Option(metavar="N,N,...", help="Default: 1, 2, 4, ... up to the cores.")
+    ] = None,
     seconds: Annotated[float, Option(min=0.1, help="How long to run each count at most.")] = 10,
     features: Annotated[
         str | None, Option(metavar="fbank|kaldi-fbank", help="Compute features in the workers.")
@@ -29,13 +31,23 @@ def bench(
     from streamload.loading.stats import bottleneck
 
     cores = usable_cores()
-    if workers and not all(count.strip().isdecimal() and int(count) for count in workers.split(",")):
-        raise ValueError(f"--workers takes positive numbers with commas between them, not {workers!r}")
-    counts = sorted(map(int, workers.split(","))) if workers else [1 << n for n in range(min(cores, 32).bit_length())]
+    if workers and not all(
+        count.strip().isdecimal() and int(count) for count in workers.split(",")
+    ):
+        raise ValueError(
+            f"--workers takes positive numbers with commas between them, not {workers!r}"
+        )
+    counts = (
+        sorted(map(int, workers.split(",")))
+        if workers
+        else [1 << n for n in range(min(cores, 32).bit_length())]
+    )
     dataset = streamload.ShardDataset(
         shards,
         max_duration=max_duration,
-        features=FEATURE_PRESETS[check_choice("--features", features, FEATURE_PRESETS)] if features else None,
+        features=FEATURE_PRESETS[check_choice("--features", features, FEATURE_PRESETS)]
+        if features
+        else None,
         sample_rate=sample_rate,
         channel="mix",
         storage_options=common.parse_storage(storage_options),
@@ -43,21 +55,34 @@ def bench(
     runs: list[dict[str, Any]] = []
     if not json:
         common.say("Workers  x real time  Batches/s  First batch  Bottleneck")
-    for epoch, count in enumerate(counts):  # each count has its own epoch, so few reads come from the one before
+    for epoch, count in enumerate(
+        counts
+    ):  # each count has its own epoch, so few reads come from the one before
         run = _time(dataset, count, epoch, seconds)
         runs.append(run | {"bottleneck": bottleneck(run["stats"])[0]})
         if not json:
             speed = f"{run['x_realtime']:11,.0f}  {run['batches_per_second']:9.1f}"
-            common.say(f"{count:7}  {speed}  {run['stats']['first_batch_seconds']:9.2f} s  {runs[-1]['bottleneck']}")
+            common.say(
+                f"{count:7}  {speed}  {run['stats']['first_batch_seconds']:9.2f} s  "
+                f"{runs[-1]['bottleneck']}"
+            )
     best = max(run["x_realtime"] for run in runs)
     choice = next(run for run in runs if run["x_realtime"] >= _GOOD_ENOUGH * best)
     stage, advice = bottleneck(choice["stats"])
     recommendation = (
-        f"Use num_workers={choice['workers']}: it feeds steps of {1 / choice['batches_per_second']:.3f} s or longer, "
+        f"Use num_workers={choice['workers']}: "
+        f"it feeds steps of {1 / choice['batches_per_second']:.3f} s or longer, "
         f"and this machine has {cores} cores for all its ranks. To go faster: {advice}."
     )
     if json:
-        common.say_json({"runs": runs, "workers": choice["workers"], "bottleneck": stage, "advice": recommendation})
+        common.say_json(
+            {
+                "runs": runs,
+                "workers": choice["workers"],
+                "bottleneck": stage,
+                "advice": recommendation,
+            }
+        )
     else:
         common.say(f"\n{recommendation}")
 
@@ -75,5 +100,8 @@ def _time(dataset: Any, workers: int, epoch: int, seconds: float) -> dict[str, A
     stats = loader.stats()
     if not stats["batches"]:
         raise ValueError("the shards gave no batch to time")
-    speeds = {"x_realtime": stats["audio_seconds"] / elapsed, "batches_per_second": stats["batches"] / elapsed}
+    speeds = {
+        "x_realtime": stats["audio_seconds"] / elapsed,
+        "batches_per_second": stats["batches"] / elapsed,
+    }
     return {"workers": workers, **speeds, "stats": stats}

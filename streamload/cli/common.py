@@ -13,8 +13,12 @@ if TYPE_CHECKING:
 
 Shards = Annotated[str, Argument(help="A folder or URL made by convert or index.")]
 Jobs = Annotated[int | None, Option(min=1, help="Processes to run. Default: one for each core.")]
-OnError = Annotated[str, Option(metavar="stop|skip", help="With skip, bad samples are listed in OUT/skipped.jsonl.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a different set that OUT already holds.")]
+OnError = Annotated[
+    str, Option(metavar="stop|skip", help="With skip, bad samples are listed in OUT/skipped.jsonl.")
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a different set that OUT already holds.")
+]
 AudioColumn = Annotated[str | None, Option(help="The column or field with the audio.")]
 TextColumn = Annotated[str | None, Option(help="The column or field with the transcript.")]
 IdColumn = Annotated[str | None, Option(help="The column or field with the id.")]
@@ -27,10 +31,14 @@ Fields = Annotated[
         "Kaldi file or Lhotse custom field, or @FILE with a line of numbers for each row.",
     ),
 ]
-StorageOptions = Annotated[str | None, Option(metavar="JSON", help='For remote storage, such as {"timeout": 60}.')]
+StorageOptions = Annotated[
+    str | None, Option(metavar="JSON", help='For remote storage, such as {"timeout": 60}.')
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDuration = Annotated[float, Option(help="Seconds of padded audio in a batch.")]
-Channel = Annotated[str | None, Option(metavar="mix|N", help="Make audio mono: the channels' mean, or channel N.")]
+Channel = Annotated[
+    str | None, Option(metavar="mix|N", help="Make audio mono: the channels' mean, or channel N.")
+]
 SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample to this rate.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -38,7 +46,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def say(text: str, error: bool = False) -> None:
     """Print a line. Control characters from a corpus are shown, not sent to the terminal."""
-    print(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text), file=sys.stderr if error else sys.stdout)
+    print(
+        _CONTROL.sub(lambda found: repr(found[0])[1:-1], text),
+        file=sys.stderr if error else sys.stdout,
+    )
 
 
 def say_json(value: Any) -> None:
@@ -61,7 +72,10 @@ def say_summary(summary: "Summary", out: str) -> None:
         counts = (f"{name} ({count:,} samples)" for name, count in summary.fields.items())
         say(f"Further fields: {', '.join(counts)}")
     if summary.without_text:
-        say(f"{summary.without_text:,} samples have no transcript; if they should, name its field with --text-column")
+        say(
+            f"{summary.without_text:,} samples have no transcript; "
+            "if they should, name its field with --text-column"
+        )
     if summary.skipped:
         say(f"{summary.skipped:,} samples skipped, listed in {Location(out) / 'skipped.jsonl'}")
 

@@ -9,22 +9,32 @@ from streamload.cli import common
 
 
 def convert(
-    source: Annotated[str, Argument(help="A manifest, table, Kaldi directory, folder of audio, or tars.")],
+    source: Annotated[
+        str, Argument(help="A manifest, table, Kaldi directory, folder of audio, or tars.")
+    ],
     out: Annotated[str, Argument(help="The folder or object-store URL for the shards.")],
     audio: Annotated[
         str,
         Option(
-            metavar="copy|flac|wav|opus|none", help="copy keeps sound files as they are, and makes FLAC of the rest."
+            metavar="copy|flac|wav|opus|none",
+            help="copy keeps sound files as they are, and makes FLAC of the rest.",
         ),
     ] = "copy",
-    features: Annotated[str | None, Option(metavar="fbank|kaldi-fbank", help="Compute and store features.")] = None,
-    feature_codec: Annotated[str, Option(metavar="lilcom|float16", help="How features are stored.")] = "lilcom",
+    features: Annotated[
+        str | None, Option(metavar="fbank|kaldi-fbank", help="Compute and store features.")
+    ] = None,
+    feature_codec: Annotated[
+        str, Option(metavar="lilcom|float16", help="How features are stored.")
+    ] = "lilcom",
     sample_rate: common.SampleRate = None,
     channel: common.Channel = None,
     shard_size: Annotated[
-        float | None, Option(metavar="MB", help="About this size. Default: 32 to 512, by the corpus's size.")
+        float | None,
+        Option(metavar="MB", help="About this size. Default: 32 to 512, by the corpus's size."),
     ] = None,
-    shuffle: Annotated[bool, Option(help="Shuffle the corpus, keeping each recording in one shard.")] = True,
+    shuffle: Annotated[
+        bool, Option(help="Shuffle the corpus, keeping each recording in one shard.")
+    ] = True,
     seed: Annotated[int, Option(help="Of the shuffle.")] = 0,
     on_error: common.OnError = "stop",
     overwrite: common.Overwrite = False,
@@ -33,16 +43,24 @@ def convert(
     text_column: common.TextColumn = None,
     id_column: common.IdColumn = None,
     fields: common.Fields = None,
-    audio_root: Annotated[str | None, Option(help="The folder where relative audio paths start.")] = None,
+    audio_root: Annotated[
+        str | None, Option(help="The folder where relative audio paths start.")
+    ] = None,
     rttm: Annotated[str | None, Option(help="Speaker turns for the recordings.")] = None,
     uem: Annotated[str | None, Option(help="The recordings' annotated regions.")] = None,
-    allow_shell: Annotated[bool, Option("--allow-shell", help="Run the shell commands that the corpus holds.")] = False,
+    allow_shell: Annotated[
+        bool, Option("--allow-shell", help="Run the shell commands that the corpus holds.")
+    ] = False,
     jobs: common.Jobs = None,
     part: Annotated[
         str | None, Option(metavar="I/N", help="Make only this share of the shards; then --finish.")
     ] = None,
-    finish: Annotated[bool, Option("--finish", help="Complete the set once every --part has run.")] = False,
-    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    finish: Annotated[
+        bool, Option("--finish", help="Complete the set once every --part has run.")
+    ] = False,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+    ] = None,
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Convert a corpus to shards. Run again, it makes only what is missing."""
@@ -57,5 +75,9 @@ def convert(
     began = time.perf_counter()
     summary = streamload.convert(**arguments, progress=True)
     common.say_summary(summary, out)
-    then = "; when all parts are done, run the command with --finish in place of --part" if part else ""
+    then = (
+        "; when all parts are done, run the command with --finish in place of --part"
+        if part
+        else ""
+    )
     common.say(f"Took {time.perf_counter() - began:,.1f} s{then}")

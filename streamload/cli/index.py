@@ -7,7 +7,9 @@ from streamload.cli import common
 
 
 def index(
-    tars: Annotated[list[str], Argument(help="Tars, a brace pattern, a folder of tars or a WeNet shard list.")],
+    tars: Annotated[
+        list[str], Argument(help="Tars, a brace pattern, a folder of tars or a WeNet shard list.")
+    ],
     out: Annotated[str, Argument(help="The folder for the indexes.")],
     on_error: common.OnError = "stop",
     overwrite: common.Overwrite = False,
@@ -19,6 +21,8 @@ def index(
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Index WebDataset, WeNet or NeMo tars where they lie."""
-    arguments: dict[str, Any] = locals() | {"storage_options": common.parse_storage(storage_options)}
+    arguments: dict[str, Any] = locals() | {
+        "storage_options": common.parse_storage(storage_options)
+    }
     arguments["fields"] = fields or ()
     common.say_summary(streamload.index(**arguments, progress=True), out)

@@ -10,9 +10,13 @@ _BAR = 40
 def inspect(
     shards: common.Shards,
     id: Annotated[str | None, Option(help="Show this sample's labels.")] = None,
-    save_audio: Annotated[str | None, Option(metavar="WAV", help="With --id, write the sample's audio here.")] = None,
+    save_audio: Annotated[
+        str | None, Option(metavar="WAV", help="With --id, write the sample's audio here.")
+    ] = None,
     field: Annotated[str, Option(help="The audio field that --save-audio writes.")] = "audio",
-    picture: Annotated[str | None, Option(metavar="PNG", help="Draw durations, a batch and some spectrograms.")] = None,
+    picture: Annotated[
+        str | None, Option(metavar="PNG", help="Draw durations, a batch and some spectrograms.")
+    ] = None,
     max_duration: common.MaxDuration = 600,
     storage_options: common.StorageOptions = None,
     json: common.Json = False,
@@ -40,7 +44,11 @@ def inspect(
         audio = sample.shard.index.payload(AUDIO, sample.row)
         facts = msgspec.to_builtins(sample.label) | sample.label.view(sample.micros)
         facts |= {"sample_rate": audio.rate, "channels": audio.channels, "frames": audio.frames}
-        facts |= {"shard": str(sample.shard.tar.location), "row": sample.row, "fields": sample.fields()}
+        facts |= {
+            "shard": str(sample.shard.tar.location),
+            "row": sample.row,
+            "fields": sample.fields(),
+        }
         if save_audio:
             if not (rate := sample.shard.index.payload(field, sample.row).rate):
                 raise ValueError(
@@ -54,7 +62,11 @@ def inspect(
 
 
 def _say_survey(facts: dict[str, Any]) -> None:
-    partial = f" (in {facts['surveyed_shards']} of the shards)" if facts["surveyed_shards"] < facts["shards"] else ""
+    partial = (
+        f" (in {facts['surveyed_shards']} of the shards)"
+        if facts["surveyed_shards"] < facts["shards"]
+        else ""
+    )
     spread = f"samples from {facts['shortest']:.2f} to {facts['longest']:.2f} s"
     common.say_fields(
         {
@@ -64,7 +76,9 @@ def _say_survey(facts: dict[str, Any]) -> None:
         }
     )
     common.say("\nFields")
-    common.say_fields({name: _describe(field) for name, field in facts["fields"].items()} or {"none": ""})
+    common.say_fields(
+        {name: _describe(field) for name, field in facts["fields"].items()} or {"none": ""}
+    )
     common.say(f"\nSamples by duration{partial}")
     most = max(bar["samples"] for bar in facts["histogram"])
     for bar in facts["histogram"]:
@@ -74,10 +88,15 @@ def _say_survey(facts: dict[str, Any]) -> None:
 
 def _describe(field: dict[str, Any]) -> str:
     if field["kind"] == "audio":
-        rates, channels = (" or ".join(map(str, field[key])) for key in ("sample_rates", "channels"))
-        kind = f"{'audio' if field['aligned'] else 'unaligned audio'} at {rates} Hz, channels: {channels}"
+        rates, channels = (
+            " or ".join(map(str, field[key])) for key in ("sample_rates", "channels")
+        )
+        name = "audio" if field["aligned"] else "unaligned audio"
+        kind = f"{name} at {rates} Hz, channels: {channels}"
     else:
         shape = ", ".join(map(str, ("T", *field["shape"])))
-        kind = f"{field['dtype']} ({shape})" + (f" at {field['rate']:g} Hz" if field["rate"] else "")
+        kind = f"{field['dtype']} ({shape})" + (
+            f" at {field['rate']:g} Hz" if field["rate"] else ""
+        )
     share = "" if field["share"] == 1 else f", in {field['share']:.0%} of the samples"
     return f"{kind}, {field['bytes'] / 1e6:,.1f} MB{share}"

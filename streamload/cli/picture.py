@@ -23,11 +23,17 @@ _BLUE, _ORANGE = "#3b6ea5", "#e8a33d"
 def draw(durations: np.ndarray, samples: list[Sample], max_duration: float, path: str) -> None:
     if not durations.any():
         raise ValueError("the samples have no duration, so there is nothing to draw")
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(11, 3.2 + 2.1 * len(samples)), layout="constrained")
+    figure = require("matplotlib.figure", "plot").Figure(
+        figsize=(11, 3.2 + 2.1 * len(samples)), layout="constrained"
+    )
     grid = figure.add_gridspec(1 + len(samples), 2, height_ratios=[1.6] + [1] * len(samples))
-    histogram = figure.add_subplot(grid[0, 0], title="Durations", xlabel="seconds", ylabel="samples")
+    histogram = figure.add_subplot(
+        grid[0, 0], title="Durations", xlabel="seconds", ylabel="samples"
+    )
     histogram.hist(durations, 40, color=_BLUE)
-    _draw_batch(figure.add_subplot(grid[0, 1], xlabel="seconds", ylabel="item"), durations, max_duration)
+    _draw_batch(
+        figure.add_subplot(grid[0, 1], xlabel="seconds", ylabel="item"), durations, max_duration
+    )
     for at, sample in enumerate(samples, 1):
         _draw_sample(figure.add_subplot(grid[at, :], ylabel="mel bin"), sample)
     figure.axes[-1].set_xlabel("seconds")
@@ -44,8 +50,12 @@ def _draw_batch(axes: Any, durations: np.ndarray, max_duration: float) -> None:
     batches = Batcher(items, Budget(max_duration), shuffle=True).batches()
     seconds = np.sort(batches[len(batches) // 2][:, LENGTH]) / MICROS
     axes.barh(range(len(seconds)), seconds, 1, color=_BLUE, label="audio")
-    axes.barh(range(len(seconds)), seconds[-1] - seconds, 1, left=seconds, color=_ORANGE, label="padding")
-    axes.set_title(f"A batch of up to {max_duration:g} s: {1 - seconds.mean() / seconds[-1]:.1%} padding")
+    axes.barh(
+        range(len(seconds)), seconds[-1] - seconds, 1, left=seconds, color=_ORANGE, label="padding"
+    )
+    axes.set_title(
+        f"A batch of up to {max_duration:g} s: {1 - seconds.mean() / seconds[-1]:.1%} padding"
+    )
     axes.legend(loc="lower left")
 
 
@@ -59,6 +69,8 @@ def _draw_sample(axes: Any, sample: Sample) -> None:
     elif drawable:
         features = sample.load(name).reshape(found[name]["shape"][0], -1)
     extent = (0, max(sample.micros / MICROS, 0.01), 0, features.shape[1])
-    axes.imshow(features.T.astype(np.float32), origin="lower", aspect="auto", extent=extent, cmap="magma")
+    axes.imshow(
+        features.T.astype(np.float32), origin="lower", aspect="auto", extent=extent, cmap="magma"
+    )
     title = " ".join(f"{sample.label.id}: {sample.label.text}".split())
     axes.set_title(textwrap.fill(title, 115, max_lines=2), loc="left", fontsize=9, parse_math=False)

@@ -10,9 +10,12 @@ def relabel(
     shards: common.Shards,
     out: Annotated[str, Argument(help="The folder for the new indexes.")],
     text: Annotated[
-        str | None, Option(metavar="FILE", help="New transcripts: an id, then its text, on each line.")
+        str | None,
+        Option(metavar="FILE", help="New transcripts: an id, then its text, on each line."),
     ] = None,
-    keep: Annotated[str | None, Option(metavar="FILE", help="Keep only these ids, one on each line.")] = None,
+    keep: Annotated[
+        str | None, Option(metavar="FILE", help="Keep only these ids, one on each line.")
+    ] = None,
     overwrite: common.Overwrite = False,
     storage_options: common.StorageOptions = None,
 ) -> None:
@@ -30,9 +33,14 @@ def relabel(
             return None
         return {"text": texts.get(label["id"], label["text"])}
 
-    common.say_summary(streamload.relabel(shards, out, edit, overwrite=overwrite, storage_options=options), out)
+    common.say_summary(
+        streamload.relabel(shards, out, edit, overwrite=overwrite, storage_options=options), out
+    )
     if unseen:
-        common.say(f"warning: {len(unseen):,} listed ids are not in the set, such as {min(unseen)!r}", error=True)
+        common.say(
+            f"warning: {len(unseen):,} listed ids are not in the set, such as {min(unseen)!r}",
+            error=True,
+        )
 
 
 def _lines(path: str, options: dict[str, Any] | None) -> list[str]:

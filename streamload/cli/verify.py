@@ -15,9 +15,13 @@ def verify(
 ) -> None:
     """Check every CRC, list the damage, and exit with 1 if there is any."""
     options = common.parse_storage(storage_options)
-    faults = streamload.verify(shards, decode=decode, jobs=jobs, storage_options=options, progress=not json)
+    faults = streamload.verify(
+        shards, decode=decode, jobs=jobs, storage_options=options, progress=not json
+    )
     if json:
         common.say_json({"faults": faults})
     else:
-        common.say("\n".join([*faults, f"Faults found: {len(faults):,}" if faults else "No damage found"]))
+        common.say(
+            "\n".join([*faults, f"Faults found: {len(faults):,}" if faults else "No damage found"])
+        )
     raise Exit(1 if faults else 0)

@@ -64,7 +64,8 @@ def convert(
     """Convert a corpus to a shard set. Run again, it makes only the shards that are missing.
 
     >>> convert("data/train/manifest.jsonl", "shards/train", sample_rate=16000)
-    >>> convert(({"id": p.stem, "audio": p, "codes": Array(encode(p), rate=75)} for p in paths), out)
+    >>> samples = ({"id": p.stem, "audio": p, "codes": Array(encode(p), rate=75)} for p in paths)
+    >>> convert(samples, "shards/tokens")
 
     Args:
         source: A manifest, table, Kaldi directory, folder of audio, or tars. Or any iterable of
@@ -76,7 +77,7 @@ def convert(
         features: Compute and store features: an `Fbank`, "fbank" or "kaldi-fbank".
         feature_codec: How features are stored: "lilcom" or "float16".
         sample_rate: Resample all audio fields to this. Without it, each keeps its own rate.
-        channel: Make all audio fields mono: "mix" for the channels' mean, or a channel's number from 0.
+        channel: Make all audio fields mono: "mix" for the channels' mean, or a channel from 0.
         shard_size: About so many MB in a shard. The default is 32 to 512, by the corpus's size.
         shuffle, seed: Shuffle the corpus, keeping each recording in one shard.
         on_error: "stop" at a bad sample, or "skip" it and list it in `out`/skipped.jsonl.
@@ -107,10 +108,14 @@ def convert(
     if isinstance(features, str):
         features = FEATURE_PRESETS[check_choice("features", features, FEATURE_PRESETS)]
     if part and (finish or not 0 <= part[0] <= part[1] or not part[1]):
-        raise ValueError(f"part must be I/N with I from 0 to N-1 or 1 to N, and without finish; got {part}")
+        raise ValueError(
+            f"part must be I/N with I from 0 to N-1 or 1 to N, and without finish; got {part}"
+        )
     rate = None if sample_rate is None else int(sample_rate)
     skipping = output.skips_errors(on_error)
-    recipe = Recipe(audio, features, feature_codec, rate, check_channel(channel), int(seed) if shuffle else None)
+    recipe = Recipe(
+        audio, features, feature_codec, rate, check_channel(channel), int(seed) if shuffle else None
+    )
     options = ReadOptions(
         format=format,
         audio_column=audio_column,
@@ -128,9 +133,14 @@ def convert(
     def reject(record: Record, reason: str) -> None:
         output.reject(skips, skipping, Skip(record.id, record.where, reason))
 
-    with tempfile.TemporaryFile(buffering=1 << 20) as lines, contextlib.closing(Spool(folder, part)) as spool:
+    with (
+        tempfile.TemporaryFile(buffering=1 << 20) as lines,
+        contextlib.closing(Spool(folder, part)) as spool,
+    ):
         records = output.guard_inputs(_read(source, options, folder), folder)
-        layout = Layout(records, recipe, shard_size and float(shard_size) * 1e6, lines, spool, reject)
+        layout = Layout(
+            records, recipe, shard_size and float(shard_size) * 1e6, lines, spool, reject
+        )
         output.check_named_fields(options.fields, layout.examples, layout.left_out)
         with contextlib.closing(Opener(folder.remote, spool.path)) as opener:
             usual = usual_fields(layout.examples, opener)
@@ -141,7 +151,17 @@ def convert(
         earlier = dict(enumerate(ledger.receipts))
         numbers = range(part[0] % part[1], len(layout), part[1]) if part else range(len(layout))
         tasks = (
-            ShardTask(n, layout.lines(n), recipe, usual, spool.path, folder, skipping, overwrite, earlier.get(n))
+            ShardTask(
+                n,
+                layout.lines(n),
+                recipe,
+                usual,
+                spool.path,
+                folder,
+                skipping,
+                overwrite,
+                earlier.get(n),
+            )
             for n in numbers
         )
         where: dict[str, Any] = {"jobs": jobs, "scheduler": scheduler, "progress": progress}
@@ -149,12 +169,22 @@ def convert(
             found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **where)
             results = [(receipt, False) for receipt in _all_present(found, ledger.parts, folder)]
         else:
-            results = run_jobs(make_shard, tasks, len(numbers), seconds=lambda r: output.seconds(r[0]) * r[1], **where)
+            results = run_jobs(
+                make_shard,
+                tasks,
+                len(numbers),
+                seconds=lambda r: output.seconds(r[0]) * r[1],
+                **where,
+            )
 
     receipts = [receipt for receipt, _ in results]
     skips += [skip for receipt in receipts for skip in receipt.skips]
     if not part:
-        made = [(r.features, r.shard.tar) for r in receipts if r.shard and (r.features or r.shard.audio_bytes)]
+        made = [
+            (r.features, r.shard.tar)
+            for r in receipts
+            if r.shard and (r.features or r.shard.audio_bytes)
+        ]
         for info, tar in made:
             check_alike(made[0][0], info, tar)
         (folder / output.LEDGER).write(msgspec.json.encode(Ledger(layout.digest, 1, receipts)))
@@ -162,7 +192,9 @@ def convert(
     return Summary.of(receipts, len(skips), sum(not fresh for _, fresh in results), layout.left_out)
 
 
-def _read(source: PathLike | Iterable[Mapping[str, Any]], options: ReadOptions, out: Location) -> Iterator[Record]:
+def _read(
+    source: PathLike | Iterable[Mapping[str, Any]], options: ReadOptions, out: Location
+) -> Iterator[Record]:
     if isinstance(source, str | os.PathLike):
         return read_corpus(os.fspath(source), options, out.remote)
     if options != ReadOptions(audio_root=options.audio_root):
@@ -176,9 +208,12 @@ def _read(source: PathLike | Iterable[Mapping[str, Any]], options: ReadOptions, 
 def _all_present(found: list[Receipt | None], parts: int, folder: Location) -> list[Receipt]:
     missing = [number for number, receipt in enumerate(found) if receipt is None]
     if missing:
-        names = ", ".join(f"{n}/{parts}" for n in sorted({number % parts for number in missing})[:20])
+        names = ", ".join(
+            f"{n}/{parts}" for n in sorted({number % parts for number in missing})[:20]
+        )
         raise DataError(
-            f"{folder} cannot be finished: {len(missing)} of {len(found)} shards are missing or were made "
+            f"{folder} cannot be finished: "
+            f"{len(missing)} of {len(found)} shards are missing or were made "
             f"with other options; run --part {names} with the same source and options"
         )
     return [receipt for receipt in found if receipt]

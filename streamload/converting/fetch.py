@@ -18,7 +18,10 @@ _PIECE = 16 << 20
 
 
 class Fetcher:
-    """Keeps the last gzip stream or parquet row group open. Its errors leave the path to the caller."""
+    """Keeps the last gzip stream or parquet row group open.
+
+    Its errors leave the path to the caller.
+    """
 
     def __init__(self, remote: Remote, spool: str) -> None:
         self._remote, self._spool = remote, spool
@@ -33,9 +36,14 @@ class Fetcher:
     def read(self, blob: Blob) -> bytes:
         data = self.read_part(blob, 0, blob.size)
         if blob.size is not None and len(data) < blob.size:
-            raise DataError(f"the file is cut: {len(data)} of {blob.size} bytes are there at offset {blob.offset}")
+            raise DataError(
+                f"the file is cut: {len(data)} of {blob.size} bytes are there at offset "
+                f"{blob.offset}"
+            )
         if not data:
-            raise DataError("the command wrote nothing" if blob.kind == "command" else "the file is empty")
+            raise DataError(
+                "the command wrote nothing" if blob.kind == "command" else "the file is empty"
+            )
         return data
 
     def read_part(self, blob: Blob, skip: int, size: int | None) -> bytes:
@@ -53,12 +61,16 @@ class Fetcher:
         except (StorageError, DataError):
             raise
         except (FileNotFoundError, NotADirectoryError):
-            raise DataError("the file does not exist; check the path, or --audio-root for a relative one") from None
+            raise DataError(
+                "the file does not exist; check the path, or --audio-root for a relative one"
+            ) from None
         except GZIP_ERRORS as error:
             self.close()
             raise DataError(f"the gzip stream is cut or damaged ({error})") from None
         except (OSError, ValueError, OverflowError) as error:
-            raise DataError(f"the file cannot be read: {getattr(error, 'strerror', None) or error}") from None
+            raise DataError(
+                f"the file cannot be read: {getattr(error, 'strerror', None) or error}"
+            ) from None
 
     def _from_gzip(self, file: Location, offset: int, size: int | None) -> bytes:
         if self._key != (file,):
@@ -71,13 +83,20 @@ class Fetcher:
         key = blob.path, blob.column, blob.block
         if self._key != key:
             table = require("pyarrow.parquet", "parquet").ParquetFile(self._open(file))
-            _check_size(table.metadata.row_group(blob.block).total_byte_size, "the parquet row group")
-            self._held = table.read_row_group(blob.block, [blob.column], use_threads=False).column(0)
+            _check_size(
+                table.metadata.row_group(blob.block).total_byte_size, "the parquet row group"
+            )
+            self._held = table.read_row_group(blob.block, [blob.column], use_threads=False).column(
+                0
+            )
             self._key = key
         value = self._held[blob.offset].as_py()
         value = value.get("bytes") if isinstance(value, dict) else value
         if not isinstance(value, bytes):
-            raise DataError(f"the column {blob.column!r} does not hold one encoded file a row; set --audio-column")
+            raise DataError(
+                f"the column {blob.column!r} does not hold one encoded file a row; "
+                "set --audio-column"
+            )
         return value
 
     def _open(self, file: Location) -> io.BufferedReader:
@@ -108,18 +127,28 @@ def _check_size(size: int, what: str = "the data") -> None:
 
 
 def _run(command: str) -> bytes:
-    """A command's output. It goes through a file, so that an endless one is refused without filling memory."""
+    """A command's output.
+
+    It goes through a file, so that an endless one is refused without filling memory.
+    """
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
         shell = ["bash", "-o", "pipefail", "-c"] if os.path.exists("/bin/bash") else ["sh", "-c"]
         pipe = subprocess.PIPE
-        with subprocess.Popen([*shell, command], stdin=subprocess.DEVNULL, stdout=pipe, stderr=log) as process:
+        with subprocess.Popen(
+            [*shell, command], stdin=subprocess.DEVNULL, stdout=pipe, stderr=log
+        ) as process:
             assert process.stdout
             while piece := process.stdout.read(1 << 20):
                 output.write(piece)
                 _check_size(output.tell(), "the command's output")
-        if process.returncode not in (0, 141):  # 141: an earlier stage had more to give than a later one wanted
+        if process.returncode not in (
+            0,
+            141,
+        ):  # 141: an earlier stage had more to give than a later one wanted
             log.seek(max(0, log.seek(0, os.SEEK_END) - 300))
             said = " ".join(log.read().decode(errors="replace").split())
-            raise DataError(f"the command ended with status {process.returncode}: {said or 'no message'}")
+            raise DataError(
+                f"the command ended with status {process.returncode}: {said or 'no message'}"
+            )
         output.seek(0)
         return output.read()

@@ -1,4 +1,4 @@
-"""Turning a field that was loaded from a corpus into what a shard stores, and checking its length."""
+"""Describing the fields that were loaded from a corpus, and checking that their lengths agree."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -48,10 +48,15 @@ def describe(name: str, source: FieldSource, value: Sound | np.ndarray) -> Loade
         raise DataError(f"{name} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it")
     value, rate = as_dtype(value, source.dtype), source.rate if source.aligned else None
     shape = value.shape[1:]
-    return Loaded(ArrayField(name=name, aligned=bool(rate), dtype=value.dtype.name, shape=shape, rate=rate), value)
+    return Loaded(
+        ArrayField(name=name, aligned=bool(rate), dtype=value.dtype.name, shape=shape, rate=rate),
+        value,
+    )
 
 
-def usual_fields(examples: Mapping[str, Iterable[FieldSource]], opener: Opener) -> list[StoredField]:
+def usual_fields(
+    examples: Mapping[str, Iterable[FieldSource]], opener: Opener
+) -> list[StoredField]:
     """What each field is in most of its first samples. A sample that differs is then faulty."""
     usual = []
     for name, sources in examples.items():
@@ -75,7 +80,9 @@ def duration(fields: Iterable[tuple[Field, Payload]]) -> int:
         if field.aligned:
             is_audio = isinstance(field, AudioField)
             micros[field.name] = (
-                to_micros(payload.frames, payload.rate) if is_audio else int(field.micros(payload.frames))
+                to_micros(payload.frames, payload.rate)
+                if is_audio
+                else int(field.micros(payload.frames))
             )
             slack[field.name] = max(TOLERANCE, 2 / (payload.rate or field.rate or 1))
     if not micros:

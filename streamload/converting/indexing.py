@@ -62,12 +62,20 @@ def index(
     folder = Location.of(out, storage_options)
     files = expand(tars, folder.remote, allow_shell=True)  # commands are refused below, never run
     options = ReadOptions(
-        audio_column=audio_column, text_column=text_column, id_column=id_column, fields=parse_field_options(fields)
+        audio_column=audio_column,
+        text_column=text_column,
+        id_column=id_column,
+        fields=parse_field_options(fields),
     )
     work = partial(_index_tar, folder, options, output.skips_errors(on_error))
     output.claim_for_indexes(folder, overwrite)
     results = run_jobs(
-        work, enumerate(files), len(files), seconds=lambda r: output.seconds(r.receipt), jobs=jobs, progress=progress
+        work,
+        enumerate(files),
+        len(files),
+        seconds=lambda r: output.seconds(r.receipt),
+        jobs=jobs,
+        progress=progress,
     )
     ids = np.concatenate([result.ids for result in results])
     if repeats := len(ids) - len(np.unique(ids)):
@@ -87,16 +95,22 @@ class _Indexed(NamedTuple):
     left_out: set[str]
 
 
-def _index_tar(out: Location, options: ReadOptions, skipping: bool, task: tuple[int, Location]) -> _Indexed:
+def _index_tar(
+    out: Location, options: ReadOptions, skipping: bool, task: tuple[int, Location]
+) -> _Indexed:
     number, tar = task
     if tar.is_pipe:
-        raise DataError(f"{tar} cannot be read by range, so it cannot be indexed; give a path or URL")
+        raise DataError(
+            f"{tar} cannot be read by range, so it cannot be indexed; give a path or URL"
+        )
     receipt, entries, labels, ids = Receipt(), [], [], []
     fields, left_out = dict[str, StoredField](), set[str]()
     decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
     for record, data in scan(tar, options):
         if any(blob.kind == "gzip" for blob in record.blobs()):
-            raise DataError(f"{tar} is compressed, so it cannot be indexed; unpack it, or use `convert`")
+            raise DataError(
+                f"{tar} is compressed, so it cannot be indexed; unpack it, or use `convert`"
+            )
         try:
             if record.problem:
                 raise DataError(record.problem)
@@ -116,17 +130,31 @@ def _index_tar(out: Location, options: ReadOptions, skipping: bool, task: tuple[
 
 
 def _entry(
-    record: Record, data: dict[str, bytes], known: dict[str, StoredField], decode: Callable[[bytes], Sound]
+    record: Record,
+    data: dict[str, bytes],
+    known: dict[str, StoredField],
+    decode: Callable[[bytes], Sound],
 ) -> Entry:
     """Decode each of a sample's members, to learn its length and that it is sound."""
     found: list[tuple[StoredField, Payload]] = []
-    for name, source in (({AUDIO: record.audio_source()} if record.audio else {}) | record.fields).items():
+    for name, source in (
+        ({AUDIO: record.audio_source()} if record.audio else {}) | record.fields
+    ).items():
         if name not in data:
-            raise DataError(f"the field {name!r} is no member of the tar, so only `convert` can store it")
-        loaded = describe(name, source, (load_npy if source.kind == "array" else decode)(data[name]))
+            raise DataError(
+                f"the field {name!r} is no member of the tar, so only `convert` can store it"
+            )
+        loaded = describe(
+            name, source, (load_npy if source.kind == "array" else decode)(data[name])
+        )
         if loaded is None:
             continue
-        payload = replace(loaded.payload, offset=source.blobs[0].offset, size=len(data[name]), crc=crc32(data[name]))
+        payload = replace(
+            loaded.payload,
+            offset=source.blobs[0].offset,
+            size=len(data[name]),
+            crc=crc32(data[name]),
+        )
         if isinstance(loaded.value, Sound):
             first, last = source.frame_range(payload.frames, payload.rate)
             payload = replace(payload, start=first, frames=last - first)

@@ -36,13 +36,25 @@ def run_jobs(
     scheduler: str | None = None,
     progress: bool = False,
 ) -> list[Result]:
-    """The results for `count` tasks, in order. `seconds` tells the progress bar how much audio a result covers."""
+    """The results for `count` tasks, in order.
+
+    `seconds` tells the progress bar how much audio a result covers.
+    """
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be 1 or more, not {jobs}")
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("shards {task.description}"), TimeRemainingColumn()
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("shards {task.description}"),
+        TimeRemainingColumn(),
+    )
     # No refresh thread: the pool may fork.
     bar = Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, disable=not progress, speed_estimate_period=600
+        *columns,
+        console=Console(stderr=True),
+        auto_refresh=False,
+        disable=not progress,
+        speed_estimate_period=600,
     )
     results, audio = {}, 0.0
     work = partial(_on_one_thread, function)
@@ -52,7 +64,12 @@ def run_jobs(
             results[number] = result
             audio += seconds(result)
             rate = audio / max(bar.get_time() - began, 1e-3)
-            bar.update(line, advance=1, description=f"{audio / 3600:,.1f} h, {rate:,.0f}x real time", refresh=True)
+            bar.update(
+                line,
+                advance=1,
+                description=f"{audio / 3600:,.1f} h, {rate:,.0f}x real time",
+                refresh=True,
+            )
     return [results[number] for number in range(len(results))]
 
 
@@ -100,7 +117,8 @@ def _executor(jobs: int, scheduler: str | None) -> Iterator[tuple[Any, int]]:
                     process.kill()
                 if isinstance(error, BrokenProcessPool):
                     raise ChildProcessError(
-                        "a job died, perhaps for lack of memory; run the command again, with fewer --jobs"
+                        "a job died, perhaps for lack of memory; "
+                        "run the command again, with fewer --jobs"
                     ) from error
                 raise
 

@@ -39,7 +39,13 @@ class Layout:
         self._lines = lines
         self.examples: dict[str, list[FieldSource]] = defaultdict(list)
         self.left_out: set[str] = set()
-        offsets, ids, sources, groups, claims = array("q", [0]), array("Q"), array("Q"), array("Q"), array("f")
+        offsets, ids, sources, groups, claims = (
+            array("q", [0]),
+            array("Q"),
+            array("Q"),
+            array("Q"),
+            array("f"),
+        )
         digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
         encode = msgspec.json.Encoder().encode
         source, source_hash = None, 0
@@ -51,7 +57,10 @@ class Layout:
             try:
                 line = record.encode()
             except UnicodeError:
-                reject(record, "its path or labels are not valid Unicode; rename the file or mend the text")
+                reject(
+                    record,
+                    "its path or labels are not valid Unicode; rename the file or mend the text",
+                )
                 continue
             self._note_fields(record)
             lines.write(line)
@@ -62,7 +71,9 @@ class Layout:
                 source, source_hash = here, _hash(encode(here[0]))
             sources.append(source_hash)
             groups.append(source_hash if here[1] is None else _hash(encode(here[1])))
-            claims.append((record.claimed or 0.0) if record.end is None else record.end - record.start)
+            claims.append(
+                (record.claimed or 0.0) if record.end is None else record.end - record.start
+            )
         lines.flush()
         self._offsets = np.frombuffer(offsets, np.int64)
 
@@ -73,7 +84,9 @@ class Layout:
         if not len(self._order):
             raise DataError("the corpus holds no usable samples")
         seconds = np.frombuffer(claims, np.float32)[self._order]
-        sizes = estimate_bytes(seconds, lambda at: decode_record(self._line(self._order[at])), recipe, spool.path)
+        sizes = estimate_bytes(
+            seconds, lambda at: decode_record(self._line(self._order[at])), recipe, spool.path
+        )
         self._bounds = _cut(sizes, np.frombuffer(sources, np.uint64)[self._order], shard_bytes)
         digest.update(repr(self._bounds).encode())  # they move when probed files change or go
         self.digest = digest.hexdigest()
@@ -83,7 +96,9 @@ class Layout:
 
     def lines(self, shard: int) -> bytes:
         """A shard's records as JSON lines."""
-        return b"".join(map(self._line, self._order[self._bounds[shard] : self._bounds[shard + 1]].tolist()))
+        return b"".join(
+            map(self._line, self._order[self._bounds[shard] : self._bounds[shard + 1]].tolist())
+        )
 
     def _line(self, number: int) -> bytes:
         start, end = self._offsets[number : number + 2].tolist()
@@ -93,10 +108,15 @@ class Layout:
         ordered = np.sort(names)
         seen: dict[str, str] = {}
         repeats = []
-        for number in np.flatnonzero(np.isin(names, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
+        for number in np.flatnonzero(
+            np.isin(names, ordered[1:][ordered[1:] == ordered[:-1]])
+        ).tolist():
             record = decode_record(self._line(number))
             if record.id in seen:
-                reject(record, f"duplicate id, first used at {seen[record.id]}; give each sample its own id")
+                reject(
+                    record,
+                    f"duplicate id, first used at {seen[record.id]}; give each sample its own id",
+                )
                 repeats.append(number)
             seen.setdefault(record.id, record.where)
         return repeats
@@ -123,7 +143,8 @@ def _sources(record: Record) -> tuple[object, object]:
 def _order(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarray:
     """Shuffle the groups, keeping the records of each together and in the corpus's order.
 
-    A group is known by its first record's id, not its path, so that moving the corpus changes nothing.
+    A group is known by its first record's id, not its path, so that moving the corpus changes
+    nothing.
     """
     _, first, member = np.unique(groups, return_index=True, return_inverse=True)
     keys = first if seed is None else mix(names[first], seed)
@@ -132,9 +153,13 @@ def _order(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarra
 
 def _cut(sizes: np.ndarray, sources: np.ndarray, shard_bytes: float | None) -> list[int]:
     total = np.cumsum(sizes)
-    if shard_bytes is None:  # enough shards to keep many cores busy, and few enough files for any file system
+    if (
+        shard_bytes is None
+    ):  # enough shards to keep many cores busy, and few enough files for any file system
         shard_bytes = min(max(total[-1] / 256, 32e6), 512e6)
     count = min(math.ceil(total[-1] / shard_bytes), len(sizes))
     wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
-    allowed = np.append(np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes))  # never inside a recording
+    allowed = np.append(
+        np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes)
+    )  # never inside a recording
     return sorted({0, len(sizes), *allowed[np.searchsorted(allowed, wanted)].tolist()})

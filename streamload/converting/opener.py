@@ -122,7 +122,9 @@ def _cut(sound: Sound, source: FieldSource) -> Sound:
     first, stop = source.frame_range(frames, sound.rate)
     channels = source.channels or tuple(range(count))
     if max(channels) >= count:
-        raise DataError(f"channel {max(channels)} is asked for, but the audio has {count}, counted from 0")
+        raise DataError(
+            f"channel {max(channels)} is asked for, but the audio has {count}, counted from 0"
+        )
     if stop - first == frames and channels == tuple(range(count)):
         return sound
     return Sound(sound.samples[first:stop].take(channels, axis=1), sound.rate, sound.bits)
@@ -132,11 +134,18 @@ def _stack(sounds: list[Sound], blobs: tuple[Blob, ...]) -> Sound:
     if len(sounds) == 1:
         return sounds[0]
     rate, lengths = sounds[0].rate, [len(sound.samples) for sound in sounds]
-    if any(sound.rate != rate for sound in sounds) or max(lengths) - min(lengths) > MAX_OVERSHOOT * rate:
-        files = ", ".join(f"{_name(b)} ({len(s.samples)} frames at {s.rate} Hz)" for b, s in zip(blobs, sounds))
+    if (
+        any(sound.rate != rate for sound in sounds)
+        or max(lengths) - min(lengths) > MAX_OVERSHOOT * rate
+    ):
+        files = ", ".join(
+            f"{_name(b)} ({len(s.samples)} frames at {s.rate} Hz)" for b, s in zip(blobs, sounds)
+        )
         raise DataError(f"the channels of one recording differ in rate or length: {files}")
     check_length(max(lengths), rate, sum(sound.samples.shape[1] for sound in sounds))
-    padded = [np.pad(sound.samples, [(0, max(lengths) - len(sound.samples)), (0, 0)]) for sound in sounds]
+    padded = [
+        np.pad(sound.samples, [(0, max(lengths) - len(sound.samples)), (0, 0)]) for sound in sounds
+    ]
     return Sound(np.hstack(padded), rate, max(sound.bits for sound in sounds))
 
 
@@ -147,9 +156,13 @@ def _apply(sound: Sound, field: FieldSource) -> Sound:
             samples = to_mono(samples, "mix")[:, None]
         elif name == "volume":
             samples = samples * np.float32(value)
-            bits = 32 if np.abs(samples).max() > 1 else bits  # only floats hold that without clipping
+            bits = (
+                32 if np.abs(samples).max() > 1 else bits
+            )  # only floats hold that without clipping
         else:
-            source, rate = (max(1, round(rate * value)), rate) if name == "speed" else (rate, round(value))
+            source, rate = (
+                (max(1, round(rate * value)), rate) if name == "speed" else (rate, round(value))
+            )
             check_length(len(samples) * rate // source, rate, samples.shape[1])
             samples = resample(samples, source, rate)
     return Sound(samples, rate, bits)
@@ -168,4 +181,6 @@ def _naming(blob: Blob) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"{_name(blob)}: {redact(str(error))}") from None  # it may quote a command's output
+        raise DataError(
+            f"{_name(blob)}: {redact(str(error))}"
+        ) from None  # it may quote a command's output

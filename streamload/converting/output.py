@@ -1,4 +1,4 @@
-"""The output folder: its file names, the receipts that let a conversion resume, and the last step of every run."""
+"""The output folder: its file names, the receipts that let a run resume, and its completion."""
 
 import os
 import re
@@ -80,7 +80,13 @@ class Summary:
     left_out: tuple[str, ...] = ()  # columns and members that look like fields, but were not named
 
     @classmethod
-    def of(cls, receipts: Sequence[Receipt], skipped: int, reused: int = 0, left_out: Iterable[str] = ()) -> "Summary":
+    def of(
+        cls,
+        receipts: Sequence[Receipt],
+        skipped: int,
+        reused: int = 0,
+        left_out: Iterable[str] = (),
+    ) -> "Summary":
         shards = [receipt.shard for receipt in receipts if receipt.shard]
         fields = Counter[str]()
         for shard in shards:
@@ -98,7 +104,9 @@ class Summary:
         )
 
 
-def check_named_fields(named: Sequence[FieldOption], found: Collection[str], left_out: set[str]) -> None:
+def check_named_fields(
+    named: Sequence[FieldOption], found: Collection[str], left_out: set[str]
+) -> None:
     """A named field must occur. What looks like a field but was not named draws a warning."""
     unnamed = ", ".join(sorted(left_out))
     for option in named:
@@ -133,9 +141,13 @@ def skips_errors(on_error: str) -> bool:
 
 def reject(skips: list[Skip], skipping: bool, skip: Skip) -> None:
     """List a bad sample, or stop the run over it."""
-    skip = Skip(*(text.encode(errors="backslashreplace").decode() for text in msgspec.structs.astuple(skip)))
+    skip = Skip(
+        *(text.encode(errors="backslashreplace").decode() for text in msgspec.structs.astuple(skip))
+    )
     if not skipping:
-        raise DataError(f"{skip.where} ({skip.id!r}): {skip.reason}. To go on without it, pass --on-error skip")
+        raise DataError(
+            f"{skip.where} ({skip.id!r}): {skip.reason}. To go on without it, pass --on-error skip"
+        )
     skips.append(skip)
 
 
@@ -163,7 +175,10 @@ def is_same_folder(one: Location, other: Location) -> bool:
 
 
 def _names(out: Location) -> list[str]:
-    """What an output folder holds. A manifest that is not ours, such as the corpus's own, is never replaced."""
+    """What an output folder holds.
+
+    A manifest that is not ours, such as the corpus's own, is never replaced.
+    """
     names, file = out.names(), out / manifest.NAME
     if manifest.NAME in names and f'"{manifest.FORMAT}"'.encode() not in file.read(0, 64):
         raise DataError(f"{file} is not streamload's and would be replaced; choose another folder")
@@ -178,7 +193,8 @@ def claim(out: Location, ledger: Ledger, overwrite: bool) -> Ledger:
         foreign = earlier is None and any(map(_OURS.fullmatch, names))
         if (manifest.NAME in names or foreign) and not overwrite:
             raise DataError(
-                f"{out} already holds shards made from other or since changed input, or with other options; "
+                f"{out} already holds shards made from other or since changed input, "
+                "or with other options; "
                 "choose another folder, or pass --overwrite to replace them"
             )
         (out / manifest.NAME).remove()
@@ -191,16 +207,22 @@ def claim(out: Location, ledger: Ledger, overwrite: bool) -> Ledger:
 def claim_for_indexes(out: Location, overwrite: bool) -> None:
     names = _names(out)
     indexes = (name for name in names if _OURS.fullmatch(name) and name.endswith(".idx"))
-    if foreign := next((name for name in indexes if (out / name).read(0, len(MAGIC)) != MAGIC), None):
+    if foreign := next(
+        (name for name in indexes if (out / name).read(0, len(MAGIC)) != MAGIC), None
+    ):
         raise DataError(f"{out / foreign} is another program's index; choose another folder")
     if LEDGER in names:
         raise DataError(f"{out} holds converted shards; write the new indexes to another folder")
     if manifest.NAME in names and not overwrite:
-        raise DataError(f"{out} already has a {manifest.NAME}; choose another folder, or pass --overwrite")
+        raise DataError(
+            f"{out} already has a {manifest.NAME}; choose another folder, or pass --overwrite"
+        )
     (out / manifest.NAME).remove()
 
 
-def complete(out: Location, receipts: Sequence[Receipt], skips: list[Skip], owns_tars: bool) -> None:
+def complete(
+    out: Location, receipts: Sequence[Receipt], skips: list[Skip], owns_tars: bool
+) -> None:
     """Clear away what earlier runs left, list the skipped samples, and write the manifest."""
     shards = [receipt.shard for receipt in receipts if receipt.shard]
     if not shards:
@@ -218,7 +240,11 @@ def complete(out: Location, receipts: Sequence[Receipt], skips: list[Skip], owns
         raise DataError("some samples have a field 'features', and others computed ones; rename it")
     current = {name for shard in shards for name in (shard.tar, shard.index)}
     for name in out.names():
-        stale = _OURS.fullmatch(name) and name not in current and (owns_tars or not name.endswith(".tar"))
+        stale = (
+            _OURS.fullmatch(name)
+            and name not in current
+            and (owns_tars or not name.endswith(".tar"))
+        )
         if stale or UNFINISHED.search(name):
             (out / name).remove()
     if skips:

@@ -42,15 +42,25 @@ class Recipe:
 class _Member(NamedTuple):
     field: StoredField
     payload: Payload
-    stored: tuple[str, bytes] | None  # (suffix, bytes). Audio that is not stored still has a length.
+    stored: (
+        tuple[str, bytes] | None
+    )  # (suffix, bytes). Audio that is not stored still has a length.
 
 
-def prepare(record: Record, opener: Opener, recipe: Recipe) -> tuple[list[Encoded], FeatureInfo | None]:
-    """The record's samples (several for a long recording with turns), and what their features are."""
+def prepare(
+    record: Record, opener: Opener, recipe: Recipe
+) -> tuple[list[Encoded], FeatureInfo | None]:
+    """The record's samples (several for a long recording with turns), and their kind of features."""
     takes_features = record.features and not recipe.fbank
     if record.features and recipe.fbank and not record.audio:
-        raise DataError("there is no audio to compute features from; without --features, stored ones are kept")
-    if record.audio and recipe.audio == "none" and not (recipe.fbank or record.features or record.fields):
+        raise DataError(
+            "there is no audio to compute features from; without --features, stored ones are kept"
+        )
+    if (
+        record.audio
+        and recipe.audio == "none"
+        and not (recipe.fbank or record.features or record.fields)
+    ):
         raise DataError("--audio none leaves nothing to store; add --features fbank")
     if FEATURES in record.fields and (recipe.fbank or record.features):
         raise DataError("the field 'features' would replace computed or stored features; rename it")
@@ -64,10 +74,16 @@ def prepare(record: Record, opener: Opener, recipe: Recipe) -> tuple[list[Encode
         members = [_audio_member(AudioField(name=AUDIO), part, recipe.audio)] if part else []
         if record.features and takes_features:
             features, lilcom = opener.features(record.features)
-            info = FeatureInfo(features.shape[1], record.features.frame_shift, record.features.settings)
+            info = FeatureInfo(
+                features.shape[1], record.features.frame_shift, record.features.settings
+            )
             members.append(_features_member(features, lilcom, info, recipe))
         elif recipe.fbank and part:
-            settings = {"type": "fbank", "sample_rate": part.rate, **dataclasses.asdict(recipe.fbank)}
+            settings = {
+                "type": "fbank",
+                "sample_rate": part.rate,
+                **dataclasses.asdict(recipe.fbank),
+            }
             info = FeatureInfo(recipe.fbank.num_mel_bins, recipe.fbank.frame_shift, settings)
             features = recipe.fbank(to_mono(part.samples, None), part.rate)
             members.append(_features_member(features, None, info, recipe))
@@ -83,7 +99,9 @@ def _further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator
                 codec = "copy" if recipe.audio == "none" else recipe.audio
                 yield _audio_member(loaded.field, _conform(loaded.value, recipe), codec)
             elif loaded and isinstance(loaded.value, np.ndarray):
-                yield _Member(loaded.field, loaded.payload, ("npy", save_npy(narrowed(loaded.value))))
+                yield _Member(
+                    loaded.field, loaded.payload, ("npy", save_npy(narrowed(loaded.value)))
+                )
         except DataError as error:
             raise DataError(f"the field {name!r}: {error}") from None
 
@@ -104,7 +122,9 @@ def _parts(record: Record, sound: Sound | None) -> list[tuple[Label, Sound | Non
     if record.turns is None:
         return [(label, sound)]
     if not record.recording or not sound or record.fields:
-        return [(Label(label.id, label.text, label.meta, record.recording, 0.0, record.turns), sound)]
+        return [
+            (Label(label.id, label.text, label.meta, record.recording, 0.0, record.turns), sound)
+        ]
     frames = len(sound.samples)
     count = max(1, round(frames / sound.rate / PART_SECONDS))
     edges = itertools.pairwise(frames * n // count for n in range(count + 1))
@@ -128,14 +148,18 @@ def _audio_member(field: StoredField, sound: Sound, codec: str) -> _Member:
     return _Member(field, payload, stored)
 
 
-def _features_member(features: np.ndarray, lilcom: bytes | None, info: FeatureInfo, recipe: Recipe) -> _Member:
+def _features_member(
+    features: np.ndarray, lilcom: bytes | None, info: FeatureInfo, recipe: Recipe
+) -> _Member:
     """`lilcom` is what the corpus stored, if that holds exactly these features."""
     if not len(features):
         raise DataError("the sample is too short for one frame of features")
     if not np.isfinite(features).all():
         raise DataError("the features hold NaN or infinite values")
     reusable = lilcom and recipe.feature_codec == "lilcom"
-    stored = ("llc", lilcom) if lilcom and reusable else encode_features(features, recipe.feature_codec)
+    stored = (
+        ("llc", lilcom) if lilcom and reusable else encode_features(features, recipe.feature_codec)
+    )
     return _Member(info.field(), Payload(frames=len(features)), stored)
 
 

@@ -41,7 +41,9 @@ def relabel(
     if output.is_same_folder(folder, source.location):
         raise DataError(f"{folder} is the set being read; write the new indexes to another folder")
     output.claim_for_indexes(folder, overwrite)
-    receipts = [Receipt(features=source.features, fields=source.listed_fields) for _ in range(len(source))]
+    receipts = [
+        Receipt(features=source.features, fields=source.listed_fields) for _ in range(len(source))
+    ]
     for number, receipt in enumerate(receipts):
         shard = source.shard(number)
         labels = _edit_labels(shard, edit)

@@ -37,7 +37,9 @@ class ShardTask:
 def find_shard(task: ShardTask) -> Receipt | None:
     """The receipt of a shard that is in place and was made from the same input in the same way."""
     try:
-        receipt = msgspec.json.decode((task.out / receipt_name(task.number)).read(), type=Receipt | None)
+        receipt = msgspec.json.decode(
+            (task.out / receipt_name(task.number)).read(), type=Receipt | None
+        )
     except FileNotFoundError:
         receipt = task.earlier
     if receipt is None:
@@ -50,7 +52,8 @@ def find_shard(task: ShardTask) -> Receipt | None:
         return None if receipt.skips and not task.skip else receipt
     if receipt is task.earlier and not task.overwrite:  # the shard may be the only copy left
         raise DataError(
-            f"source files of {task.out / shard_name(task.number, 'tar')} have changed or gone since the "
+            f"source files of {task.out / shard_name(task.number, 'tar')} have changed or gone "
+            "since the "
             "set was finished; pass --overwrite to make such shards again from what is there now"
         )
     return None
@@ -84,7 +87,7 @@ def _records(task: ShardTask) -> list[Record]:
 
 
 def _in_final_order(task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]]:
-    """Records that share a recording or a container are encoded together, then spread over the shard."""
+    """Records that share a recording or container are encoded together, and then shuffled."""
     records, seed = _records(task), task.recipe.seed
     encoded = _encode(records, task, receipt)
     paths = [record.audio[0].path for record in records if record.audio and record.audio[0].path]
@@ -112,7 +115,9 @@ def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterato
             yield samples
 
 
-def check_alike(first: manifest.FeatureInfo | None, other: manifest.FeatureInfo | None, where: str) -> None:
+def check_alike(
+    first: manifest.FeatureInfo | None, other: manifest.FeatureInfo | None, where: str
+) -> None:
     if first != other:
         raise DataError(
             f"{where}: the features ({other}) differ from those of other samples ({first}); "

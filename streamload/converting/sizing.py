@@ -19,7 +19,9 @@ _TAR_OVERHEAD = 2000  # for a sample, and half as much again for each further fi
 _DAY = 86400
 
 
-def estimate_bytes(claims: np.ndarray, record_at: Callable[[int], Record], recipe: Recipe, spool: str) -> np.ndarray:
+def estimate_bytes(
+    claims: np.ndarray, record_at: Callable[[int], Record], recipe: Recipe, spool: str
+) -> np.ndarray:
     """`claims` are the records' durations as the corpus states them, or 0."""
     places = np.unique(np.linspace(0, len(claims) - 1, _PROBES).astype(int))
     records = list(map(record_at, places))
@@ -57,18 +59,28 @@ def _bytes_a_second(recipe: Recipe, rate: int, channels: int) -> float:
 def _probe(source: FieldSource, recipe: Recipe, spool: str) -> tuple[float, float] | None:
     """(seconds, stored bytes) by a local file's header. The conversion reports any fault."""
     blob = source.blobs[0] if source.blobs else None
-    if not blob or blob.kind not in ("file", "samples") or not os.path.isfile(path := blob.path or spool):
+    if (
+        not blob
+        or blob.kind not in ("file", "samples")
+        or not os.path.isfile(path := blob.path or spool)
+    ):
         return None
     try:
         size = os.path.getsize(path) if blob.size is None else blob.size
         is_whole = blob.size is None and not blob.offset
-        info = soundfile.info(path if is_whole else io.BytesIO(Location(path).read(blob.offset, min(size, 1 << 24))))
+        info = soundfile.info(
+            path if is_whole else io.BytesIO(Location(path).read(blob.offset, min(size, 1 << 24)))
+        )
     except (OSError, soundfile.LibsndfileError):
         return None
     seconds = (info.duration if source.end is None else source.end) - source.start
     if not 0 < seconds < _DAY:
         return None
-    is_unchanged = source.end is None and recipe.channel is None and recipe.sample_rate in (None, info.samplerate)
+    is_unchanged = (
+        source.end is None
+        and recipe.channel is None
+        and recipe.sample_rate in (None, info.samplerate)
+    )
     if is_unchanged and blob.kind == "file" and recipe.audio in ("copy", info.format.lower()):
         return seconds, size
     return seconds, seconds * _bytes_a_second(recipe, info.samplerate, info.channels)

@@ -12,7 +12,9 @@ from streamload.limits import MAX_DECODED_VALUES
 
 
 def load_lilcom(data: bytes, chunk_sizes: str = "") -> np.ndarray:
-    ends = accumulate(map(int, chunk_sizes.split(",")), initial=0) if chunk_sizes else (0, len(data))
+    ends = (
+        accumulate(map(int, chunk_sizes.split(",")), initial=0) if chunk_sizes else (0, len(data))
+    )
     chunks = [data[start:end] for start, end in pairwise(ends)]
     try:
         if sum(math.prod(lilcom.get_shape(chunk)) for chunk in chunks) > MAX_DECODED_VALUES:
@@ -25,15 +27,21 @@ def load_lilcom(data: bytes, chunk_sizes: str = "") -> np.ndarray:
 def select(matrix: np.ndarray, stored: StoredFeatures) -> np.ndarray:
     """The rows and columns that belong to the sample, as float32."""
     if matrix.ndim != 2:
-        raise DataError(f"the features have the shape {matrix.shape}, where (frames, values) was expected")
+        raise DataError(
+            f"the features have the shape {matrix.shape}, where (frames, values) was expected"
+        )
     part = matrix[stored.first_row :][: stored.rows]
     if stored.codec == "kaldi" and stored.key:
         first, last = map(int, stored.key.split(":"))
         if last >= matrix.shape[1]:
-            raise DataError(f"columns {stored.key} are asked for, but the features have {matrix.shape[1]}")
+            raise DataError(
+                f"columns {stored.key} are asked for, but the features have {matrix.shape[1]}"
+            )
         part = part[:, first : last + 1]
     missing = 0 if stored.rows is None else stored.rows - len(part)
-    if not part.size or not 0 <= missing <= (3 if stored.codec == "kaldi" else 1):  # what rounding explains
+    if not part.size or not 0 <= missing <= (
+        3 if stored.codec == "kaldi" else 1
+    ):  # what rounding explains
         raise DataError(
             f"{stored.rows or 'all'} frames from frame {stored.first_row} are asked for, "
             f"but the features have {len(matrix)}"

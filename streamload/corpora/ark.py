@@ -1,4 +1,7 @@
-"""Objects inside Kaldi archives. Each is measured from its header before it is read, and none is unpickled."""
+"""Objects inside Kaldi archives.
+
+Each is measured from its header before it is read, and none is unpickled.
+"""
 
 import io
 import struct
@@ -20,11 +23,16 @@ def ark_audio(read: Read) -> tuple[bytes, bool]:
     if head.startswith(b"RIFF"):
         size = int.from_bytes(head[4:8], "little")
         if not 36 <= size < 0x7FFFF000:
-            raise DataError("the WAV in the archive does not state its length; write the archive again with wav-copy")
+            raise DataError(
+                "the WAV in the archive does not state its length; "
+                "write the archive again with wav-copy"
+            )
         return _exactly(read, 0, size + 8), True
     if head.startswith(b"AUDIO"):
         return _framed(read, head, len(b"AUDIO")), True
-    if head.startswith(b"fLaC"):  # only its count of frames is stated, so read as much as they can fill
+    if head.startswith(
+        b"fLaC"
+    ):  # only its count of frames is stated, so read as much as they can fill
         info = int.from_bytes(head[18:26], "big")
         if frames := info & (1 << 36) - 1:
             bits = frames * ((info >> 41 & 7) + 1) * ((info >> 36 & 31) + 2)
@@ -46,10 +54,17 @@ def ark_array(read: Read) -> np.ndarray:
     token = head[2:].partition(b" ")[0]
     if not head.startswith(b"\0B") or token not in _VALUE_BYTES:
         raise _unexpected(head, "binary matrix or vector")
-    layout = struct.Struct("<8xII" if token.startswith(b"C") else "<xIxI" if token.endswith(b"M") else "<xI")
+    layout = struct.Struct(
+        "<8xII" if token.startswith(b"C") else "<xIxI" if token.endswith(b"M") else "<xI"
+    )
     at = len(token) + 3
     rows, columns, *_ = *layout.unpack_from(head.ljust(32), at), 1
-    size = at + layout.size + rows * columns * _VALUE_BYTES[token] + (8 * columns if token == b"CM" else 0)
+    size = (
+        at
+        + layout.size
+        + rows * columns * _VALUE_BYTES[token]
+        + (8 * columns if token == b"CM" else 0)
+    )
     matio = require("kaldiio.matio", "kaldi")
     try:
         return matio.read_matrix_or_vector(io.BytesIO(_exactly(read, 0, size)))
@@ -71,6 +86,11 @@ def _exactly(read: Read, offset: int, size: int) -> bytes:
 
 def _unexpected(head: bytes, wanted: str) -> DataError:
     if head.startswith(b"PKL"):
-        return DataError("the archive holds a pickle (PKL), which could run code and is never loaded")
+        return DataError(
+            "the archive holds a pickle (PKL), which could run code and is never loaded"
+        )
     found = f"{head[:8]!r}" if head else "the end of the file"
-    return DataError(f"the offset leads to {found}, not to any {wanted}; check that the .scp belongs to this archive")
+    return DataError(
+        f"the offset leads to {found}, not to any {wanted}; "
+        "check that the .scp belongs to this archive"
+    )

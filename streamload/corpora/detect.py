@@ -59,7 +59,10 @@ _WITH_ROWS = ("jsonl", "csv", "commonvoice", "ljspeech", "audiofolder", "parquet
 
 
 def read_corpus(name: str, options: ReadOptions, remote: Remote) -> Iterator[Record]:
-    """The records of a corpus, in a fixed order. A faulty row has `problem` set; a faulty file raises DataError."""
+    """The records of a corpus, in a fixed order.
+
+    A faulty row has `problem` set; a faulty file raises DataError.
+    """
     format, source = detect(Location(name, remote), options)
     label_files = [option for option in options.fields if option.source.startswith("@")]
     inside = tuple(option for option in options.fields if option not in label_files)
@@ -73,7 +76,9 @@ def read_corpus(name: str, options: ReadOptions, remote: Remote) -> Iterator[Rec
         records = with_label_file(records, option, source.at(absolute(option.source[1:])))
     first = next(records, None)
     if first is None:
-        raise DataError(f"{source}, read as {format!r}, holds no samples; check the path, or set --format")
+        raise DataError(
+            f"{source}, read as {format!r}, holds no samples; check the path, or set --format"
+        )
     yield first
     yield from records
 
@@ -92,7 +97,9 @@ def detect(source: Location, options: ReadOptions) -> tuple[str, Location]:
         return _of_folder(source, options)
     if format := _of_file(source, options):
         return format, source
-    raise DataError(f"the format of {source} is not recognised; set --format to one of {', '.join(FORMATS)}")
+    raise DataError(
+        f"the format of {source} is not recognised; set --format to one of {', '.join(FORMATS)}"
+    )
 
 
 def _of_file(path: Location, options: ReadOptions) -> str | None:
@@ -106,7 +113,9 @@ def _of_file(path: Location, options: ReadOptions) -> str | None:
     if is_audio(name):
         raise DataError(f"{path} is one audio file; give the folder around it, or a manifest")
     if suffix in ("xlsx", "xls", "ods", "zip", "arrow"):
-        raise DataError(f"{path}: .{suffix} files are not read; unpack it, or save it as CSV or parquet")
+        raise DataError(
+            f"{path}: .{suffix} files are not read; unpack it, or save it as CSV or parquet"
+        )
     head = [line for _, line in islice(lines(path), 20) if not line.startswith(("#", "//"))]
     if not head:
         raise DataError(f"{path} is empty")
@@ -115,7 +124,9 @@ def _of_file(path: Location, options: ReadOptions) -> str | None:
     if suffix in LIST_SUFFIXES and is_tar(head[0]):
         return "tar"
     if header := find_header(path, options):
-        is_hub = name in METADATA_NAMES and any(column.endswith("file_name") for column in header.names)
+        is_hub = name in METADATA_NAMES and any(
+            column.endswith("file_name") for column in header.names
+        )
         return "commonvoice" if header.is_common_voice else "audiofolder" if is_hub else "csv"
     if suffix in ("csv", "txt") and not options.audio_column:
         piped = 2 * sum("|" in line for line in head) >= len(head)
@@ -170,7 +181,9 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
             f"{folder} holds several manifests ({', '.join(islice(manifests, 5))}); "
             "name one, or take only the audio with --format folder"
         )
-    return next(((format, (folder / name)) for name, format in manifests.items()), ("folder", folder))
+    return next(
+        ((format, (folder / name)) for name, format in manifests.items()), ("folder", folder)
+    )
 
 
 def _holds_parquet(folder: Location) -> bool:

@@ -156,7 +156,8 @@ def _set_audio(record: Record, value: Any, paths: Paths) -> None:
         value = Audio(value)
     if not isinstance(value, Audio) or not value.aligned:
         raise DataError(
-            f"'audio' is {value!r:.40}; it takes a path, bytes or an aligned Audio, such as Audio(samples, rate=16000)"
+            f"'audio' is {value!r:.40}; "
+            "it takes a path, bytes or an aligned Audio, such as Audio(samples, rate=16000)"
         )
     source = _audio(AUDIO, value, paths)
     record.audio, record.start, record.end = source.blobs, source.start, source.end
@@ -190,7 +191,9 @@ def _samples(name: str, values: Any) -> np.ndarray:
     try:
         samples = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise DataError(f"the samples of {name} are not an array that numpy reads: {error}") from None
+        raise DataError(
+            f"the samples of {name} are not an array that numpy reads: {error}"
+        ) from None
     if samples.ndim == 1:
         samples = samples[:, None]
     elif samples.ndim == 2 and samples.shape[0] < samples.shape[1]:
@@ -228,5 +231,6 @@ def _turns(turns: Sequence[Any]) -> list[Turn]:
     except (TypeError, ValueError):
         pass
     raise DataError(
-        f"'turns' is {turns!r:.60}, not a list of (start, end, speaker) in seconds; give other things another name"
+        f"'turns' is {turns!r:.60}, not a list of (start, end, speaker) in seconds; "
+        "give other things another name"
     )

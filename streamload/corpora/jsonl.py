@@ -12,7 +12,9 @@ from streamload.errors import DataError
 from streamload.storage.location import Location
 
 
-def read_jsonl(source: Location, options: ReadOptions, *, segments: bool = True) -> Iterator[Record]:
+def read_jsonl(
+    source: Location, options: ReadOptions, *, segments: bool = True
+) -> Iterator[Record]:
     rows = Rows(options, Paths(source.parent, options.audio_root), segments=segments)
     first = (row for _, row in islice(objects(source), 100) if isinstance(row, dict))
     rows.transcribed = any(columns(tuple(row), None, None, None).text for row in first)
@@ -31,7 +33,8 @@ def objects(path: Location) -> Iterator[tuple[str, dict[str, Any] | Record]]:
             continue
         if first and (line[0] == "[" or line == "{"):
             raise DataError(
-                f"{name}:{number}: this is a JSON array or indented JSON, but a manifest has one object a line; "
+                f"{name}:{number}: this is a JSON array or indented JSON, "
+                "but a manifest has one object a line; "
                 f"rewrite it with jq -c '{'.[]' if line[0] == '[' else '.'}'"
             )
         first, where = False, f"{name}:{number}"

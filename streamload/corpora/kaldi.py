@@ -49,7 +49,9 @@ def scp_blob(entry: str, paths: Paths) -> Blob:
         return Blob(entry[:-1].strip(), "command")
     if entry[-1].isdigit() and (ark := _ARK.fullmatch(entry)):
         return Blob(paths.resolve(ark[1]), "ark", int(ark[2]))
-    return Blob(paths.resolve(entry[1:-1] if len(entry) > 2 and entry[0] == entry[-1] == '"' else entry))
+    return Blob(
+        paths.resolve(entry[1:-1] if len(entry) > 2 and entry[0] == entry[-1] == '"' else entry)
+    )
 
 
 class _Directory:
@@ -59,7 +61,9 @@ class _Directory:
         present = [name for name in known if (folder / name).exists()]
         if "wav.scp" not in present:
             if "feats.scp" not in present:
-                raise DataError(f"{folder} is no Kaldi data directory: it has neither wav.scp nor feats.scp")
+                raise DataError(
+                    f"{folder} is no Kaldi data directory: it has neither wav.scp nor feats.scp"
+                )
             present = [name for name in present if name != "segments"]
         self._list = present.pop(0)
         self._frame_shift = 0.01
@@ -72,9 +76,13 @@ class _Directory:
         self._left_out: tuple[str, ...] = ()
         with suppress(StorageError):  # a web server cannot be listed
             used = (*_LISTS, *self._tables, "cmvn.scp")
-            self._left_out = tuple(n for n in folder.names() if n.endswith(".scp") and n not in used)
+            self._left_out = tuple(
+                n for n in folder.names() if n.endswith(".scp") and n not in used
+            )
         self._audio_paths = Paths(folder, options.audio_root)
-        self._feature_paths = Paths(folder, None, [options.audio_root] if options.audio_root else [])
+        self._feature_paths = Paths(
+            folder, None, [options.audio_root] if options.audio_root else []
+        )
         self._transcribed = 0
 
     def records(self) -> Iterator[Record]:
@@ -89,7 +97,9 @@ class _Directory:
             listed, name = Lookup(self._entries(self._list)), self._folder / "text"
             for key, number, _ in self._entries("text"):
                 if not listed.get(key):
-                    yield unusable(key, f"{name}:{number}", f"{key!r} is not in {self._list}; {_MEND}")
+                    yield unusable(
+                        key, f"{name}:{number}", f"{key!r} is not in {self._list}; {_MEND}"
+                    )
 
     def _entries(self, name: str) -> Iterator[tuple[str, int, str]]:
         path = self._folder / name
@@ -100,7 +110,9 @@ class _Directory:
     def _get(self, name: str, key: str) -> str | None:
         found = self._tables[name].get(key) if name in self._tables else ()
         if len(found) > 1 and len({value for _, value in found}) > 1:
-            raise DataError(f"{key!r} is on lines {found[0][0]} and {found[-1][0]} of {name}; keep one")
+            raise DataError(
+                f"{key!r} is on lines {found[0][0]} and {found[-1][0]} of {name}; keep one"
+            )
         return found[0][1] if found else None
 
     def _need(self, name: str, key: str) -> str:
@@ -125,7 +137,9 @@ class _Directory:
                 record.meta[label] = value
         if gender := self._get("spk2gender", record.meta.get("speaker", "")):
             record.meta["gender"] = gender
-        if (entry := rest if self._list == "feats.scp" else self._get("feats.scp", key)) is not None:
+        if (
+            entry := rest if self._list == "feats.scp" else self._get("feats.scp", key)
+        ) is not None:
             record.features = self._features(entry)
         self._add_fields(record, rest.split()[0] if self._list == "segments" else key)
         return record
@@ -145,7 +159,9 @@ class _Directory:
 
     def _segment(self, record: Record, fields: list[str]) -> None:
         if len(fields) not in (3, 4):
-            raise DataError("a line of segments reads 'utterance recording start end [channel]'; mend this one")
+            raise DataError(
+                "a line of segments reads 'utterance recording start end [channel]'; mend this one"
+            )
         record.start, end = seconds(fields[1], "start"), seconds(fields[2], "end")
         if end != -1:
             record.end, record.claimed = end, end - record.start
@@ -161,6 +177,11 @@ class _Directory:
         if part := _RANGE.fullmatch(entry):
             entry, columns = part[1], part[4] or ""
             if part[2]:
-                first, rows = int(part[2]), int(part[3]) - int(part[2]) + 1  # Kaldi's ranges include their end
+                first, rows = (
+                    int(part[2]),
+                    int(part[3]) - int(part[2]) + 1,
+                )  # Kaldi's ranges include their end
         blob = scp_blob(entry, self._feature_paths)
-        return StoredFeatures(blob, "kaldi", self._frame_shift, {"type": "kaldi"}, columns, first, rows)
+        return StoredFeatures(
+            blob, "kaldi", self._frame_shift, {"type": "kaldi"}, columns, first, rows
+        )

@@ -1,4 +1,7 @@
-"""Lhotse's cut manifests, and its recordings with supervisions. They are read as JSON, without Lhotse."""
+"""Lhotse's cut manifests, and its recordings with supervisions.
+
+They are read as JSON, without Lhotse.
+"""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +14,14 @@ from msgspec.structs import replace
 from streamload.corpora.common.fields import from_values
 from streamload.corpora.common.lookup import Lookup
 from streamload.corpora.common.paths import Paths, visible_names
-from streamload.corpora.common.record import Blob, FieldOption, FieldSource, ReadOptions, Record, StoredFeatures
+from streamload.corpora.common.record import (
+    Blob,
+    FieldOption,
+    FieldSource,
+    ReadOptions,
+    Record,
+    StoredFeatures,
+)
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.common.text import check_span
 from streamload.corpora.jsonl import objects
@@ -105,15 +115,21 @@ def kind_of(row: dict[str, Any]) -> str | None:
         return "cuts"
     if "sources" in row and "sampling_rate" in row:
         return "recordings"
-    return "supervisions" if {"recording_id", "start", "duration", "channel"} <= row.keys() else None
+    return (
+        "supervisions" if {"recording_id", "start", "duration", "channel"} <= row.keys() else None
+    )
 
 
 def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
     if source.is_folder():
         names = [name for name in visible_names(source) if ".json" in name]
-        found = next(filter(None, ([n for n in names if kind in n] for kind in ("cuts", "recordings"))), [])
+        found = next(
+            filter(None, ([n for n in names if kind in n] for kind in ("cuts", "recordings"))), []
+        )
         if len(found) != 1:
-            raise DataError(f"{source} holds {len(found)} cut or recording manifests; name the one to read")
+            raise DataError(
+                f"{source} holds {len(found)} cut or recording manifests; name the one to read"
+            )
         source = source / found[0]
     kind = next((kind_of(row) for _, row in objects(source) if isinstance(row, dict)), None)
     recordings = None
@@ -121,7 +137,9 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
         other = "supervisions" if kind == "recordings" else "recordings"
         partner = source.parent / other.join(source.name.rsplit(kind, 1))
         if partner != source and partner.exists():
-            recording_file, source = (source, partner) if kind == "recordings" else (partner, source)
+            recording_file, source = (
+                (source, partner) if kind == "recordings" else (partner, source)
+            )
             recordings = Lookup(_by_id(recording_file))
         elif kind == "supervisions":
             raise DataError(
@@ -143,7 +161,8 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
             record = unusable(str(row.get("id", "")), where, error)
         except _NeedsShell:
             raise DataError(
-                f"{where}: the audio comes from a shell command; if you trust the corpus, let it run with --allow-shell"
+                f"{where}: the audio comes from a shell command; "
+                "if you trust the corpus, let it run with --allow-shell"
             ) from None
         yield record
 
@@ -157,7 +176,9 @@ def parse(row: Any, kind: Any) -> Any:
 
 def parse_cut(row: dict[str, Any]) -> Cut:
     if row.get("type", "Cut") not in ("MonoCut", "MultiCut", "Cut"):
-        raise DataError(f"a {row['type']} is not supported; write its audio out first, with CutSet.save_audios")
+        raise DataError(
+            f"a {row['type']} is not supported; write its audio out first, with CutSet.save_audios"
+        )
     return parse(row, Cut)
 
 
@@ -165,7 +186,11 @@ def labelled(cut: Cut, where: str) -> Record:
     """A record with the cut's labels, but no audio yet."""
     record = Record(cut.id, where, claimed=cut.duration)
     spoken = sorted(cut.supervisions, key=lambda one: one.start)
-    inside = [one for one in spoken if one.start >= -_SLACK and one.start + one.duration <= cut.duration + _SLACK]
+    inside = [
+        one
+        for one in spoken
+        if one.start >= -_SLACK and one.start + one.duration <= cut.duration + _SLACK
+    ]
     own = spoken if len(spoken) == 1 else inside
     record.text = " ".join(one.text for one in own if one.text)
     for label in ("speaker", "language", "gender"):
@@ -176,34 +201,47 @@ def labelled(cut: Cut, where: str) -> Record:
         record.meta |= _plain(spoken[0].custom)
         if spoken[0].alignment:
             record.meta["alignment"] = spoken[0].alignment
-    if len(spoken) > 1 or (spoken and max(abs(spoken[0].start), abs(spoken[0].duration - cut.duration)) > _SLACK):
+    if len(spoken) > 1 or (
+        spoken and max(abs(spoken[0].start), abs(spoken[0].duration - cut.duration)) > _SLACK
+    ):
         record.meta["supervisions"] = msgspec.to_builtins(spoken)
     record.meta |= _plain(cut.custom)
     if spoken and not inside and record.text and _overrun(spoken[0], cut) > 0.5:
-        raise DataError("the transcript reaches beyond the cut; cut at the supervisions, with trim_to_supervisions")
+        raise DataError(
+            "the transcript reaches beyond the cut; "
+            "cut at the supervisions, with trim_to_supervisions"
+        )
     return record
 
 
 def custom_values(cut: Cut) -> dict[str, Any]:
     """The cut's custom fields, and those of its supervision if it has just one."""
-    return ((cut.supervisions[0].custom or {}) if len(cut.supervisions) == 1 else {}) | (cut.custom or {})
+    return ((cut.supervisions[0].custom or {}) if len(cut.supervisions) == 1 else {}) | (
+        cut.custom or {}
+    )
 
 
 def note_unnamed(record: Record, cut: Cut, fields: tuple[FieldOption, ...]) -> None:
     """Named fields leave `meta`. Custom recordings and arrays that were not named are left out."""
     named = {option.source for option in fields}
     record.meta = {name: value for name, value in record.meta.items() if name not in named}
-    record.left_out = tuple(n for n, value in custom_values(cut).items() if _is_pointer(value) and n not in named)
+    record.left_out = tuple(
+        n for n, value in custom_values(cut).items() if _is_pointer(value) and n not in named
+    )
 
 
 def is_aligned(cut: Cut, option: FieldOption) -> bool:
     return option.aligned and not custom_values(cut).get(f"{option.source}_unaligned")
 
 
-def array_source(option: FieldOption, stored: StoredFeatures, timed: TemporalArray | None) -> FieldSource:
+def array_source(
+    option: FieldOption, stored: StoredFeatures, timed: TemporalArray | None
+) -> FieldSource:
     stored.check_supported()
     if timed and not 0 < timed.frame_shift < math.inf:
-        raise DataError(f"the frame shift of {option.source} is {timed.frame_shift}; mend the manifest")
+        raise DataError(
+            f"the frame shift of {option.source} is {timed.frame_shift}; mend the manifest"
+        )
     return FieldSource(
         (stored.blob,),
         "array",
@@ -217,7 +255,11 @@ def array_source(option: FieldOption, stored: StoredFeatures, timed: TemporalArr
 
 def described(stored: StoredFeatures, features: Features) -> StoredFeatures:
     """With what the manifest says of how the features were made."""
-    settings = {"type": features.type, "num_features": features.num_features, "sampling_rate": features.sampling_rate}
+    settings = {
+        "type": features.type,
+        "num_features": features.num_features,
+        "sampling_rate": features.sampling_rate,
+    }
     return replace(stored, frame_shift=features.frame_shift, settings=settings)
 
 
@@ -225,7 +267,9 @@ class _Reader:
     def __init__(self, folder: Location, options: ReadOptions) -> None:
         self._allow_shell, self._fields = options.allow_shell, options.fields
         self._audio_paths = Paths(folder, options.audio_root)
-        self._feature_paths = Paths(folder, None, [options.audio_root] if options.audio_root else [])
+        self._feature_paths = Paths(
+            folder, None, [options.audio_root] if options.audio_root else []
+        )
 
     def record(self, cut: Cut, where: str) -> Record:
         record = labelled(cut, where)
@@ -240,7 +284,11 @@ class _Reader:
         if cut.recording:
             audio = self._audio(cut.recording, cut.channel)
             record.start, record.end = cut.start, cut.start + cut.duration
-            record.audio, record.channels, record.effects = audio.blobs, audio.channels, audio.effects
+            record.audio, record.channels, record.effects = (
+                audio.blobs,
+                audio.channels,
+                audio.effects,
+            )
         elif record.features:
             record.features.check_supported()
         elif not record.fields:
@@ -253,14 +301,24 @@ class _Reader:
         if not _is_pointer(value):
             return from_values(option, value)
         if "sources" in value:
-            audio = self._audio(parse(value, Recording), values.get(f"{option.source}_channel_selector"))
-            audio = replace(audio, aligned=is_aligned(cut, option), rate=option.rate, dtype=option.dtype)
-            return replace(audio, start=cut.start, end=cut.start + cut.duration) if audio.aligned else audio
+            audio = self._audio(
+                parse(value, Recording), values.get(f"{option.source}_channel_selector")
+            )
+            audio = replace(
+                audio, aligned=is_aligned(cut, option), rate=option.rate, dtype=option.dtype
+            )
+            return (
+                replace(audio, start=cut.start, end=cut.start + cut.duration)
+                if audio.aligned
+                else audio
+            )
         if "temporal_dim" not in value:
             return array_source(option, self._stored(parse(value, Array), 0, None), None)
         timed = parse(value, TemporalArray)
         if timed.frame_shift <= 0 or cut.start < timed.start - 1e-3:
-            raise DataError(f"{option.source} lacks a frame shift or starts after the cut; mend the manifest")
+            raise DataError(
+                f"{option.source} lacks a frame shift or starts after the cut; mend the manifest"
+            )
         times = max(0.0, cut.start - timed.start), cut.duration
         first, rows = (math.floor(round(time / timed.frame_shift, 8) + 0.5) for time in times)
         return array_source(option, self._stored(timed.array, first, rows), timed)
@@ -272,7 +330,9 @@ class _Reader:
         sources = [source for source in recording.sources if set(source.channels) & set(wanted)]
         present = [channel for source in sources for channel in source.channels]
         if not wanted or not set(wanted) <= set(present):
-            raise DataError(f"recording {recording.id!r} does not have the channels {wanted}; mend the manifest")
+            raise DataError(
+                f"recording {recording.id!r} does not have the channels {wanted}; mend the manifest"
+            )
         return FieldSource(
             tuple(map(self._blob, sources)),
             "audio",
@@ -281,9 +341,19 @@ class _Reader:
         )
 
     def _blob(self, source: Source) -> Blob:
-        if source.type not in ("file", "url", "command") or not source.source or not isinstance(source.source, str):
-            remedy = "give the whole Shar folder" if "shar" in source.type else "write the audio to files first"
-            raise DataError(f"an audio source of type {source.type!r} is not supported here; {remedy}")
+        if (
+            source.type not in ("file", "url", "command")
+            or not source.source
+            or not isinstance(source.source, str)
+        ):
+            remedy = (
+                "give the whole Shar folder"
+                if "shar" in source.type
+                else "write the audio to files first"
+            )
+            raise DataError(
+                f"an audio source of type {source.type!r} is not supported here; {remedy}"
+            )
         if source.type != "command":
             return Blob(self._audio_paths.resolve(source.source))
         if not self._allow_shell:
@@ -296,7 +366,9 @@ class _Reader:
             return described(StoredFeatures(Blob(""), kind, 0.0), features)
         hop = round(features.frame_shift * features.sampling_rate)
         if hop <= 0 or cut.start < features.start - 1e-3:
-            raise DataError("the features lack a frame shift, or start after the cut; mend the manifest")
+            raise DataError(
+                "the features lack a frame shift, or start after the cut; mend the manifest"
+            )
         first, rows = (
             (round(time * features.sampling_rate) + hop // 2) // hop
             for time in (max(0.0, cut.start - features.start), cut.duration)
@@ -314,12 +386,20 @@ class _Reader:
             blob = Blob(self._feature_paths.resolve(f"{path.rstrip('/')}/{key.lstrip('/')}"))
             return StoredFeatures(blob, _CODECS[kind], 0.0, first_row=first, rows=rows)
         if not all(map(str.isdecimal, key.split(","))):
-            raise DataError(f"the storage key {key!r:.40} is not a list of numbers; mend the manifest")
+            raise DataError(
+                f"the storage key {key!r:.40} is not a list of numbers; mend the manifest"
+            )
         offset, *sizes = map(int, key.split(","))
         skipped, first = divmod(first, _CHUNK_FRAMES)
-        needed = sizes[skipped:][: None if rows is None else math.ceil((first + rows) / _CHUNK_FRAMES)]
-        blob = Blob(self._feature_paths.resolve(path), "file", offset + sum(sizes[:skipped]), sum(needed))
-        return StoredFeatures(blob, kind, 0.0, key=",".join(map(str, needed)), first_row=first, rows=rows)
+        needed = sizes[skipped:][
+            : None if rows is None else math.ceil((first + rows) / _CHUNK_FRAMES)
+        ]
+        blob = Blob(
+            self._feature_paths.resolve(path), "file", offset + sum(sizes[:skipped]), sum(needed)
+        )
+        return StoredFeatures(
+            blob, kind, 0.0, key=",".join(map(str, needed)), first_row=first, rows=rows
+        )
 
 
 def _effect(transform: Transform) -> tuple[Literal["speed", "resample", "volume"], float]:
@@ -330,7 +410,10 @@ def _effect(transform: Transform) -> tuple[Literal["speed", "resample", "volume"
         )
     name, argument = _EFFECTS[transform.name]
     value = parse(transform.kwargs.get(argument), float)
-    if not math.isfinite(value) or value < {"speed": 0.01, "resample": 1, "volume": -math.inf}[name]:
+    if (
+        not math.isfinite(value)
+        or value < {"speed": 0.01, "resample": 1, "volume": -math.inf}[name]
+    ):
         raise DataError(f"the {argument} of {transform.name} is {value!r}; mend the manifest")
     return name, value
 
@@ -366,7 +449,17 @@ def _whole(recording: Recording) -> Cut:
 def _supervised(supervision: Supervision, recordings: Lookup) -> Cut:
     found = recordings.get(supervision.recording_id)
     if len(found) != 1:
-        raise DataError(f"{len(found)} recordings have the id {supervision.recording_id!r}; run lhotse fix on the pair")
+        raise DataError(
+            f"{len(found)} recordings have the id {supervision.recording_id!r}; "
+            "run lhotse fix on the pair"
+        )
     recording = parse(msgspec.json.decode(found[0][1]), Recording)
     inside = replace(supervision, start=0.0)
-    return Cut(supervision.id, supervision.start, supervision.duration, supervision.channel, [inside], recording)
+    return Cut(
+        supervision.id,
+        supervision.start,
+        supervision.duration,
+        supervision.channel,
+        [inside],
+        recording,
+    )

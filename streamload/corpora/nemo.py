@@ -56,7 +56,9 @@ def nemo_samples(
     served: set[str] = set()
     for member in members:
         if member.name in served:
-            raise DataError(f"{tar}: {member.name} is stored twice, or is also a repeat of another member")
+            raise DataError(
+                f"{tar}: {member.name} is stored twice, or is also a repeat of another member"
+            )
         names = [name for name in (member.name, *repeats.get(member.name, ())) if name in waiting]
         served.update(names)
         for name in names:
@@ -66,7 +68,12 @@ def nemo_samples(
                 yield rows.record(row, where, (Blob.in_tar(tar, member),), name), member.data
     for name, left in waiting.items():
         for where, _ in left:
-            yield unusable(name, where, f"{tar} has no member {name}; is the manifest from another set?"), b""
+            yield (
+                unusable(
+                    name, where, f"{tar} has no member {name}; is the manifest from another set?"
+                ),
+                b"",
+            )
 
 
 @lru_cache(maxsize=1)
@@ -76,7 +83,10 @@ def _by_shard(path: Location, process: int, version: object) -> Lookup:
     def rows() -> Iterator[tuple[str, int, str]]:
         for number, line in lines(path):
             if (shard := _row(path, number, line).get("shard_id")) is None:
-                raise DataError(f"{path}:{number}: the row has no shard_id; use the manifest written with the tars")
+                raise DataError(
+                    f"{path}:{number}: the row has no shard_id; "
+                    "use the manifest written with the tars"
+                )
             yield str(shard), number, line
 
     return Lookup(rows())

@@ -19,7 +19,9 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|dev|validation|valid)(?![a-z])")
 _BATCH = 4096
 
 
-def read_parquet(source: Location, options: ReadOptions, *, segments: bool = True) -> Iterator[Record]:
+def read_parquet(
+    source: Location, options: ReadOptions, *, segments: bool = True
+) -> Iterator[Record]:
     arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     for name, path in _files(source).items():
         with path.open() as file:
@@ -28,7 +30,9 @@ def read_parquet(source: Location, options: ReadOptions, *, segments: bool = Tru
             except (StorageError, DataError):
                 raise
             except (arrow.ArrowException, OSError) as error:
-                raise DataError(f"{path} is not a whole parquet file ({error}); copy it again") from None
+                raise DataError(
+                    f"{path} is not a whole parquet file ({error}); copy it again"
+                ) from None
 
 
 def _files(source: Location) -> dict[str, Location]:
@@ -49,7 +53,9 @@ def _files(source: Location) -> dict[str, Location]:
     return {path.url[len(top) :].lstrip("/"): path for path in paths}
 
 
-def _read(file: Any, path: Location, name: str, options: ReadOptions, segments: bool) -> Iterator[Record]:
+def _read(
+    file: Any, path: Location, name: str, options: ReadOptions, segments: bool
+) -> Iterator[Record]:
     schema, shown = file.schema_arrow, str(path)
     further = [column for o in options.fields if (column := field_column(o, schema.names))]
     binary = [field.name for field in schema if "binary" in str(field.type)]
@@ -57,12 +63,17 @@ def _read(file: Any, path: Location, name: str, options: ReadOptions, segments: 
     if audio is None and not further:
         raise DataError(f"{shown}: {no_column('audio', options.audio_column, schema.names)}")
     if audio and audio not in binary and "array: " in str(schema.field(audio).type):
-        raise DataError(f"{shown}: {audio!r} holds decoded arrays; cast it to datasets.Audio() and save it again")
+        raise DataError(
+            f"{shown}: {audio!r} holds decoded arrays; "
+            "cast it to datasets.Audio() and save it again"
+        )
     embedded = [column for column in binary if column == audio or column in further]
     arrays = [c for c in further if c not in binary and _number_type(schema.field(c).type)]
     labels = [column for column in schema.names if column not in binary and column not in arrays]
     options = msgspec.structs.replace(options, audio_column=audio)
-    rows = Rows(options, Paths(path.parent, options.audio_root), segments=segments and audio not in binary)
+    rows = Rows(
+        options, Paths(path.parent, options.audio_root), segments=segments and audio not in binary
+    )
     number = 0
     for group in range(file.num_row_groups):
         outside = {column: _outside(file, group, column) for column in embedded}
@@ -70,16 +81,22 @@ def _read(file: Any, path: Location, name: str, options: ReadOptions, segments: 
         for index, row in enumerate(_labels(file, group, labels)):
             row |= zip(arrays, map(next, values))
             for column in embedded:
-                row[column] = outside[column].get(index, Blob(path.url, "parquet", index, None, column, group))
+                row[column] = outside[column].get(
+                    index, Blob(path.url, "parquet", index, None, column, group)
+                )
             blobs = (row.pop(audio),) if audio and isinstance(row[audio], Blob) else None
             id = f"{name.removesuffix('.parquet')}/{number}"
-            record = rows.record(row, f"{shown}: row {number}", blobs, id if blobs or further else "")
+            record = rows.record(
+                row, f"{shown}: row {number}", blobs, id if blobs or further else ""
+            )
             record.left_out += tuple(column for column in binary if column not in embedded)
             yield record
             number += 1
 
 
-def _audio_column(schema: Any, binary: list[str], further: list[str], options: ReadOptions) -> str | None:
+def _audio_column(
+    schema: Any, binary: list[str], further: list[str], options: ReadOptions
+) -> str | None:
     """Embedded files come before paths. A lone column of bytes is the audio, whatever its name."""
     named = options.audio_column, options.text_column, options.id_column
     embedded = tuple(column for column in binary if column not in further)
@@ -113,17 +130,26 @@ def _labels(file: Any, group: int, names: list[str]) -> Iterator[dict[str, Any]]
         yield from ({} for _ in range(file.metadata.row_group(group).num_rows))
         return
     for batch in file.iter_batches(_BATCH, [group], names, use_threads=False):
-        yield from msgspec.json.decode(msgspec.json.encode(batch.to_pylist(), enc_hook=str))  # dates, NaN
+        yield from msgspec.json.decode(
+            msgspec.json.encode(batch.to_pylist(), enc_hook=str)
+        )  # dates, NaN
 
 
 def _outside(file: Any, group: int, audio: str) -> dict[int, str | None]:
-    """The paths of the rows that hold no bytes. The audio is read only if the statistics leave a doubt."""
+    """The paths of the rows that hold no bytes.
+
+    The audio is read only if the statistics leave a doubt.
+    """
     block = file.metadata.row_group(group)
     for chunk in map(block.column, range(block.num_columns)):
         stats = chunk.statistics if chunk.path_in_schema in (audio, f"{audio}.bytes") else None
         if stats is not None and stats.has_null_count and not stats.null_count:
             return {}
-    values = (value for batch in file.iter_batches(16, [group], [audio], use_threads=False) for value in batch[0])
+    values = (
+        value
+        for batch in file.iter_batches(16, [group], [audio], use_threads=False)
+        for value in batch[0]
+    )
     found: dict[int, str | None] = {}
     for index, value in enumerate(value.as_py() for value in values):
         if value is None or (isinstance(value, dict) and value.get("bytes") is None):

@@ -50,7 +50,9 @@ def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
         yield from records
 
 
-def _records(uri: str, where: str, blob: Blob, spoken: list[Entry], annotated: list[Entry]) -> Iterator[Record]:
+def _records(
+    uri: str, where: str, blob: Blob, spoken: list[Entry], annotated: list[Entry]
+) -> Iterator[Record]:
     turns = sorted({turn for entry in spoken if (turn := _turn(*entry))[1] > turn[0]})
     spans: list[list[float]] = []
     for start, end in sorted(_region(*entry) for entry in annotated):
@@ -63,13 +65,25 @@ def _records(uri: str, where: str, blob: Blob, spoken: list[Entry], annotated: l
     for start, end in spans:
         inside = [turn for turn in turns if turn[0] < end and turn[1] > start]
         id = uri if len(spans) == 1 else segment_id(uri, start, end)
-        yield Record(id, where, (blob,), start=start, end=end, claimed=end - start, turns=inside, recording=uri)
+        yield Record(
+            id,
+            where,
+            (blob,),
+            start=start,
+            end=end,
+            claimed=end - start,
+            turns=inside,
+            recording=uri,
+        )
 
 
 def _turn(where: str, fields: list[str]) -> tuple[float, float, str]:
     try:
         if not 8 <= len(fields) <= 10:
-            raise DataError("a turn reads 'SPEAKER uri channel start duration <NA> <NA> speaker <NA> <NA>'; mend it")
+            raise DataError(
+                "a turn reads 'SPEAKER uri channel start duration <NA> <NA> speaker <NA> <NA>'; "
+                "mend it"
+            )
         start, duration = seconds(fields[3], "start"), seconds(fields[4], "duration")
         check_span(start, start + duration if duration else None)
     except DataError as error:
@@ -105,15 +119,22 @@ class _Lines:
 
     def _rows(self, paths: list[Location], rttm: bool) -> Iterator[tuple[str, int, str]]:
         form = (
-            "an RTTM line, 'SPEAKER uri channel start duration ...'" if rttm else "a UEM line, 'uri channel start end'"
+            "an RTTM line, 'SPEAKER uri channel start duration ...'"
+            if rttm
+            else "a UEM line, 'uri channel start end'"
         )
         for file, path in enumerate(paths):
             for number, line in lines(path):
                 fields = line.split()
                 if line.startswith((";", "#")) or (rttm and fields[0].upper() in _OTHER_TYPES):
                     continue
-                if not (fields[0].upper() == "SPEAKER" and len(fields) > 1 if rttm else len(fields) == 4):
-                    raise DataError(f"{self._names[file]}:{number}: {line!r:.60} is not {form}; mend or remove it")
+                if not (
+                    fields[0].upper() == "SPEAKER" and len(fields) > 1 if rttm else len(fields) == 4
+                ):
+                    raise DataError(
+                        f"{self._names[file]}:{number}: {line!r:.60} is not {form}; "
+                        "mend or remove it"
+                    )
                 yield fields[1 if rttm else 0], number, f"{file} {line}"
 
 
@@ -147,9 +168,12 @@ class _Audio:
     def find(self, uri: str) -> Blob:
         found = self._exact.get(uri) or self._loose.get(uri, [])
         if not found:
-            raise DataError(f"{self._place} has no audio named {uri!r}; say where it lies with --audio-root")
+            raise DataError(
+                f"{self._place} has no audio named {uri!r}; say where it lies with --audio-root"
+            )
         if len(found) > 1:
             raise DataError(
-                f"{uri!r} could be {Location(found[0])} or {Location(found[1])}; narrow it with --audio-root"
+                f"{uri!r} could be {Location(found[0])} or {Location(found[1])}; "
+                "narrow it with --audio-root"
             )
         return scp_blob(found[0], self._paths) if self._listed else Blob(found[0])

@@ -1,4 +1,4 @@
-"""Lhotse Shar: numbered cut manifests, with parallel tars and JSONL files that are matched by position."""
+"""Lhotse Shar: numbered cut manifests, with tars and JSONL files that match them by position."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,14 @@ from msgspec.structs import replace
 from streamload.corpora import lhotse
 from streamload.corpora.common.fields import from_file, from_values
 from streamload.corpora.common.paths import visible_names
-from streamload.corpora.common.record import Blob, FieldOption, FieldSource, ReadOptions, Record, StoredFeatures
+from streamload.corpora.common.record import (
+    Blob,
+    FieldOption,
+    FieldSource,
+    ReadOptions,
+    Record,
+    StoredFeatures,
+)
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.jsonl import objects
 from streamload.errors import DataError
@@ -44,11 +51,15 @@ def read_shar(source: Location, options: ReadOptions) -> Iterator[Record]:
 
 
 def _read_shard(files: dict[str, Location], fields: tuple[FieldOption, ...]) -> Iterator[Record]:
-    streams = [_data(path) if path.suffix == "tar" else objects(path) for name, path in files.items()]
+    streams = [
+        _data(path) if path.suffix == "tar" else objects(path) for name, path in files.items()
+    ]
     for items in zip_longest(*streams):
         parts: dict[str, Any] = dict(zip(files, items))
         if short := [files[name] for name, item in parts.items() if item is None]:
-            raise DataError(f"{short[0]} has fewer entries than the files beside it; export the shard again")
+            raise DataError(
+                f"{short[0]} has fewer entries than the files beside it; export the shard again"
+            )
         where, row = parts.pop("cuts")
         if isinstance(row, Record):
             yield row
@@ -56,7 +67,9 @@ def _read_shard(files: dict[str, Location], fields: tuple[FieldOption, ...]) -> 
         for name, item in parts.items():
             key = item.name.rpartition(".")[0] if isinstance(item, Member) else _cut_id(item[1])
             if key != str(row.get("id")).removeprefix("./"):
-                raise DataError(f"{where}: {files[name]} has {key!r} in this cut's place; export it again")
+                raise DataError(
+                    f"{where}: {files[name]} has {key!r} in this cut's place; export it again"
+                )
         try:
             record = _record(lhotse.parse_cut(row), where, parts, files, fields)
         except DataError as error:
@@ -100,7 +113,8 @@ def _record(
     lhotse.note_unnamed(record, cut, fields)
     if not record.audio and not record.features and not record.fields:
         raise DataError(
-            "the shard holds neither audio nor features for this cut; remove it, or name its other fields with --field"
+            "the shard holds neither audio nor features for this cut; "
+            "remove it, or name its other fields with --field"
         )
     return record
 

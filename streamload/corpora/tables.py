@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from streamload.corpora.common.paths import Paths, is_audio
 from streamload.corpora.common.record import ReadOptions, Record
-from streamload.corpora.common.rows import ID_NAMES, Rows, columns, field_column, fold, no_column, unusable
+from streamload.corpora.common.rows import (
+    ID_NAMES,
+    Rows,
+    columns,
+    field_column,
+    fold,
+    no_column,
+    unusable,
+)
 from streamload.corpora.common.text import lines
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
@@ -36,7 +44,10 @@ def find_header(path: Location, options: ReadOptions) -> Header | None:
         if not line.strip() or len(line) >= 1 << 16:
             continue
         for delimiter in "\t|" if "|" in line else ",\t;":
-            names = tuple(name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            names = tuple(
+                name.strip()
+                for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            )
             found = columns(names, options.audio_column, options.text_column, options.id_column)
             known = sum(name is not None for name in found) + (len(names) > 1)
             further = sum(field_column(option, names) is not None for option in options.fields)
@@ -45,14 +56,22 @@ def find_header(path: Location, options: ReadOptions) -> Header | None:
                 and (known := known + further) > most
                 and not any(map(is_audio, names))
             ):
-                best, most = Header(number, delimiter, names, delimiter in ",;" or '"' in line), known
+                best, most = (
+                    Header(number, delimiter, names, delimiter in ",;" or '"' in line),
+                    known,
+                )
     return best
 
 
-def read_table(source: Location, options: ReadOptions, *, segments: bool = True) -> Iterator[Record]:
+def read_table(
+    source: Location, options: ReadOptions, *, segments: bool = True
+) -> Iterator[Record]:
     header = _header(source, options)
     rows = Rows(
-        options, Paths(source.parent, options.audio_root), segments=segments, decimal_comma=header.delimiter == ";"
+        options,
+        Paths(source.parent, options.audio_root),
+        segments=segments,
+        decimal_comma=header.delimiter == ";",
     )
     for where, row in _rows(source, header, options):
         yield row if isinstance(row, Record) else rows.record(row, where)
@@ -62,7 +81,9 @@ def read_common_voice(source: Location, options: ReadOptions) -> Iterator[Record
     if source.is_folder():
         raise DataError(f"Common Voice's lists overlap; name one, such as {source / 'train.tsv'}")
     header, folder = _header(source, options), source.parent
-    rows = Rows(options, Paths(folder, options.audio_root or (folder / "clips").url), segments=False)
+    rows = Rows(
+        options, Paths(folder, options.audio_root or (folder / "clips").url), segments=False
+    )
     for where, row in _rows(source, header, options):
         record = row if isinstance(row, Record) else rows.record(row, where)
         record.id = record.id.removesuffix(".mp3")
@@ -82,11 +103,18 @@ def read_ljspeech(source: Location, options: ReadOptions) -> Iterator[Record]:
 def _ljspeech_header(path: Location) -> Header:
     """The header that the file does not have, placed before its first row of data."""
     head = list(islice(lines(path), _HEADER_WITHIN))
-    delimiter = next((mark for mark in "|\t;," if 2 * sum(mark in line for _, line in head) >= len(head)), "|")
+    delimiter = next(
+        (mark for mark in "|\t;," if 2 * sum(mark in line for _, line in head) >= len(head)), "|"
+    )
     for number, line in head:
         first, found, _ = line.partition(delimiter)
         if found and fold(first.strip('"')) not in ("sep=", *ID_NAMES):
-            return Header(number - 1, delimiter, ("id", "text", "normalized_text"), delimiter in ",;" or line[0] == '"')
+            return Header(
+                number - 1,
+                delimiter,
+                ("id", "text", "normalized_text"),
+                delimiter in ",;" or line[0] == '"',
+            )
     raise DataError(f"{path} has no rows of the form 'id|text|normalized text'")
 
 
@@ -99,7 +127,10 @@ def _header(path: Location, options: ReadOptions) -> Header:
         cause = no_column("audio", options.audio_column, first)
         raise DataError(f"{name}: a table starts with a row of column names, but {cause}")
     found = columns(header.names, options.audio_column, options.text_column, options.id_column)
-    for part, wanted, column in (("text", options.text_column, found.text), ("id", options.id_column, found.id)):
+    for part, wanted, column in (
+        ("text", options.text_column, found.text),
+        ("id", options.id_column, found.id),
+    ):
         if wanted and column is None:
             raise DataError(f"{name}:{header.line}: {no_column(part, wanted, header.names)}")
     for column in header.names:
@@ -108,22 +139,37 @@ def _header(path: Location, options: ReadOptions) -> Header:
     return header
 
 
-def _rows(path: Location, header: Header, options: ReadOptions) -> Iterator[tuple[str, dict[str, Any] | Record]]:
+def _rows(
+    path: Location, header: Header, options: ReadOptions
+) -> Iterator[tuple[str, dict[str, Any] | Record]]:
     name, names = str(path), header.names
     found = columns(names, options.audio_column, options.text_column, options.id_column)
     further = [field_column(option, names) for option in options.fields]
-    needed = max(names.index(column) for column in (names[0], *found, *further) if column is not None) + 1
+    needed = (
+        max(names.index(column) for column in (names[0], *found, *further) if column is not None)
+        + 1
+    )
     for number, cells in _cells(path, header):
         cells = [cell.strip() for cell in cells]
-        if not any(cells) or tuple(cells) == names or (len(cells) == 1 and cells[0].startswith("#")):
+        if (
+            not any(cells)
+            or tuple(cells) == names
+            or (len(cells) == 1 and cells[0].startswith("#"))
+        ):
             continue
         where = f"{name}:{number}"
-        broken_off = len(cells) < len(names) and cells[-1].startswith('"') and cells[-1].count('"') % 2
+        broken_off = (
+            len(cells) < len(names) and cells[-1].startswith('"') and cells[-1].count('"') % 2
+        )
         if len(cells) < needed or any(cells[len(names) :]) or broken_off:
             cause = f"the row has {len(cells)} fields where {len(names)} were expected"
             yield (
                 where,
-                unusable("", where, f"{cause}; check it for a stray or missing {header.delimiter!r} or line break"),
+                unusable(
+                    "",
+                    where,
+                    f"{cause}; check it for a stray or missing {header.delimiter!r} or line break",
+                ),
             )
             continue
         row = dict(zip(names, cells))
@@ -136,14 +182,21 @@ def _cells(path: Location, header: Header) -> Iterator[tuple[int, list[str]]]:
     if not header.quoting:
         for number, line in body:
             cells = line.rstrip("\n").split(header.delimiter)
-            if len(cells) > len(header.names) and '"' in line and len(line) < 1 << 16:  # a quoted delimiter?
+            if (
+                len(cells) > len(header.names) and '"' in line and len(line) < 1 << 16
+            ):  # a quoted delimiter?
                 cells = next(csv.reader([line], delimiter=header.delimiter))
             elif '""' in line:  # only a CSV writer doubles the quotes inside a quoted field
-                cells = [cell[1:-1].replace('""', '"') if _ESCAPED.fullmatch(cell) else cell for cell in cells]
+                cells = [
+                    cell[1:-1].replace('""', '"') if _ESCAPED.fullmatch(cell) else cell
+                    for cell in cells
+                ]
             yield number, cells
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    reader = csv.reader((line for _, line in body), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        (line for _, line in body), delimiter=header.delimiter, skipinitialspace=True, strict=True
+    )
     number = header.line + 1
     try:
         for cells in reader:

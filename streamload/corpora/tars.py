@@ -47,7 +47,9 @@ def scan(tar: Location, options: ReadOptions) -> Iterator[Scanned]:
 def read_tars(source: Location, options: ReadOptions) -> Iterator[Record]:
     for tar in expand(source.url, source.remote, options.allow_shell):
         if tar.is_pipe:
-            raise DataError(f"{tar}: converting reads a tar twice, which a pipe cannot do; give a path or URL")
+            raise DataError(
+                f"{tar}: converting reads a tar twice, which a pipe cannot do; give a path or URL"
+            )
         yield from (record for record, _ in _samples(tar, options, with_data=False))
 
 
@@ -56,7 +58,9 @@ def _samples(tar: Location, options: ReadOptions, with_data: bool) -> Iterator[S
         yield from _Reader(tar, options, with_data).samples()
         return
     stored = members(tar, lambda name, size: with_data)
-    yield from ((record, {AUDIO: data}) for record, data in nemo_samples(tar, stored, labels, options))
+    yield from (
+        (record, {AUDIO: data}) for record, data in nemo_samples(tar, stored, labels, options)
+    )
 
 
 class _Group(NamedTuple):
@@ -87,7 +91,8 @@ class _Reader:
                         other = list(group.members.values())[-1].name
         if other and not found:
             raise DataError(
-                f"{self._tar} holds no audio, only members such as {other}; name the audio's suffix "
+                f"{self._tar} holds no audio, only members such as {other}; "
+                "name the audio's suffix "
                 "with --audio-column, or an array's with --field. "
                 "Pickles (.data, .pyd, .pth) are never loaded"
             )
@@ -102,7 +107,9 @@ class _Reader:
 
     def _add(self, group: _Group, suffix: str, member: Member) -> None:
         if suffix in group.members or len(group.members) == _MAX_MEMBERS:
-            raise DataError(f"{self._tar}: {member.name} is stored twice, or its sample has too many members")
+            raise DataError(
+                f"{self._tar}: {member.name} is stored twice, or its sample has too many members"
+            )
         group.members[suffix] = member
 
     def _split(self, name: str) -> tuple[str, str]:
@@ -118,7 +125,7 @@ class _Reader:
         return folder + slash + key, suffix.lower()
 
     def _stem(self, group: _Group) -> str:
-        """KEY for a group KEY.word that could be a field of that sample, else the group's own key."""
+        """KEY for a group KEY.word that could be a field of that sample, else its own key."""
         found = "." in group.key and _ENDS_IN_WORD.fullmatch(group.key)
         return found[1] if found and not any(map(self._is_label, group.members)) else group.key
 
@@ -143,7 +150,7 @@ class _Reader:
         return [joined, *apart] if joined.members else apart
 
     def _check_unrelated(self, stem: str, joined: _Group, apart: list[_Group]) -> None:
-        """`talk.part1.wav` and `talk.part2.wav` are two samples, but `a.noisy.wav` may not be one."""
+        """`talk.part1.wav` and `talk.part2.wav` are samples, but `a.noisy.wav` may not be."""
         words = [group.key[len(stem) + 1 :] for group in apart]
         if joined.members or (len(words) > 1 and not all(word[-1].isdigit() for word in words)):
             suffixes = [f"{word}.{next(iter(g.members))}" for word, g in zip(words, apart)]
@@ -151,8 +158,10 @@ class _Reader:
             advice = [] if has_audio else [f"--audio-column {suffixes[0]}"]
             advice += [f"--field {word}" for word in words[not has_audio :]]
             raise DataError(
-                f"{self._tar}: {', '.join(f'{stem}.{suffix}' for suffix in suffixes[:4])} may belong "
-                f"to the sample {stem!r}. If so, convert or index with {' '.join(advice)}; if each is "
+                f"{self._tar}: {', '.join(f'{stem}.{suffix}' for suffix in suffixes[:4])} may "
+                "belong "
+                f"to the sample {stem!r}. If so, convert or index with {' '.join(advice)}; "
+                "if each is "
                 f"a sample of its own, with --audio-column {suffixes[0].rpartition('.')[2]}"
             )
 
@@ -166,7 +175,9 @@ class _Reader:
         suffix = self._split(name)[1]
         if self._is_label(suffix) and not self._is_audio(suffix):
             return size <= MAX_LINE_BYTES
-        is_named = any(_is_source(option, name.lower().partition(".")[2]) for option in self._fields)
+        is_named = any(
+            _is_source(option, name.lower().partition(".")[2]) for option in self._fields
+        )
         return self._with_data and (self._is_audio(suffix) or _is_data(suffix) or is_named)
 
     def _field_options(self, stored: dict[str, Member]) -> list[FieldOption]:
@@ -187,17 +198,25 @@ class _Reader:
         """None for members that are no sample, such as a README."""
         rest, fields = dict(group.members), {}
         for option in self._field_options(group.members):
-            if suffix := next((s for s in rest if _is_source(option, s) and not self._is_label(s)), ""):
+            if suffix := next(
+                (s for s in rest if _is_source(option, s) and not self._is_label(s)), ""
+            ):
                 fields[option] = rest.pop(suffix)
         audio = rest.pop(next(filter(self._is_audio, rest), ""), None)
         is_labelled = any(map(self._is_label, rest))
-        if not audio and not fields and (not is_labelled or group.key.rpartition("/")[2].lower() in _NOT_SAMPLES):
+        if (
+            not audio
+            and not fields
+            and (not is_labelled or group.key.rpartition("/")[2].lower() in _NOT_SAMPLES)
+        ):
             return None
         where = f"{self._tar}:{(audio or list(group.members.values())[-1]).name}"
         try:
             record = self._record(group, where, audio, rest, bool(fields))
             for option, member in fields.items():
-                record.fields[option.name] = from_file(option, [Blob.in_tar(self._tar, member)], member.name)
+                record.fields[option.name] = from_file(
+                    option, [Blob.in_tar(self._tar, member)], member.name
+                )
             record.left_out += tuple(filter(_is_data, rest))
         except DataError as error:
             record = unusable(group.key, where, error)
@@ -205,26 +224,44 @@ class _Reader:
         return record, data | ({AUDIO: audio.data} if audio else {})
 
     def _record(
-        self, group: _Group, where: str, audio: Member | None, rest: dict[str, Member], has_fields: bool
+        self,
+        group: _Group,
+        where: str,
+        audio: Member | None,
+        rest: dict[str, Member],
+        has_fields: bool,
     ) -> Record:
         own_fields = self._own_fields(rest)
         if audio is None and not has_fields and own_fields is None:
             raise DataError(
                 f"the sample has {', '.join(rest)} but no audio; its members must lie side by side "
-                "(pack with tar --sort=name), an unusual audio suffix is named with --audio-column, "
+                "(pack with tar --sort=name), "
+                "an unusual audio suffix is named with --audio-column, "
                 "and arrays with --field"
             )
         for member in filter(lambda member: member.link, group.members.values()):
-            raise DataError(f"{member.name} is a link; pack with tar --dereference --hard-dereference")
+            raise DataError(
+                f"{member.name} is a link; pack with tar --dereference --hard-dereference"
+            )
         for option in own_fields or ():
             check_field_name(option.name)
             if not any(_is_source(option, suffix) for suffix in group.members):
-                raise DataError(f"the member of the field {option.name!r} is missing; copy the tar again")
+                raise DataError(
+                    f"the member of the field {option.name!r} is missing; copy the tar again"
+                )
         row, blobs = self._labels(rest), (Blob.in_tar(self._tar, audio),) if audio else ()
         if "meta" in row and self._as_written:
             with suppress(ValidationError):
                 own = convert(row, Label)
-                return Record(own.id, where, blobs, own.text, own.meta, turns=own.turns, recording=own.recording)
+                return Record(
+                    own.id,
+                    where,
+                    blobs,
+                    own.text,
+                    own.meta,
+                    turns=own.turns,
+                    recording=own.recording,
+                )
         if not self._named_id:
             row[_KEY] = group.key
         return self._rows.record(row, where, blobs, group.key)
@@ -235,7 +272,10 @@ class _Reader:
             if not self._is_label(suffix):
                 continue
             if member.size > MAX_LINE_BYTES:
-                raise DataError(f"{member.name} is larger than the limit of {MAX_LINE_BYTES >> 20} MB for labels")
+                raise DataError(
+                    f"{member.name} is larger than the limit of {MAX_LINE_BYTES >> 20} MB for "
+                    "labels"
+                )
             if suffix.endswith("json"):
                 row = parse_object(decode_text(member.data)) | row
             else:

@@ -32,13 +32,23 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
     objects = [value for value in stateful if value is not None]
     for value in objects:
         if not isinstance(value, MutableMapping) and not hasattr(value, "load_state_dict"):
-            raise TypeError(f"join takes objects with state_dict and load_state_dict, or dicts; got {value!r}")
+            raise TypeError(
+                f"join takes objects with state_dict and load_state_dict, or dicts; got {value!r}"
+            )
     ddp = getattr(model, "_orig_mod", model)  # under torch.compile
     if has_process_group() and dist.get_world_size() > 1:
-        kinds = {kind.__name__ for value in (*ddp.modules(), *objects) for kind in type(value).__mro__}
-        if unshadowed := kinds & {"FSDPModule", "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "SyncBatchNorm"}:
+        kinds = {
+            kind.__name__ for value in (*ddp.modules(), *objects) for kind in type(value).__mro__
+        }
+        if unshadowed := kinds & {
+            "FSDPModule",
+            "FullyShardedDataParallel",
+            "ZeroRedundancyOptimizer",
+            "SyncBatchNorm",
+        }:
             raise TypeError(
-                f"Join cannot stand in for {min(unshadowed)}'s collectives; use streamload.lockstep(loader)"
+                f"Join cannot stand in for {min(unshadowed)}'s collectives; "
+                "use streamload.lockstep(loader)"
             )
     if not isinstance(ddp, DistributedDataParallel):
         yield
@@ -49,7 +59,9 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
         yield
         with warnings.catch_warnings():  # Join leaves a process-wide filter behind
             context.__exit__(None, None, None)
-        ddp.require_forward_param_sync = False  # buffers now agree, so validation needs no collective
+        ddp.require_forward_param_sync = (
+            False  # buffers now agree, so validation needs no collective
+        )
     finally:
         Join([ddp], enable=False)  # or it stays armed, and its collectives pair up with the user's
 
@@ -84,8 +96,11 @@ class _StateSync(Joinable, JoinHook):
     def post_hook(self, is_last_joiner: bool) -> None:
         group = self.join_process_group
         self._ddp.zero_grad()  # an unfinished accumulation differs between ranks
-        # DDP takes its parameters from the highest rank among the last to join, and so must the rest.
-        vote = torch.tensor([dist.get_rank() if is_last_joiner else -1, not is_last_joiner], device=self.join_device)
+        # DDP takes its parameters from the highest rank among the last to join, and so must the
+        # rest.
+        vote = torch.tensor(
+            [dist.get_rank() if is_last_joiner else -1, not is_last_joiner], device=self.join_device
+        )
         dist.all_reduce(vote, dist.ReduceOp.MAX, group)
         leader, uneven = vote.tolist()
         if uneven:
@@ -93,7 +108,7 @@ class _StateSync(Joinable, JoinHook):
                 self._broadcast(value, leader)
 
     def _broadcast(self, value: Any, leader: int) -> None:
-        """Tensors travel one by one and outside the pickle, which would copy them all and name the leader's GPU."""
+        """Tensors travel one by one, as a pickle would copy them all and name the leader's GPU."""
         group, device, leads = self.join_process_group, self.join_device, dist.get_rank() == leader
         is_dict = isinstance(value, MutableMapping)
         tensors: list[torch.Tensor] = []
@@ -104,14 +119,23 @@ class _StateSync(Joinable, JoinHook):
 
         box: list[Any] = [None, None]
         if leads:
-            skeleton = tree_map_only(torch.Tensor, take_out, dict(value) if is_dict else value.state_dict())
-            box = [skeleton, [_Blank(tuple(t.shape), t.dtype, t.device.type == "cpu") for t in tensors]]
+            skeleton = tree_map_only(
+                torch.Tensor, take_out, dict(value) if is_dict else value.state_dict()
+            )
+            box = [
+                skeleton,
+                [_Blank(tuple(t.shape), t.dtype, t.device.type == "cpu") for t in tensors],
+            ]
         dist.broadcast_object_list(box, leader, group, device)
         for at, blank in enumerate(box[1]):
             if leads:
                 dist.broadcast(tensors[at].detach().to(device).contiguous(), leader, group)
             else:
-                dist.broadcast(arrived := torch.empty(blank.shape, dtype=blank.dtype, device=device), leader, group)
+                dist.broadcast(
+                    arrived := torch.empty(blank.shape, dtype=blank.dtype, device=device),
+                    leader,
+                    group,
+                )
                 tensors.append(arrived.cpu() if blank.on_cpu else arrived)
         if not leads:
             state = tree_map_only(_Slot, lambda slot: tensors[slot.number], box[0])

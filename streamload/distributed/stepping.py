@@ -42,7 +42,9 @@ class lockstep:
         group: A gloo group of the ranks that share the data, if not all do.
     """
 
-    def __init__(self, loader: Loader, *, until: str = "last", timeout: float = 1800, group: Any = None) -> None:
+    def __init__(
+        self, loader: Loader, *, until: str = "last", timeout: float = 1800, group: Any = None
+    ) -> None:
         if not isinstance(loader, Loader):
             raise TypeError(f"lockstep takes a streamload.Loader, not {type(loader).__name__}")
         check_positive(timeout=timeout)
@@ -67,14 +69,19 @@ class lockstep:
         return self._loader.stats()
 
     def worst_batches(self) -> dict[str, Batch]:
-        return {name: batch | {"totals": _sums(batch)} for name, batch in self._loader.worst_batches().items()}
+        return {
+            name: batch | {"totals": _sums(batch)}
+            for name, batch in self._loader.worst_batches().items()
+        }
 
     def num_batches(self) -> int:
         """The common number of steps in the current epoch. All ranks must call it."""
         group = self._group()
         count = torch.tensor([self._loader.num_batches()])
         if group:
-            dist.all_reduce(count, dist.ReduceOp.MIN if self._until_first else dist.ReduceOp.MAX, group)
+            dist.all_reduce(
+                count, dist.ReduceOp.MIN if self._until_first else dist.ReduceOp.MAX, group
+            )
         return int(count)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -99,7 +106,10 @@ class lockstep:
                 delivered = current.tally["samples"] - _sums(offer.batch)["items"]
                 for _ in current:
                     pass
-                current.tally["left_over"], current.tally["samples"] = current.tally["samples"] - delivered, delivered
+                current.tally["left_over"], current.tally["samples"] = (
+                    current.tally["samples"] - delivered,
+                    delivered,
+                )
             current.finish()
 
     def _group(self) -> Any:
@@ -107,16 +117,29 @@ class lockstep:
             return self._given_group
         made = _groups.setdefault(dist.group.WORLD, {})
         if self._timeout not in made:
-            made[self._timeout] = dist.new_group(backend="gloo", timeout=timedelta(seconds=self._timeout))
+            made[self._timeout] = dist.new_group(
+                backend="gloo", timeout=timedelta(seconds=self._timeout)
+            )
         return made[self._timeout]
 
     def _compare_ranks(self, job: Job, group: Any) -> None:
-        """Refuse to start unless all ranks would follow one plan, each as a different rank of it."""
+        """Refuse to start unless all ranks follow one plan, each as a different rank of it."""
         identity, options = self.dataset.state_fingerprint()
         layout = job.stages[-1].layout
-        mine = identity | options | {"epoch": job.epoch, "until": self._until_first, "world_size": layout.ranks}
-        mine |= {"num_workers": layout.workers, "batch limits": layout.budget, "buffer_mb": layout.buffer_mb}
-        mine |= {"saved place": job.stages if len(job.stages) > 1 else job.stages[0].steps, "rank": job.rank}
+        mine = (
+            identity
+            | options
+            | {"epoch": job.epoch, "until": self._until_first, "world_size": layout.ranks}
+        )
+        mine |= {
+            "num_workers": layout.workers,
+            "batch limits": layout.budget,
+            "buffer_mb": layout.buffer_mb,
+        }
+        mine |= {
+            "saved place": job.stages if len(job.stages) > 1 else job.stages[0].steps,
+            "rank": job.rank,
+        }
         views = _gather_json(to_json(mine), group)
         for number, view in enumerate(views):
             differences = [
@@ -125,10 +148,13 @@ class lockstep:
                 if name != "rank" and value != views[0][name]
             ]
             if differences:
-                raise DataError(f"ranks would overlap or miss data: {'; '.join(differences)}. Give all the same")
+                raise DataError(
+                    f"ranks would overlap or miss data: {'; '.join(differences)}. Give all the same"
+                )
         if (found := {view["rank"] for view in views}) != set(range(layout.ranks)):
             raise DataError(
-                f"the datasets are split for {layout.ranks} ranks, but the processes took the parts {sorted(found)}; "
+                f"the datasets are split for {layout.ranks} ranks, "
+                f"but the processes took the parts {sorted(found)}; "
                 "correct rank= and world_size=, or leave them out"
             )
 
@@ -142,7 +168,9 @@ class _Offer:
         self.batch: Batch | None = None
         try:
             self.batch = next(current, None)
-        except Exception as error:  # the other ranks must hear of it, or they would wait for this one
+        except (
+            Exception
+        ) as error:  # the other ranks must hear of it, or they would wait for this one
             self._error = error
             self._message[_FAILED] = 1
         if self.batch:
@@ -157,7 +185,8 @@ class _Offer:
                 self._work.wait()
         except RuntimeError as error:
             raise self._error or RuntimeError(
-                f"lockstep lost contact with another rank, which has died, hung or left its loop: {error}"
+                "lockstep lost contact with another rank, which has died, hung or left its loop: "
+                f"{error}"
             ) from None
         if self._error:
             raise self._error
@@ -169,7 +198,9 @@ class _Offer:
 
 def _sums(batch: Batch) -> dict[str, int]:
     """What a loss may be averaged over. A filler counts for nothing."""
-    lengths = sorted(name for name, value in batch.items() if name.endswith("_lens") and torch.is_tensor(value))
+    lengths = sorted(
+        name for name, value in batch.items() if name.endswith("_lens") and torch.is_tensor(value)
+    )
     sums = {"items": len(batch.get("id", ())), "characters": sum(map(len, batch.get("text", ())))}
     sums |= {name: int(batch[name].sum()) for name in lengths[: _MAX_TOTALS - len(sums)]}
     return dict.fromkeys(sums, 0) if batch["filler"] else sums

@@ -18,10 +18,13 @@ __all__ = ["DataModule"]
 
 
 class DataModule(pl.LightningDataModule):
-    """Hands `Loader`s to a stock `Trainer`, in `lockstep`, and keeps the training place in its checkpoints.
+    """Hands `Loader`s to a stock `Trainer`, in `lockstep`, and saves their place in checkpoints.
 
-    With `limit_train_batches=N`, each of Lightning's epochs is the next N steps of the data, across the loader's own
-    epochs. `until` applies to training; validation and testing always see every sample.
+    `train` is one loader. `val` and `test` are each one loader or several.
+
+    With `limit_train_batches=N`, each of Lightning's epochs is the next N steps of the data, across
+    the loader's own epochs. `until` applies to training; validation and testing always see every
+    sample.
     """
 
     def __init__(
@@ -34,7 +37,11 @@ class DataModule(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         self._training = None if train is None else _Training(lockstep(train, until=until), self)
-        for stage, loaders in ("train", self._training), ("val", _evaluations(val)), ("test", _evaluations(test)):
+        for stage, loaders in (
+            ("train", self._training),
+            ("val", _evaluations(val)),
+            ("test", _evaluations(test)),
+        ):
             if loaders:  # Lightning takes any hook that is defined for a promise of data
                 setattr(self, f"{stage}_dataloader", functools.partial(_given, loaders))
 
@@ -56,18 +63,25 @@ class DataModule(pl.LightningDataModule):
 class _Training:
     """One endless stream of steps, which Lightning takes in epochs.
 
-    Lightning fetches a batch ahead to learn which is the last, and drops it when it stops early. The place to save,
-    and to carry on from, is therefore looked up by the number of batches that it has trained on.
+    Lightning fetches a batch ahead to learn which is the last, and drops it when it stops early.
+    The place to save, and to carry on from, is therefore looked up by the number of batches that it
+    has trained on.
     """
 
     def __init__(self, steps: lockstep, module: DataModule) -> None:
         self._steps, self._module = steps, module
         self._start: dict[str, Any] | None = None
         self._stream: Generator[Batch | None, None, None] | None = None
-        self._places: dict[int, dict[str, Any]] = {}  # the last few, by the number of batches before them
+        self._places: dict[
+            int, dict[str, Any]
+        ] = {}  # the last few, by the number of batches before them
 
     def place(self) -> dict[str, Any]:
-        return self._places[self._trained()] if self._places else self._start or self._steps.state_dict()
+        return (
+            self._places[self._trained()]
+            if self._places
+            else self._start or self._steps.state_dict()
+        )
 
     def stop(self, place: dict[str, Any]) -> None:
         if self._stream:
@@ -81,7 +95,8 @@ class _Training:
         elif self._places and max(self._places) != self._trained():
             self.stop(self.place())
         self._stream = self._stream or self._run()
-        # Lightning takes a limit for the epoch's length, and would not validate after an epoch that ended sooner.
+        # Lightning takes a limit for the epoch's length, and would not validate after an epoch that
+        # ended sooner.
         limited = isinstance(trainer.limit_train_batches, int)
         begun = False
         for batch in self._stream:
@@ -105,13 +120,17 @@ class _Training:
                 self._places.pop(count - 3, None)
                 yield batch
             if from_the_top and count == before:
-                raise DataError("the training loader has no batches; with until='first', every rank needs one")
+                raise DataError(
+                    "the training loader has no batches; with until='first', every rank needs one"
+                )
             self._places[count] = self._steps.state_dict()
             yield None
 
     def _trainer(self) -> Any:
         if self._module.trainer is None:
-            raise RuntimeError("pass the DataModule itself to the Trainer: trainer.fit(model, datamodule=...)")
+            raise RuntimeError(
+                "pass the DataModule itself to the Trainer: trainer.fit(model, datamodule=...)"
+            )
         return self._module.trainer
 
     def _trained(self) -> int:
@@ -130,7 +149,9 @@ class _Evaluation:
 
 
 def _evaluations(loaders: Loader | Sequence[Loader]) -> list[_Evaluation]:
-    return [_Evaluation(loader) for loader in (loaders if isinstance(loaders, Sequence) else [loaders])]
+    return [
+        _Evaluation(loader) for loader in (loaders if isinstance(loaders, Sequence) else [loaders])
+    ]
 
 
 def _given(loaders: Any) -> Any:

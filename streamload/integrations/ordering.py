@@ -6,7 +6,7 @@ from streamload.pipeline.job import Batch
 
 
 def longest_first(batch: Batch, field: str) -> Batch:
-    """A copy of the batch, with each list or tensor that has an entry for every item sorted by `field`'s lengths."""
+    """A copy of the batch, with all that has an entry for each item sorted by `field`'s lengths."""
     order = torch.argsort(batch[f"{field}_lens"], descending=True, stable=True)
     result = dict(batch)
     for name, value in batch.items():

@@ -21,10 +21,11 @@ class _Tokenizer(Protocol):
 
 @dataclass(frozen=True)
 class WenetBatch:
-    """A batch transform, to be listed last, that tokenises and gives WeNet's keys, longest item first.
+    """A batch transform that tokenises and gives WeNet's keys, longest item first. List it last.
 
-    `tokenizer.tokenize(text)` returns the tokens and their ids, as WeNet's tokenizers do. `language` is for samples
-    whose `meta` names none. `features` becomes `feats`; the batch's other keys stay, in the same order.
+    `tokenizer.tokenize(text)` returns the tokens and their ids, as WeNet's tokenizers do.
+    `language` is for samples whose `meta` names none. `features` becomes `feats`; the batch's other
+    keys stay, in the same order.
     """
 
     tokenizer: _Tokenizer
@@ -32,7 +33,10 @@ class WenetBatch:
 
     def __post_init__(self) -> None:
         if not hasattr(self.tokenizer, "tokenize"):
-            raise TypeError(f"WenetBatch takes an object whose tokenize(text) gives (tokens, ids): {self.tokenizer!r}")
+            raise TypeError(
+                "WenetBatch takes an object whose tokenize(text) gives (tokens, ids): "
+                f"{self.tokenizer!r}"
+            )
 
     def __call__(self, batch: Batch, rng: np.random.Generator | None = None) -> Batch:
         if "features" not in batch or "features_lens" not in batch:
@@ -44,13 +48,20 @@ class WenetBatch:
         feats, lengths = batch.pop("features"), batch["features_lens"]
         for row, length in zip(feats, lengths.tolist()):
             row[length:] = 0
-        targets = [torch.tensor(self.tokenizer.tokenize(text)[1], dtype=torch.int64) for text in batch["text"]]
+        targets = [
+            torch.tensor(self.tokenizer.tokenize(text)[1], dtype=torch.int64)
+            for text in batch["text"]
+        ]
         return batch | {
             "keys": list(batch["id"]),
             "feats": feats,
             "feats_lengths": lengths.int(),
-            "target": torch.nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=_IGNORE_ID),
+            "target": torch.nn.utils.rnn.pad_sequence(
+                targets, batch_first=True, padding_value=_IGNORE_ID
+            ),
             "target_lengths": torch.tensor([len(target) for target in targets], dtype=torch.int32),
-            "langs": [meta.get("language") or meta.get("lang") or self.language for meta in batch["meta"]],
+            "langs": [
+                meta.get("language") or meta.get("lang") or self.language for meta in batch["meta"]
+            ],
             "tasks": ["transcribe"] * len(targets),
         }

@@ -108,26 +108,42 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
     ) -> None:
         check_positive(max_duration=max_duration or 0, max_items=max_items, max_tokens=max_tokens)
         check_positive(quadratic_duration=quadratic_duration, world_size=world_size)
-        check_positive(min_sample_duration=min_sample_duration or None, max_sample_duration=max_sample_duration)
+        check_positive(
+            min_sample_duration=min_sample_duration or None, max_sample_duration=max_sample_duration
+        )
         if max_skips is None or not 0 <= max_skips < math.inf:
             raise ValueError(f"max_skips must be a whole number from 0, not {max_skips!r}")
         check_positive(buffer_mb=buffer_mb, cache_mb=cache_mb)
         check_choice("on_error", on_error, ("raise", "skip"))
         transforms = list(transforms)
         if features is not None and not isinstance(features, Fbank):
-            raise TypeError(f"features must be a streamload.Fbank, not {features!r}; compute others in a transform")
+            raise TypeError(
+                f"features must be a streamload.Fbank, not {features!r}; "
+                "compute others in a transform"
+            )
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (world_size or 1):
             raise ValueError(
-                f"pass rank and world_size together, with 0 <= rank < world_size; got {rank}, {world_size}"
+                "pass rank and world_size together, with 0 <= rank < world_size; "
+                f"got {rank}, {world_size}"
             )
-        speeds = [transform.factors for transform in transforms if isinstance(transform, SpeedPerturb)]
+        speeds = [
+            transform.factors for transform in transforms if isinstance(transform, SpeedPerturb)
+        ]
         if len(speeds) > 1 or (speeds and chunks):
-            raise ValueError("SpeedPerturb can be listed once, and not together with chunks, whose length is fixed")
+            raise ValueError(
+                "SpeedPerturb can be listed once, and not together with chunks, "
+                "whose length is fixed"
+            )
         if chunks and chunks.step is None and not shuffle:
             chunks = Chunks(chunks.duration, chunks.duration)
 
         sampling = Sampling(
-            budget=Budget(float(max_duration), _whole(max_items), _whole(max_tokens), _real(quadratic_duration)),
+            budget=Budget(
+                float(max_duration),
+                _whole(max_items),
+                _whole(max_tokens),
+                _real(quadratic_duration),
+            ),
             buffer_mb=float(buffer_mb),
             shuffle=bool(shuffle),
             seed=int(seed),
@@ -165,14 +181,21 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             cache_mb=cache_mb,
         )
         self.pipeline = Pipeline(opened, Options(sampling, contents, reading))
-        self._given_rank = None if rank is None or world_size is None else (int(rank), int(world_size))
+        self._given_rank = (
+            None if rank is None or world_size is None else (int(rank), int(world_size))
+        )
         self._parent_rank: tuple[int, int] | None = None
         self._unpickled_by = 0
-        self.shared_epoch = torch.zeros(1, dtype=torch.int64).share_memory_()  # persistent workers see it change
+        self.shared_epoch = torch.zeros(
+            1, dtype=torch.int64
+        ).share_memory_()  # persistent workers see it change
 
     @property
     def hours(self) -> float | None:
-        """An epoch's audio over all ranks, or None for tars without an index. Under duration limits, an estimate."""
+        """An epoch's audio over all ranks, or None for tars without an index.
+
+        Under duration limits, an estimate.
+        """
         return self.pipeline.source.hours(self.pipeline.options.sampling)
 
     def set_epoch(self, epoch: int) -> None:
@@ -204,8 +227,10 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         self.shared_epoch.share_memory_()
 
     def rank_and_layout(self, workers: int) -> tuple[int, Layout]:
-        """Internal, for `Loader`: this process's rank, and the layout with so many workers on each rank."""
-        inherited = self._parent_rank if get_worker_info() and self._unpickled_by == os.getpid() else None
+        """Internal, for `Loader`: this process's rank, and the layout with so many workers."""
+        inherited = (
+            self._parent_rank if get_worker_info() and self._unpickled_by == os.getpid() else None
+        )
         rank, ranks = self._given_rank or detect_rank(inherited)
         sampling = self.pipeline.options.sampling
         return rank, Layout(ranks, workers, sampling.budget, sampling.buffer_mb)

@@ -31,7 +31,10 @@ def forecast(dataset: ShardDataset, ranks: int, workers: int, epoch: int = 0) ->
     except TypeError as error:  # for a command, the wrong kind of source is a bad value
         raise ValueError(error) from None
     facts = quality.measure(
-        (np.zeros(0) if items is None else items[:, LENGTH] / MICROS for _, items in plan.all_steps(rank))
+        (
+            np.zeros(0) if items is None else items[:, LENGTH] / MICROS
+            for _, items in plan.all_steps(rank)
+        )
         for rank in range(ranks)
     )
     share = facts["hours"] * 3600 * MICROS / (ranks * workers)

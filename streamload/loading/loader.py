@@ -135,7 +135,9 @@ class Loader:
         if self._pass and (current := self._pass()):
             current.close()
 
-    def _next_job(self, want: Literal["batches", "count", "worst"], filler: bool = False) -> tuple[Job, Progress]:
+    def _next_job(
+        self, want: Literal["batches", "count", "worst"], filler: bool = False
+    ) -> tuple[Job, Progress]:
         """A job from where the next pass would begin, and the progress if that pass does begin."""
         source = self.dataset.pipeline.source
         rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
@@ -195,7 +197,8 @@ class Pass:
         if not self._shared.has_warned and is_starved(self.tally):
             self._shared.has_warned, stats = True, report(self.tally)
             warnings.warn(
-                f"the training loop waits for data {stats['wait_share']:.0%} of its time: {bottleneck(stats)[1]}",
+                f"the training loop waits for data {stats['wait_share']:.0%} of its time: "
+                f"{bottleneck(stats)[1]}",
                 stacklevel=3,
             )
 
@@ -213,7 +216,9 @@ class Pass:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise RuntimeError("this iterator was ended by a newer one, by set_epoch or by load_state_dict")
+            raise RuntimeError(
+                "this iterator was ended by a newer one, by set_epoch or by load_state_dict"
+            )
 
     def _fetch(self) -> Generator[Batch, None, None]:
         (source, options), job = self._workers.pipeline, self.job

@@ -84,7 +84,9 @@ class Progress(msgspec.Struct, frozen=True):
     def to_state(self, fingerprint: Fingerprint) -> dict[str, Any]:
         stages = list(_with_steps(self.reached))
         between = self.after_epoch and not stages
-        state = _State(VERSION, self.epoch, self.step, stages, between, *fingerprint, self.filter_hash)
+        state = _State(
+            VERSION, self.epoch, self.step, stages, between, *fingerprint, self.filter_hash
+        )
         return to_json(state)
 
     @classmethod
@@ -100,7 +102,9 @@ class Progress(msgspec.Struct, frozen=True):
                 "values, or leave the state out and call set_epoch to start an epoch afresh"
             )
         stages = tuple(state.stages)
-        return cls(state.epoch, stages, stages, state.after_epoch, state.filter_hash, just_loaded=True)
+        return cls(
+            state.epoch, stages, stages, state.after_epoch, state.filter_hash, just_loaded=True
+        )
 
 
 def to_json(value: Any) -> Any:
@@ -115,7 +119,10 @@ def _with_steps(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
 def _parse(saved: Mapping[str, Any]) -> _State:
     version = saved.get("version") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > VERSION:
-        raise DataError(f"the loader state has version {version}, and this release reads {VERSION}; upgrade streamload")
+        raise DataError(
+            f"the loader state has version {version}, and this release reads {VERSION}; "
+            "upgrade streamload"
+        )
     try:
         state = msgspec.convert(saved, _State)
     except msgspec.ValidationError as error:

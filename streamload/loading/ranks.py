@@ -4,7 +4,8 @@ import os
 
 import torch.distributed as dist
 
-# Slurm's are the variables of an srun step. Those of the job also appear in a batch script that runs one process.
+# Slurm's are the variables of an srun step. Those of the job also appear in a batch script that
+# runs one process.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
@@ -17,7 +18,7 @@ def has_process_group() -> bool:
 
 
 def detect_rank(inherited: tuple[int, int] | None = None) -> tuple[int, int]:
-    """(rank, world size) from torch.distributed, else as a spawned worker's parent found them, else the launcher's."""
+    """(rank, world size) from torch.distributed, a spawned worker's parent, or the launcher."""
     if has_process_group():
         return dist.get_rank(), dist.get_world_size()
     if inherited:

@@ -27,17 +27,23 @@ def open_source(source: SourceLike, storage_options: dict[str, Any] | None) -> S
 
     if isinstance(source, Mix):
         for name in filter(_names_tars, source.sources):
-            raise DataError(f"Mix needs indexed shards; run `streamload index` on {Location(name)} first")
+            raise DataError(
+                f"Mix needs indexed shards; run `streamload index` on {Location(name)} first"
+            )
         return IndexedSource(list(map(open_set, source.sources)), source)
     if isinstance(source, str | os.PathLike):
         if not _names_tars(source):
             return IndexedSource([open_set(source)], None)
     elif not (source := list(source)) or not all(map(_names_tars, source)):
-        raise DataError("a list as the source names tars; to read several shard sets together, pass Mix([...])")
+        raise DataError(
+            "a list as the source names tars; to read several shard sets together, pass Mix([...])"
+        )
     return UnindexedSource(expand(source, remote))
 
 
 def _names_tars(source: PathLike) -> bool:
     """A tar itself, a brace pattern, or a file that lists tars."""
     name = os.fspath(source)
-    return not os.path.isdir(name) and (is_tar(name) or "{" in name or Location(name).suffix == "list")
+    return not os.path.isdir(name) and (
+        is_tar(name) or "{" in name or Location(name).suffix == "list"
+    )

@@ -7,10 +7,13 @@ from streamload.pipeline.job import Tally
 STAGES = ("plan", "read", "decode", "features", "transforms")
 _COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "left_over")
 _CAUSES = {
-    "plan": "planning; a slow `keep` or `count_tokens` runs on every index, and `streamload relabel` filters once",
-    "read": "waiting for storage; raise num_workers or buffer_mb, set cache_dir, or move the shards to a faster disk",
+    "plan": "planning; a slow `keep` or `count_tokens` runs on every index, "
+    "and `streamload relabel` filters once",
+    "read": "waiting for storage; raise num_workers or buffer_mb, set cache_dir, "
+    "or move the shards to a faster disk",
     "decode": "decoding; raise num_workers, or convert with --audio wav or --feature-codec float16",
-    "features": "computing features; raise num_workers, or store them with `convert --features fbank`",
+    "features": "computing features; raise num_workers, "
+    "or store them with `convert --features fbank`",
     "transforms": "in transforms; raise num_workers, or move the heavy ones to the GPU",
 }
 
@@ -32,11 +35,11 @@ def bottleneck(stats: Mapping[str, float]) -> tuple[str, str]:
     """The stage that takes most of the workers' time, and a sentence on what to do about it."""
     seconds = {stage: stats[f"{stage}_seconds"] for stage in STAGES}
     stage = max(seconds, key=seconds.__getitem__)
-    return (
-        stage,
-        f"the workers spend {seconds[stage] / (sum(seconds.values()) or 1):.0%} of their time {_CAUSES[stage]}",
-    )
+    share = seconds[stage] / (sum(seconds.values()) or 1)
+    return stage, f"the workers spend {share:.0%} of their time {_CAUSES[stage]}"
 
 
 def is_starved(tally: Tally) -> bool:
-    return tally["batches"] >= 20 and tally["wait_seconds"] > max(2.0, 0.2 * tally["elapsed_seconds"])
+    return tally["batches"] >= 20 and tally["wait_seconds"] > max(
+        2.0, 0.2 * tally["elapsed_seconds"]
+    )

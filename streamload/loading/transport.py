@@ -1,8 +1,9 @@
 """Moving batches from workers to the training process without copying them.
 
-Fresh shared memory for each batch costs more than decoding it, so each worker has a few slots in one sparse file. A
-slot is taken by the worker, and freed by the training process when the last tensor or view on it is gone. If the
-user holds on to so many batches that slots run short, further ones are copied out on arrival.
+Fresh shared memory for each batch costs more than decoding it, so each worker has a few slots in
+one sparse file. A slot is taken by the worker, and freed by the training process when the last
+tensor or view on it is gone. If the user holds on to so many batches that slots run short, further
+ones are copied out on arrival.
 """
 
 import contextlib
@@ -27,7 +28,9 @@ from streamload.pipeline.collate import Shape
 
 _MAILBOX = 1 << 20
 _ALIGN = 1 << 16
-_SMALL = 1 << 14  # smaller arrays travel in the message, so that keeping `audio_lens` does not hold a slot
+_SMALL = (
+    1 << 14
+)  # smaller arrays travel in the message, so that keeping `audio_lens` does not hold a slot
 _HELD = 6  # slots of each worker that the user may hold
 _WITH_WORKER, _WITH_USER = 1, 2  # the values of a busy flag
 
@@ -59,7 +62,9 @@ class Arena:
     def __getstate__(self) -> dict[str, Any]:
         assert self._descriptor is not None
         shared = {
-            name: value for name, value in self.__dict__.items() if name not in ("busy", "_mailbox", "_slot_type")
+            name: value
+            for name, value in self.__dict__.items()
+            if name not in ("busy", "_mailbox", "_slot_type")
         }
         return shared | {"_descriptor": DupFd(self._descriptor)}
 
@@ -68,18 +73,22 @@ class Arena:
         self._map(resize=False)
 
     def _map(self, resize: bool) -> None:
-        """Not the mmap module, which would keep a descriptor open for as long as any batch lives."""
+        """Not the mmap module, which would keep a descriptor open while any batch lives."""
         assert self._descriptor is not None
         self._first_slot = _MAILBOX + _round_up(self._slots)
         size = self._first_slot + self._slots * self.slot_bytes
         if resize:
             os.ftruncate(self._descriptor, size)
-        self._address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self._descriptor, 0)
+        self._address = _libc.mmap(
+            None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self._descriptor, 0
+        )
         if self._address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), "cannot map memory for batches")
         weakref.finalize(self, _libc.munmap, self._address, size).atexit = False
         self._slot_type = ctypes.c_uint8 * self.slot_bytes
-        header = memoryview((ctypes.c_uint8 * self._first_slot).from_address(self._address)).cast("B")
+        header = memoryview((ctypes.c_uint8 * self._first_slot).from_address(self._address)).cast(
+            "B"
+        )
         self._mailbox, self.busy = header[:_MAILBOX], header[_MAILBOX:][: self._slots]
 
     def post(self, job: bytes) -> None:
@@ -92,13 +101,15 @@ class Arena:
         return self._address + self._first_slot + slot * self.slot_bytes
 
     def view(self, slot: int) -> Any:
-        """A buffer on a slot's bytes, which lives exactly as long as any array or tensor made from it."""
+        """A buffer on a slot's bytes, which lives as long as any array or tensor made from it."""
         owner = self._slot_type.from_address(self.address(slot))
         owner.arena = self  # type: ignore[attr-defined]
         return owner
 
     def release(self, slot: int) -> None:
-        if os.getpid() == self._owner:  # a forked child's copy of a batch says nothing about the parent's
+        if (
+            os.getpid() == self._owner
+        ):  # a forked child's copy of a batch says nothing about the parent's
             self.busy[slot] = 0
             if self._descriptor is None:
                 self._discard(slot)
@@ -123,7 +134,9 @@ class Sender:
     def __init__(self, arena: Arena, worker: int) -> None:
         self._arena = arena
         self._own = range(worker * arena.slots_each, (worker + 1) * arena.slots_each)
-        self._in_use_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by a transform
+        self._in_use_here: weakref.WeakValueDictionary[int, Any] = (
+            weakref.WeakValueDictionary()
+        )  # by a transform
         self._slot: int | None = None
         self._used = 0
 
@@ -133,18 +146,26 @@ class Sender:
         arrays = []
         for shape, dtype in shapes:
             space = self._reserve(math.prod(shape) * np.dtype(dtype).itemsize)
-            arrays.append(np.empty(shape, dtype) if space is None else space.view(dtype).reshape(shape))
+            arrays.append(
+                np.empty(shape, dtype) if space is None else space.view(dtype).reshape(shape)
+            )
         return arrays
 
     def pack(self, message: object) -> "_Packet":
-        """Pickled here, so that what cannot be is an error. In the queue's thread it would be a silent hang."""
+        """Pickled here, so that what cannot be is an error.
+
+        In the queue's thread it would be a silent hang.
+        """
         places: list[tuple[int, int]] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
             data = np.frombuffer(buffer.raw(), np.uint8)
             if data.size < _SMALL:
                 return True
-            if self._slot is None or not 0 <= data.ctypes.data - self._arena.address(self._slot) < self._used:
+            if (
+                self._slot is None
+                or not 0 <= data.ctypes.data - self._arena.address(self._slot) < self._used
+            ):
                 if (space := self._reserve(data.size)) is None:
                     return True
                 space[:], data = data, space
@@ -163,7 +184,11 @@ class Sender:
 
     def _reserve(self, size: int) -> np.ndarray | None:
         if self._slot is None:
-            free = (slot for slot in self._own if not self._arena.busy[slot] and slot not in self._in_use_here)
+            free = (
+                slot
+                for slot in self._own
+                if not self._arena.busy[slot] and slot not in self._in_use_here
+            )
             self._slot, self._used = next(free, None), 0
         if self._slot is None or self._used + size > self._arena.slot_bytes:
             return None
@@ -174,7 +199,7 @@ class Sender:
 
 
 class _Packet:
-    """Turns into its message as it leaves the queue, so a message that DataLoader discards frees its slot too."""
+    """Turns into its message as it leaves the queue, so one that is discarded frees its slot."""
 
     def __init__(self, contents: tuple[Any, ...]) -> None:
         self._contents = contents

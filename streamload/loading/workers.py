@@ -49,7 +49,10 @@ def _unchanged(value: Any) -> Any:
 
 
 class Workers:
-    """Starts worker processes for each job, or keeps them between jobs. With a count of 0, runs jobs in place."""
+    """Starts worker processes for each job, or keeps them between jobs.
+
+    With a count of 0, runs jobs in place.
+    """
 
     def __init__(self, pipeline: Pipeline, how: WorkerOptions) -> None:
         self.pipeline, self._how = pipeline, how
@@ -63,11 +66,12 @@ class Workers:
         try:
             arena.post(msgspec.json.encode(job))
             if sys.version_info < (3, 11):
-                # A child of Python 3.10 deadlocks if it is forked while a native thread is entering the interpreter,
-                # as gloo's do just after a collective. Let them finish.
+                # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
+                # the interpreter, as gloo's do just after a collective. Let them finish.
                 time.sleep(0.1)
             iterators[:] = [iter(loader)]
-            # Not __next__, whose profiler record would be a quarter of this process's work on a batch.
+            # Not __next__, whose profiler record would be a quarter of this process's work on a
+            # batch.
             yield from iter(iterators[0]._next_data, None)  # noqa: SLF001
         except Exception:
             self.close()
@@ -95,10 +99,16 @@ class Workers:
             pin_memory=how.pin_memory,
             prefetch_factor=how.prefetch,
             multiprocessing_context=how.context,
-            generator=torch.Generator(),  # or starting an epoch would draw from the model's generator
+            # Without its own, starting an epoch would draw from the model's generator.
+            generator=torch.Generator(),
         )
         iterators: list[Any] = []
-        return loader, arena, iterators, weakref.finalize(self, _stop, iterators, arena, os.getpid())
+        return (
+            loader,
+            arena,
+            iterators,
+            weakref.finalize(self, _stop, iterators, arena, os.getpid()),
+        )
 
 
 def _stop(iterators: list[Any], arena: Arena, owner: int) -> None:

@@ -106,9 +106,13 @@ class Catalog:
             if self._options.reading.max_skips is None:
                 raise
             if self._replanning:
-                raise DataError(f"{error}. A resume cannot skip it, as it must replan what was delivered") from None
+                raise DataError(
+                    f"{error}. A resume cannot skip it, as it must replan what was delivered"
+                ) from None
             return _Loaded(reader, _stand_ins(reader), fault=error)
-        return _Loaded(reader, index, reader.labels() if self._options.sampling.needs_labels else ())
+        return _Loaded(
+            reader, index, reader.labels() if self._options.sampling.needs_labels else ()
+        )
 
     def _place(self, number: int, source_pass: int) -> PlacedItems:
         made = self._items(number, self._open[number], source_pass)

@@ -43,7 +43,8 @@ class Request:
             check_channel(channel, ("all", "mix"))
         if self.load == FEATURES and self.works_on_sound:
             raise ValueError(
-                "features=, chunks= and transforms of audio work on audio, so they exclude load='features'"
+                "features=, chunks= and transforms of audio work on audio, "
+                "so they exclude load='features'"
             )
 
     @property
@@ -57,7 +58,11 @@ class Request:
             for name in value.keys() - sounds if isinstance(value, Mapping) else ():
                 raise ValueError(f"{option} names {name!r}, which is not a loaded audio field")
         has_aligned_sound = any(field.aligned for field in sounds.values())
-        if AUDIO not in sounds if self.needs_audio else self.works_on_sound and not has_aligned_sound:
+        if (
+            AUDIO not in sounds
+            if self.needs_audio
+            else self.works_on_sound and not has_aligned_sound
+        ):
             raise ValueError("chunks= and transforms of audio work on audio; add 'audio' to load=")
         arrays = [f.name for f in fields if isinstance(f, ArrayField) and f.aligned]
         if arrays and (self.changes_speed or self.cuts_chunks):
@@ -79,7 +84,9 @@ def choose_fields(sets: Sequence[SetReader], request: Request) -> tuple[Field, .
         holders = [shards for shards in sets if name in shards.fields]
         for shards in sets:
             if name == AUDIO and AUDIO not in shards.fields and shards.features:
-                raise DataError(f"{shards.location} stores features only, and these options need audio")
+                raise DataError(
+                    f"{shards.location} stores features only, and these options need audio"
+                )
         if not holders:
             stored = ", ".join(dict.fromkeys(n for shards in sets for n in shards.fields)) or "none"
             remedy = "; compute them with features=Fbank()" if name == FEATURES else ""
@@ -108,15 +115,22 @@ def _names_to_load(sets: Sequence[SetReader], request: Request) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _check_stored_features(sets: Sequence[SetReader], request: Request, where: str, names: list[str]) -> None:
+def _check_stored_features(
+    sets: Sequence[SetReader], request: Request, where: str, names: list[str]
+) -> None:
     with_speech = [s for s in sets if AUDIO in s.fields or FEATURES in s.fields]
     info = with_speech[0].features
     if info is None or any(shards.features != info for shards in with_speech):
         found = "; ".join(f"{s.location} stores {s.features or 'no features'}" for s in with_speech)
-        raise DataError(f"the stored features are missing or not alike ({found}); compute them with features=Fbank()")
+        raise DataError(
+            f"the stored features are missing or not alike ({found}); "
+            "compute them with features=Fbank()"
+        )
     rate = _for_field(request.sample_rate, FEATURES)
     if AUDIO not in names and rate not in (None, info.settings.get("sample_rate")):
-        raise DataError(f"{where}: stored features cannot be resampled; drop sample_rate=, or pass load='audio'")
+        raise DataError(
+            f"{where}: stored features cannot be resampled; drop sample_rate=, or pass load='audio'"
+        )
 
 
 def _fit(field: Field, sets: Sequence[SetReader], request: Request, where: str) -> Field:
@@ -135,7 +149,9 @@ def _fit(field: Field, sets: Sequence[SetReader], request: Request, where: str) 
 
 def audio_field(field: AudioField, request: Request) -> AudioField:
     """The field with the rate and channel that the user asked for, if any."""
-    rate, channel = (_for_field(value, field.name) for value in (request.sample_rate, request.channel))
+    rate, channel = (
+        _for_field(value, field.name) for value in (request.sample_rate, request.channel)
+    )
     return replace(field, rate=rate and int(rate), channel=check_channel(channel, ("all", "mix")))
 
 
@@ -153,11 +169,14 @@ def _name_audio(name: str) -> str:
 
 def mixed_rates(where: str, rates: set[float] | set[int], name: str = AUDIO) -> DataError:
     return DataError(
-        f"{where}: {_name_audio(name)} has several sample rates {sorted(rates)}; pass sample_rate= to resample it"
+        f"{where}: {_name_audio(name)} has several sample rates {sorted(rates)}; "
+        "pass sample_rate= to resample it"
     )
 
 
-def check_channels(where: str, counts: set[int], channel: int | str | None, name: str = AUDIO) -> None:
+def check_channels(
+    where: str, counts: set[int], channel: int | str | None, name: str = AUDIO
+) -> None:
     """Mono audio passes under any `channel`."""
     several = counts - {1}
     if several and (channel is None or (isinstance(channel, int) and channel >= min(several))):

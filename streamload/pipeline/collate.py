@@ -30,7 +30,9 @@ class Collator:
         self._fields = contents.delivered(spec.fields)
         placed = [field for field in self._fields if not contents.is_padded_late(field)]
         rooms = [_room(field, spec, contents, self._chunk_seconds) for field in placed]
-        shapes = [((len(spec.samples), *f.shape_of(*room)), f.dtype) for f, room in zip(placed, rooms)]
+        shapes = [
+            ((len(spec.samples), *f.shape_of(*room)), f.dtype) for f, room in zip(placed, rooms)
+        ]
         self._columns = {f.name: _Column(f, array) for f, array in zip(placed, allocate(shapes))}
         self._rows: list[int] = []
         self._rest: list[dict[str, Any]] = []  # of each sample, all that has no column
@@ -58,7 +60,9 @@ class Collator:
         batch = _collate_rest(self._rest, self._contents.padding)
         rows = slice(count) if self._rows[-1] == count - 1 else self._rows
         for column in self._columns.values():
-            batch |= column.finish(rows, keep_width=bool(self._chunk_seconds) and column.field.aligned)
+            batch |= column.finish(
+                rows, keep_width=bool(self._chunk_seconds) and column.field.aligned
+            )
         seconds, width = np.zeros(count), 0.0  # of each sample's longest aligned field
         for field in self._fields:
             if field.aligned and field.rate and f"{field.name}_lens" in batch:
@@ -100,7 +104,10 @@ class _Column:
         """Skipped samples and transforms that shorten leave room over, which is cut off."""
         name, time = self.field.name, slice(None if keep_width else max(self._lengths))
         array = self._array[rows, :, time] if self._by_channel else self._array[rows, time]
-        batch = {name: torch.from_numpy(np.ascontiguousarray(array)), f"{name}_lens": _counts(self._lengths)}
+        batch = {
+            name: torch.from_numpy(np.ascontiguousarray(array)),
+            f"{name}_lens": _counts(self._lengths),
+        }
         if self._by_channel and len(self.field.channel_counts) != 1:
             batch[f"{name}_channels"] = _counts(self._channels)
         return batch
@@ -112,12 +119,16 @@ def planned_seconds(spec: BatchSpec, contents: Contents) -> float:
     return max((_room(f, spec, contents, 0.0)[0] / (f.rate or 1) for f in fields), default=0.0)
 
 
-def _room(field: Field, spec: BatchSpec, contents: Contents, chunk_seconds: float) -> tuple[int, int]:
+def _room(
+    field: Field, spec: BatchSpec, contents: Contents, chunk_seconds: float
+) -> tuple[int, int]:
     """The greatest length and number of channels that a field has in a batch."""
     if contents.fbank and field is contents.extracted:
         audio = next(field for field in spec.fields if field.name == AUDIO)
         samples, channels = _room(audio, spec, contents, chunk_seconds)
-        return int(contents.fbank.num_frames(samples, spec.audio_rate)) if spec.audio_rate else 0, channels
+        return int(
+            contents.fbank.num_frames(samples, spec.audio_rate)
+        ) if spec.audio_rate else 0, channels
     stretches = [s.stretches[field.name] for s in spec.samples if field.name in s.stretches]
     chunk = round(chunk_seconds * (field.rate or 0)) if field.aligned else 0
     length = max([chunk, *(stretch.length for stretch in stretches)])

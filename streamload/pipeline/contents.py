@@ -25,13 +25,19 @@ class Contents:
 
     @classmethod
     def of(
-        cls, fields: tuple[Field, ...], feature_padding: float, padding: dict[str, float], **rest: Any
+        cls,
+        fields: tuple[Field, ...],
+        feature_padding: float,
+        padding: dict[str, float],
+        **rest: Any,
     ) -> "Contents":
         """Give each field its padding, which its dtype must be able to hold."""
         known = {field.name for field in fields} | ({FEATURES} if rest["fbank"] else set())
         for name in () if rest["transforms"] else padding.keys() - known:
             raise ValueError(f"padding names {name!r}, which is not a loaded field")
-        if rest["fbank"] or any(f.name == FEATURES and np.dtype(f.dtype).kind == "f" for f in fields):
+        if rest["fbank"] or any(
+            f.name == FEATURES and np.dtype(f.dtype).kind == "f" for f in fields
+        ):
             padding = {FEATURES: feature_padding} | padding
         fields = tuple(replace(f, padding=_as_dtype(padding.get(f.name, 0), f)) for f in fields)
         return cls(fields=fields, padding=padding, **rest)
@@ -63,7 +69,9 @@ class Contents:
 
     def batch_bytes(self, seconds: float) -> int:
         """About the size of a full batch. Arrays without a rate are taken to be small."""
-        return int(seconds * sum(f.step_bytes * _steps_a_second(f) for f in self.delivered(self.fields)))
+        return int(
+            seconds * sum(f.step_bytes * _steps_a_second(f) for f in self.delivered(self.fields))
+        )
 
 
 def _steps_a_second(field: Field) -> float:
@@ -77,4 +85,6 @@ def _as_dtype(value: Any, field: Field) -> Any:
             cast = given.astype(field.dtype)
         if cast.dtype.kind in "fc" or cast == given:
             return cast.item()
-    raise ValueError(f"the padding of {field.name!r} must be a number that {field.dtype} can hold, not {value!r}")
+    raise ValueError(
+        f"the padding of {field.name!r} must be a number that {field.dtype} can hold, not {value!r}"
+    )

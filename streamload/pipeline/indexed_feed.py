@@ -71,7 +71,9 @@ class IndexedFeed:
         batches = [self._read_ahead(group, plan.windows(group, rank, worker)) for group in groups]
         steps = schedule.steps(worker, batches)
         for turn, (group, items) in enumerate(steps, schedule.turns_taken[worker]):
-            spec = self._reads.spec(NO_ITEMS if items is None else items, self._shards.get(group, {}))
+            spec = self._reads.spec(
+                NO_ITEMS if items is None else items, self._shards.get(group, {})
+            )
             self._tally.lap("plan")
             yield spec._replace(group=group, key=(len(self._job.stages), worker, turn))
             self._reads.ahead.start()
@@ -138,7 +140,9 @@ class IndexedFeed:
         stored = np.empty(len(items), np.int64)
         for index, members in groups:
             stored[members] = index.weights[items[members, ROW]]
-        in_longest_batch = stored >= np.sort(stored)[-(sampling.budget.micros // stored.max()) :].min()
+        in_longest_batch = (
+            stored >= np.sort(stored)[-(sampling.budget.micros // stored.max()) :].min()
+        )
         slowest, fastest = np.argmin(sampling.speeds), np.argmax(sampling.speeds)
         items[:, SPEED] = np.where(in_longest_batch, slowest, fastest)
         for index, members in groups:

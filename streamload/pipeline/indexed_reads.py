@@ -85,7 +85,9 @@ class IndexedReads:
                 stretches[field.name] = self._chunk(field, payload, item, index, handle)
             else:
                 rate = payload.rate * speed if field.aligned else payload.rate
-                stretches[field.name] = field.whole(payload.start, payload.frames, rate, payload.channels)
+                stretches[field.name] = field.whole(
+                    payload.start, payload.frames, rate, payload.channels
+                )
         if rate := index.rows["rate"].item(row):
             start, seconds = item[START] / rate, item[FRAMES] / rate
         else:  # the sample has no `audio`
@@ -94,7 +96,9 @@ class IndexedReads:
         source = self._source_names[item[SOURCE]]
         return SampleSpec(tar, row, handle, stretches, start, seconds, speed, key, source)
 
-    def _chunk(self, field: Field, first: Payload, item: list[int], index: Index, handle: _Handle) -> Stretch:
+    def _chunk(
+        self, field: Field, first: Payload, item: list[int], index: Index, handle: _Handle
+    ) -> Stretch:
         """A chunk's stretch of audio. The later rows that it runs into are added to `handle`."""
         assert self._sampling.chunks and field.rate
         row, duration = item[ROW], self._sampling.chunks.duration
@@ -134,7 +138,9 @@ class IndexedReads:
         return faults[0] if faults or label is None else Stored(label, payloads)
 
 
-def _ranges(file: File, index: Index, names: list[str], rows: np.ndarray, holds_others: bool = False) -> Ranges:
+def _ranges(
+    file: File, index: Index, names: list[str], rows: np.ndarray, holds_others: bool = False
+) -> Ranges:
     """The payloads of some fields of some rows.
 
     One request covers neighbouring rows with all that lies between them, unless that could be a
@@ -149,7 +155,9 @@ def _ranges(file: File, index: Index, names: list[str], rows: np.ndarray, holds_
     if holds_others:
         return Ranges(file, offsets[order], sizes[order])
     are_neighbours = np.diff(rows[order % len(rows)]) <= 1
-    return Ranges(file, offsets[order], sizes[order], np.where(are_neighbours, _LARGE_GAP, SMALL_GAP))
+    return Ranges(
+        file, offsets[order], sizes[order], np.where(are_neighbours, _LARGE_GAP, SMALL_GAP)
+    )
 
 
 def _with_more_turns(label: Label | None, later: Label) -> Label:

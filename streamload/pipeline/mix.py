@@ -37,7 +37,10 @@ class Mix:
         one_source_per_batch: bool = False,
     ) -> None:
         if isinstance(sources, str | os.PathLike) or not sources:
-            raise ValueError(f"Mix takes a dict of shard sets and weights, or a list of shard sets; got {sources!r}")
+            raise ValueError(
+                "Mix takes a dict of shard sets and weights, or a list of shard sets; "
+                f"got {sources!r}"
+            )
         check_positive(temperature=temperature, hours=hours)
         self.sources, self.weights = [os.fspath(source) for source in sources], None
         if isinstance(sources, Mapping):

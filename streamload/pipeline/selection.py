@@ -38,7 +38,9 @@ def select(index: Index, labels: Sequence[Label | None], sampling: Sampling) -> 
     return Selection(index, kept, tokens)
 
 
-def items_of(selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int) -> ShardItems:
+def items_of(
+    selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int
+) -> ShardItems:
     """The items of one pass over a selection. One that no batch could hold is an error."""
     (index, kept, tokens), sampling = selection, options.sampling
     speeds, seed = len(sampling.speeds), (sampling.seed, *seed)
@@ -53,7 +55,9 @@ def items_of(selection: Selection, options: Options, name_row: Callable[[int], s
     return made
 
 
-def lengths_in_batch(items: np.ndarray, index: Index, sampling: Sampling, contents: Contents) -> np.ndarray:
+def lengths_in_batch(
+    items: np.ndarray, index: Index, sampling: Sampling, contents: Contents
+) -> np.ndarray:
     """Microseconds of each item's longest aligned field, after speed, resampling and extraction.
 
     An item that brings no aligned field takes its weight.
@@ -77,7 +81,9 @@ def lengths_in_batch(items: np.ndarray, index: Index, sampling: Sampling, conten
             micros = np.maximum(micros, contents.extracted.micros(frames))
         lengths = np.maximum(lengths, micros * (payloads["size"][rows] > 0))
     # A weight that is not a true duration is no reason to refuse a sample.
-    weights = np.where(stored, items[:, LENGTH], np.minimum(items[:, LENGTH], sampling.budget.micros))
+    weights = np.where(
+        stored, items[:, LENGTH], np.minimum(items[:, LENGTH], sampling.budget.micros)
+    )
     return np.where(lengths, lengths, weights)
 
 
@@ -99,7 +105,10 @@ def check_budget(shards: SetReader, sampling: Sampling) -> None:
     budget, slowest = sampling.budget, min(sampling.speeds)
     if sampling.chunks:
         if sampling.chunks.duration * MICROS > budget.micros:
-            raise ValueError(f"a chunk of {sampling.chunks.duration} s exceeds max_duration={budget.max_duration:g}")
+            raise ValueError(
+                f"a chunk of {sampling.chunks.duration} s exceeds "
+                f"max_duration={budget.max_duration:g}"
+            )
         return
 
     def name_largest(by_shard: np.ndarray, column: str) -> str:

@@ -28,7 +28,9 @@ class Transformer:
             np.random.seed(seed >> 32)
             torch.default_generator.manual_seed(seed >> 1)
 
-    def sample(self, sample: dict[str, Any], spec: BatchSpec, planned: SampleSpec) -> dict[str, Any]:
+    def sample(
+        self, sample: dict[str, Any], spec: BatchSpec, planned: SampleSpec
+    ) -> dict[str, Any]:
         shapes = {field.name: sample[field.name].shape for field in spec.fields}
         told = _about_fields(spec)
         where = f"{planned.tar}, sample {planned.row} ({sample['id']!r})"
@@ -60,7 +62,11 @@ class Transformer:
         batch = _apply(self._contents.batch_transforms, batch, rng, where)
         for field, planned in zip(fields, shapes):
             result, time = batch.get(field.name), 2 if field.by_channel else 1
-            if not planned or not torch.is_tensor(result) or result.shape[time + 1 :] != planned[time + 1 :]:
+            if (
+                not planned
+                or not torch.is_tensor(result)
+                or result.shape[time + 1 :] != planned[time + 1 :]
+            ):
                 continue
             seconds = result.shape[: time + 1].numel() / planned[1:time].numel() / (field.rate or 1)
             if result.numel() > planned.numel() and seconds > self._max_duration:

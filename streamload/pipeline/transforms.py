@@ -1,4 +1,7 @@
-"""The built-in transforms. Each is a plain callable `(sample or batch, rng)`, like one that a user writes."""
+"""The built-in transforms.
+
+Each is a plain callable `(sample or batch, rng)`, like one that a user writes.
+"""
 
 import math
 import os
@@ -36,7 +39,9 @@ class SpeedPerturb:
     factors: Sequence[float] = (0.9, 1.0, 1.1)
 
     def __post_init__(self) -> None:
-        check_positive(number_of_factors=len(self.factors), slowest_factor=min(self.factors, default=None))
+        check_positive(
+            number_of_factors=len(self.factors), slowest_factor=min(self.factors, default=None)
+        )
 
 
 class AudioTransform:
@@ -49,15 +54,21 @@ class AudioTransform:
 
     def __call__(self, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         if "sample_rate" not in sample and "sample_rates" not in sample:
-            raise TypeError(f"{type(self).__name__} works on one sample's audio; list it in `transforms`")
+            raise TypeError(
+                f"{type(self).__name__} works on one sample's audio; list it in `transforms`"
+            )
         if rng.random() >= self.p:
             return sample
-        names = [n for n in sample.get("aligned", ()) if n in sample["sample_rates"] and n in sample]
+        names = [
+            n for n in sample.get("aligned", ()) if n in sample["sample_rates"] and n in sample
+        ]
         sounds = {name: sample[name] for name in names or [AUDIO]}
         sounds |= self._apply(sounds, sample.get("sample_rate", 0), rng)
         # Clipping would distort, and scaling one field alone would part a mixture from its target.
         peak = max(np.abs(sound).max(initial=1) for sound in sounds.values())
-        return sample | {name: sound / peak if peak > 1 else sound for name, sound in sounds.items()}
+        return sample | {
+            name: sound / peak if peak > 1 else sound for name, sound in sounds.items()
+        }
 
     def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
         """Those of a sample's aligned audio fields that change. `rate` is that of `audio`."""
@@ -125,7 +136,11 @@ class Reverb(AudioTransform):
     """
 
     def __init__(
-        self, shards: str | os.PathLike[str], *, p: float = 0.5, storage_options: dict[str, Any] | None = None
+        self,
+        shards: str | os.PathLike[str],
+        *,
+        p: float = 0.5,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(p)
         self._bank = _Bank(shards, storage_options)
@@ -154,7 +169,10 @@ class SpecAugment:
 
     def __call__(self, batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         if "features_lens" not in batch:
-            raise TypeError("SpecAugment works on a batch of features; list it in `batch_transforms`, with features")
+            raise TypeError(
+                "SpecAugment works on a batch of features; "
+                "list it in `batch_transforms`, with features"
+            )
         for padded, length in zip(batch["features"].numpy(), batch["features_lens"].tolist()):
             # As (frames, bins, channels), so that a mask covers all channels.
             features = np.moveaxis(padded, 0, -1)[:length] if padded.ndim == 3 else padded[:length]
@@ -175,14 +193,20 @@ class SpecAugment:
 class _Bank:
     """Random draws from a shard set of noises or impulse responses."""
 
-    def __init__(self, location: str | os.PathLike[str], storage_options: dict[str, Any] | None) -> None:
+    def __init__(
+        self, location: str | os.PathLike[str], storage_options: dict[str, Any] | None
+    ) -> None:
         self._shards = SetReader(Location.of(location, storage_options))
         if AUDIO not in self._shards.fields:
-            raise DataError(f"{self._shards.location} stores no audio; convert it without --audio none")
+            raise DataError(
+                f"{self._shards.location} stores no audio; convert it without --audio none"
+            )
         self._edges = np.append(0, np.cumsum(self._shards.totals["samples"]))
         self._open: dict[int, ShardReader] = {}
 
-    def draw(self, rng: np.random.Generator, rate: int, channels: tuple[int, ...], wanted: int | None) -> np.ndarray:
+    def draw(
+        self, rng: np.random.Generator, rate: int, channels: tuple[int, ...], wanted: int | None
+    ) -> np.ndarray:
         """One sample at `rate`, of shape (*channels, T): all of it, or up to `wanted` frames.
 
         A sample with as many channels keeps their order. Otherwise its channels are taken in turn

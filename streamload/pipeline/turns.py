@@ -35,7 +35,10 @@ def _put(meta: dict[str, Any], key: str, value: Any) -> None:
 
 def _clip_turns(turns: Iterable[Turn], start: float, duration: float, speed: float) -> list[Turn]:
     """Turns in a recording's time to turns in the time of a stretch of it. Repeats count once."""
-    clipped = ((max(begin - start, 0.0), min(end - start, duration), who) for begin, end, who in sorted(set(turns)))
+    clipped = (
+        (max(begin - start, 0.0), min(end - start, duration), who)
+        for begin, end, who in sorted(set(turns))
+    )
     return [(begin / speed, end / speed, who) for begin, end, who in clipped if end > begin]
 
 
@@ -67,7 +70,10 @@ def speaker_targets(
         talk: dict[str, float] = defaultdict(float)
         for begin, end, who in chunk:
             talk[who] += end - begin
-        columns = {who: at for at, who in enumerate(sorted(talk, key=lambda who: (-talk[who], who))[:max_speakers])}
+        columns = {
+            who: at
+            for at, who in enumerate(sorted(talk, key=lambda who: (-talk[who], who))[:max_speakers])
+        }
         for begin, end, who in chunk:
             if who in columns:
                 target[slice(*np.searchsorted(centres, (begin, end))), columns[who]] = 1

@@ -65,7 +65,9 @@ class UnindexedSource:
 
     def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
         loaded = {request.load} if isinstance(request.load, str) else set(request.load or ())
-        if sampling.chunks or loaded - {AUDIO} - ({FEATURES} if request.computes_features else set()):
+        if sampling.chunks or loaded - {AUDIO} - (
+            {FEATURES} if request.computes_features else set()
+        ):
             raise DataError(
                 "chunks, stored features and further fields need an index; "
                 "run `streamload index` or `streamload convert`"
@@ -81,7 +83,8 @@ class UnindexedSource:
             _cannot_plan()
         if len(job.stages) > 1:
             raise DataError(
-                f"tars without an index resume only as they were saved, with {saved}, not {layout}; "
+                f"tars without an index resume only as they were saved, with {saved}, "
+                f"not {layout}; "
                 "restore that, or run `streamload index` on them and start the epoch afresh"
             )
         if job.rank == 0 and len(self._tars) < (workers := layout.ranks * layout.workers):
@@ -124,7 +127,9 @@ class UnindexedFeed:
     filter_hash: int | None = None
     plan = worst_specs = _cannot_plan
 
-    def __init__(self, tars: Sequence[Location], options: Options, job: Job, worker: int, tally: Tally) -> None:
+    def __init__(
+        self, tars: Sequence[Location], options: Options, job: Job, worker: int, tally: Tally
+    ) -> None:
         self._tars, self._options, self._job = tars, options, job
         self._worker, self._tally = worker, tally
         self._seed = (options.sampling.seed, job.epoch) if options.sampling.shuffle else (0, 0)
@@ -217,11 +222,16 @@ class UnindexedFeed:
             if sample.audio.channels > 1 and field.channel is None:
                 check_channels(sample.name(), {sample.audio.channels}, None)
 
-    def _spec(self, items: np.ndarray, samples: list[_Sample], faults: list[SampleSpec]) -> BatchSpec:
+    def _spec(
+        self, items: np.ndarray, samples: list[_Sample], faults: list[SampleSpec]
+    ) -> BatchSpec:
         (field,), specs = self._options.contents.fields, []
         for item in items.tolist():
             tar, row, stored, audio = samples[item[ROW]]
-            speed, key = self._options.sampling.speeds[item[SPEED]], (self._worker, item[ROW], item[KEY])
+            speed, key = (
+                self._options.sampling.speeds[item[SPEED]],
+                (self._worker, item[ROW], item[KEY]),
+            )
             stretch = field.whole(audio.start, audio.frames, audio.rate * speed, audio.channels)
             specs.append(SampleSpec(tar, row, stored, {AUDIO: stretch}, speed=speed, key=key))
         return BatchSpec((field,), specs + faults)

@@ -33,7 +33,9 @@ FILLER_ID = "<filler>"
 _log = logging.getLogger("streamload")
 
 
-def work(pipeline: Pipeline, job: Job, allocate: Allocate = allocate_fresh) -> Generator[Message, None, None]:
+def work(
+    pipeline: Pipeline, job: Job, allocate: Allocate = allocate_fresh
+) -> Generator[Message, None, None]:
     """Do this worker's part of a job. `allocate` gives the memory for batches."""
     number = 0
     if info := get_worker_info():
@@ -70,7 +72,9 @@ class _Worker:
                 yield Message("replayed", None, {})
             else:
                 batch, rate = self.batch(spec), spec.audio_rate
-                yield Message("batch", batch, self.tally.drain(), rate, self.feed.filter_hash, self._last_skip)
+                yield Message(
+                    "batch", batch, self.tally.drain(), rate, self.feed.filter_hash, self._last_skip
+                )
             self.tally.lap(None)  # the worker was idle until the loader asked for more
 
     def batch(self, spec: BatchSpec) -> Batch:
@@ -78,7 +82,9 @@ class _Worker:
         stored = self.feed.read(spec)  # 2. read
         return self._make(spec, stored, is_filler=False) or self.filler(spec.group)
 
-    def _make(self, spec: BatchSpec, stored: Iterable[Stored | DataError], is_filler: bool) -> Batch | None:
+    def _make(
+        self, spec: BatchSpec, stored: Iterable[Stored | DataError], is_filler: bool
+    ) -> Batch | None:
         contents, transformer = self._options.contents, self._transformer
         tally = Tally() if is_filler else self.tally
         collator = Collator(spec, self._options, self._allocate)
@@ -132,12 +138,15 @@ class _Worker:
                     field.decode_into(read.payloads[field.name], stretch, out)
             except DataError as error:
                 raise DataError(
-                    f"{name_sample(planned.tar, planned.row, read.label)}: its {field.name}: {error}; "
+                    f"{name_sample(planned.tar, planned.row, read.label)}: its {field.name}: "
+                    f"{error}; "
                     "mend or convert it again, or pass on_error='skip'"
                 ) from None
         return sample
 
-    def _extract(self, fbank: Fbank, sample: dict[str, Any], spec: BatchSpec, collator: Collator, row: int) -> None:
+    def _extract(
+        self, fbank: Fbank, sample: dict[str, Any], spec: BatchSpec, collator: Collator, row: int
+    ) -> None:
         audio = sample[AUDIO] if self._options.contents.keeps_audio else sample.pop(AUDIO)
         channels, rate = np.atleast_2d(audio), spec.audio_rate or 0
         frames = int(fbank.num_frames(channels.shape[1], rate))
@@ -160,7 +169,11 @@ class _Worker:
             seconds = planned_seconds(spec, self._options.contents)
             fits_twice = 2 * seconds <= budget.max_duration and budget.max_items != 1
             count = 2 if fits_twice and not budget.max_tokens else 1
-            if batch := self._make(spec._replace(samples=spec.samples * count), [read] * count, True):
+            if batch := self._make(
+                spec._replace(samples=spec.samples * count), [read] * count, True
+            ):
                 self._fillers[group] = spec, read
                 return batch
-        raise DataError("no sample can be read to stand in for a missing batch; run `streamload verify`")
+        raise DataError(
+            "no sample can be read to stand in for a missing batch; run `streamload verify`"
+        )

@@ -35,7 +35,11 @@ class Budget(msgspec.Struct, frozen=True, array_like=True):
 
     def capacity(self, length: np.ndarray) -> np.ndarray:
         """How many items a batch may hold when its longest has this length. Not rounded down."""
-        cost = length * (1 + length / (self.quadratic_duration * MICROS)) if self.quadratic_duration else length
+        cost = (
+            length * (1 + length / (self.quadratic_duration * MICROS))
+            if self.quadratic_duration
+            else length
+        )
         return np.minimum(self.micros / np.maximum(cost, 1), self.max_items or np.inf)
 
 
@@ -66,7 +70,8 @@ class Batcher:
         for _ in range(10):
             middle = (low + high) / 2
             low, high = (low, middle) if self._fits(middle, middle, 0) else (middle, high)
-        # Batch sizes are whole numbers, so slack can remain. Give the higher budget to as few batches as need it.
+        # Batch sizes are whole numbers, so slack can remain. Give the higher budget to as few
+        # batches as need it.
         few, enough = -1, self.count
         while enough - few > 1:
             split = (few + enough) // 2
@@ -75,7 +80,9 @@ class Batcher:
         return np.split(self._items[self._order], bounds[1:-1])
 
     def _fits(self, low: float, high: float, split: int) -> bool:
-        return self._bounds(lambda batch: high if batch < split else low, self.count)[-1] == len(self._order)
+        return self._bounds(lambda batch: high if batch < split else low, self.count)[-1] == len(
+            self._order
+        )
 
     def _bounds(self, share: Callable[[int], float], limit: int = 1 << 62) -> list[int]:
         """Fill each batch up to its share of the budget. No other cut needs fewer batches."""
@@ -85,7 +92,11 @@ class Batcher:
             size = int(self._capacity(at) * scale)
             if self._max_tokens:
                 most = np.maximum.accumulate(self._tokens[at : at + size])
-                size = int(np.searchsorted(most * np.arange(1, len(most) + 1), self._max_tokens * scale, "right"))
+                size = int(
+                    np.searchsorted(
+                        most * np.arange(1, len(most) + 1), self._max_tokens * scale, "right"
+                    )
+                )
             at = min(at + max(size, 1), total)
             bounds.append(at)
         return bounds

@@ -86,7 +86,9 @@ class ItemRange(Protocol):
 class EpochOrder:
     """The line of a whole epoch. Every interval holds the sources in the ratio of their quotas."""
 
-    def __init__(self, quotas: Sequence[SourceQuota], stripes: Sequence[int], epoch: int, seed: int | None) -> None:
+    def __init__(
+        self, quotas: Sequence[SourceQuota], stripes: Sequence[int], epoch: int, seed: int | None
+    ) -> None:
         self._sources = [_SourceOrder(*pair, epoch, seed) for pair in zip(quotas, stripes)]
         self._micros = sum(quota.micros for quota in quotas)
 
@@ -115,7 +117,8 @@ class _SourceOrder:
         size = self._pass_size
         for source_pass in range((self._start + begin) // size, -(-(self._start + end) // size)):
             order, edges = self._shard_order(source_pass)
-            # This epoch's part of the pass is `first` to `last`, and `low` to `high` is wanted of it.
+            # This epoch's part of the pass is `first` to `last`, and `low` to `high` is wanted of
+            # it.
             start = self._start - source_pass * size
             first, last = max(start, 0), min(start + self._quota.micros, size)
             low, high = (min(max(start + at, first), last) - first for at in (begin, end))
@@ -136,7 +139,9 @@ class _SourceOrder:
             self._order = order, np.append(0, np.cumsum(weights[order]))
         return self._order
 
-    def _in_stripes(self, source_pass: int, first: int, size: int, low: int, high: int) -> Iterator[tuple[int, int]]:
+    def _in_stripes(
+        self, source_pass: int, first: int, size: int, low: int, high: int
+    ) -> Iterator[tuple[int, int]]:
         """Cut `size` microseconds from `first` into stripes, and give the same share of each."""
         for stripe in range(self._stripes):
             begin = size * stripe // self._stripes

@@ -63,7 +63,9 @@ class WindowSize:
         self.micros = max(min(longest, in_buffer), 2 * batch)
         self._worker_micros = total / (layout.ranks * layout.workers)
         # Read a window and a little more ahead, even where the buffer would allow two.
-        self.read_ahead = min(buffer, max(self.micros * self.bytes_per_micro / _WINDOW_SHARE, 128e6))
+        self.read_ahead = min(
+            buffer, max(self.micros * self.bytes_per_micro / _WINDOW_SHARE, 128e6)
+        )
 
     def micros_of(self, group: Sequence[SourceQuota]) -> float:
         """The part of a window that goes to some of the sources."""

@@ -67,7 +67,9 @@ class BySourceSchedule:
     `paces` are the sources' expected numbers of batches, and must be the same on all ranks.
     """
 
-    def __init__(self, stage: Stage, rank: int, windows_of: WindowsOf, paces: Sequence[float]) -> None:
+    def __init__(
+        self, stage: Stage, rank: int, windows_of: WindowsOf, paces: Sequence[float]
+    ) -> None:
         self._rank, self._windows_of, self._paces = rank, windows_of, paces
         self._workers = workers = stage.layout.workers
         self.turns_taken = [math.ceil((stage.steps - at) / workers) for at in range(workers)]

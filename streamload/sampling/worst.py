@@ -11,10 +11,11 @@ from streamload.sampling.items import LENGTH, TOKENS
 
 
 def worst_batches(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:
-    """The fullest batch with the longest item, that with most items, and that with most padded tokens."""
+    """The fullest batches with the longest item, with most items, and with most padded tokens."""
     items = items[np.argsort(items[:, LENGTH], kind="stable")]
     tokens = items[:, TOKENS]
-    # The largest batch that each item allows, and the largest that it can be part of: it needs enough companions.
+    # The largest batch that each item allows, and the largest that it can be part of: it needs
+    # enough companions.
     allowed = budget.capacity(items[:, LENGTH])
     if budget.max_tokens:
         allowed = np.minimum(allowed, budget.max_tokens / np.maximum(tokens, 1))

@@ -32,7 +32,9 @@ _TAKEN_ENDINGS = ("_lens", "_offsets", "_channels")
 class Stretch(msgspec.Struct, frozen=True, gc=False):
     """What to decode of one field of one sample."""
 
-    parts: Sequence[tuple[int, int]]  # (first frame, frames) of each payload; a chunk may span several
+    parts: Sequence[
+        tuple[int, int]
+    ]  # (first frame, frames) of each payload; a chunk may span several
     rate: float  # at which audio is played: the stored rate times any speed factor
     channels: int
     length: int  # once decoded
@@ -152,7 +154,9 @@ AnyField = TypeVar("AnyField", bound=Field)
 
 def check_field_name(name: object) -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise DataError(f"{name!r:.80} cannot name a field; use a letter and up to 63 letters, digits and _")
+        raise DataError(
+            f"{name!r:.80} cannot name a field; use a letter and up to 63 letters, digits and _"
+        )
     is_core_in_other_case = name not in CORE_FIELDS and name.lower() in CORE_FIELDS
     if name in _TAKEN or name.endswith(_TAKEN_ENDINGS) or is_core_in_other_case:
         raise DataError(f"{name!r} cannot name a field, since batches use it; choose another name")
@@ -162,7 +166,9 @@ def add_field(known: dict[str, AnyField], field: AnyField) -> None:
     """Note a field of a set. It must be of one kind throughout, and have its own member name."""
     for name in known:
         if name != field.name and name.lower() == field.name.lower():
-            raise DataError(f"the fields {name!r} and {field.name!r} differ only in case; rename one")
+            raise DataError(
+                f"the fields {name!r} and {field.name!r} differ only in case; rename one"
+            )
     if (usual := known.setdefault(field.name, field)) != field:
         raise DataError(
             f"the field {field.name!r} is {field} here, but {usual} elsewhere; make them alike "

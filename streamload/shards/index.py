@@ -153,7 +153,8 @@ class Index:
         if not is_whole or not head.startswith(_header(count, len(further))):
             raise DataError("is damaged, or is not the one that the manifest lists")
         tables = {
-            name: np.frombuffer(head, PAYLOAD, count, head_size(count, before)) for before, name in enumerate(further)
+            name: np.frombuffer(head, PAYLOAD, count, head_size(count, before))
+            for before, name in enumerate(further)
         }
         return cls(np.frombuffer(head, ROW, count, _HEADER.size), tables)
 

@@ -91,7 +91,9 @@ class Manifest(msgspec.Struct):
     format: str
     version: int
     features: FeatureInfo | None
-    shards: list[msgspec.Raw]  # decoded one at a time, so a very long list never exists as Python objects
+    shards: list[
+        msgspec.Raw
+    ]  # decoded one at a time, so a very long list never exists as Python objects
     fields: list[StoredField] = []  # all but `audio`, and features that `features` describes
     count: int | None = None  # of shards; version 1 has neither this nor a checksum
     checksum: int | None = None
@@ -163,12 +165,19 @@ def _add_shard(checksum: int, shard: Shard) -> int:
     return crc32(msgspec.json.encode(msgspec.structs.astuple(shard)[2:]), checksum)
 
 
-def encode_manifest(shards: Sequence[Shard], features: FeatureInfo | None, fields: Iterable[Field] = ()) -> bytes:
+def encode_manifest(
+    shards: Sequence[Shard], features: FeatureInfo | None, fields: Iterable[Field] = ()
+) -> bytes:
     """JSON with one shard to a line."""
     fields = sorted(fields, key=lambda field: field.name)
     checksum = functools.reduce(_add_shard, shards, _start_checksum(features, fields))
     head = msgspec.json.encode(
-        {"format": FORMAT, "version": VERSION, "features": features, "fields": [f.stored() for f in fields]}
+        {
+            "format": FORMAT,
+            "version": VERSION,
+            "features": features,
+            "fields": [f.stored() for f in fields],
+        }
         | {"count": len(shards), "checksum": checksum}
     )
     return head[:-1] + b',"shards":[\n' + b",\n".join(map(msgspec.json.encode, shards)) + b"\n]}\n"
@@ -181,11 +190,14 @@ def decode_manifest(data: bytes) -> Manifest:
             raise DataError("is not a streamload manifest")
         if header.version > VERSION:
             raise DataError(
-                f"has format version {header.version}, and this release reads {VERSION}; upgrade streamload"
+                f"has format version {header.version}, and this release reads {VERSION}; "
+                "upgrade streamload"
             )
         return msgspec.json.decode(data, type=Manifest)
     except msgspec.DecodeError as error:
-        raise DataError(f"is damaged or not a streamload manifest ({error}); convert or index the data again") from None
+        raise DataError(
+            f"is damaged or not a streamload manifest ({error}); convert or index the data again"
+        ) from None
 
 
 decode_shard = msgspec.json.Decoder(Shard).decode

@@ -112,7 +112,9 @@ class ShardReader:
         if len(data) != payload.size:
             raise DataError(f"the file ends before its {name}, so it was cut short")
         if crc32(data) != payload.crc:
-            raise DataError(f"the CRC of its {name} is wrong, so the shard is damaged or its index is stale")
+            raise DataError(
+                f"the CRC of its {name} is wrong, so the shard is damaged or its index is stale"
+            )
         return data
 
     def labels(self, rows: slice = slice(None)) -> list[Label | None]:
@@ -120,7 +122,9 @@ class ShardReader:
         places = self.index.payloads(LABELS)[rows][["offset", "size", "crc"]].tolist()
         first, end = places[0][0], places[-1][0] + places[-1][1]
         data = self.index_file.location.read(first, end - first)
-        lines = ((data[offset - first : offset - first + size], crc) for offset, size, crc in places)
+        lines = (
+            (data[offset - first : offset - first + size], crc) for offset, size, crc in places
+        )
         return [decode_label(line) if crc32(line) == crc else None for line, crc in lines]
 
     def decode(self, name: str, row: int, read: Read = read_now) -> np.ndarray:

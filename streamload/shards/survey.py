@@ -48,7 +48,10 @@ class Sample(NamedTuple):
 
 
 def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
-    """Totals from the manifest; speakers and durations from up to 256 shards. Also returns those durations."""
+    """Totals from the manifest; speakers and durations from up to 256 shards.
+
+    Also returns those durations.
+    """
     numbers = spread(np.arange(len(shards)), _SURVEYED_SHARDS).tolist()
     durations, speakers, holders = [], Counter[str](), Counter[str]()
     for shard in map(shards.shard, numbers):
@@ -71,7 +74,8 @@ def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
         "channels": audio.channels,
         "features": msgspec.to_builtins(shards.features),
         "fields": {
-            name: _describe(field, shards.field_totals[name]) | {"share": holders[name] / len(seconds)}
+            name: _describe(field, shards.field_totals[name])
+            | {"share": holders[name] / len(seconds)}
             for name, field in shards.fields.items()
         },
         "shortest": float(totals["quantiles"].min() / MICROS),
@@ -79,14 +83,17 @@ def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
         "surveyed_shards": len(numbers),
         "speakers": len(speakers),
         "histogram": [
-            {"from": a, "to": b, "samples": n} for a, b, n in zip(edges.tolist(), edges[1:].tolist(), counts.tolist())
+            {"from": a, "to": b, "samples": n}
+            for a, b, n in zip(edges.tolist(), edges[1:].tolist(), counts.tolist())
         ],
     }, seconds
 
 
 def _describe(field: Field, totals: FieldTotals) -> dict[str, Any]:
     sound = {"sample_rates": totals.rates, "channels": totals.channels}
-    return field.stored() | {"bytes": totals.bytes} | (sound if isinstance(field, AudioField) else {})
+    return (
+        field.stored() | {"bytes": totals.bytes} | (sound if isinstance(field, AudioField) else {})
+    )
 
 
 def samples_of(shard: ShardReader) -> list[Sample]:

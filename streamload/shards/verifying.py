@@ -52,11 +52,14 @@ def _faults(shard: ShardReader, tar: "_Walk", decode: bool) -> Iterator[str]:
     if whole and shard.entry.tar_size is not None:
         tar.advance(shard.entry.tar_size + 1)
         if (tar.size, tar.crc) != (shard.entry.tar_size, shard.entry.tar_crc):
-            yield (f"{shard.tar.location}: the samples are intact, but the tar is damaged between or after them")
+            yield (
+                f"{shard.tar.location}: the samples are intact, "
+                "but the tar is damaged between or after them"
+            )
 
 
 class _Walk:
-    """Reads ranges of a file, front to back where it can, and keeps the CRC of all that it has passed."""
+    """Reads ranges of a file, front to back where it can, and keeps the CRC of all it passes."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

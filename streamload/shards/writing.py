@@ -23,7 +23,9 @@ class Encoded(NamedTuple):
     label: bytes
     members: dict[str, tuple[str, bytes]]  # (suffix, bytes) by field
     entry: Entry  # its payloads do not say yet where they lie
-    fields: list[StoredField] | None = None  # its own, if the tar's readers could not tell them otherwise
+    fields: list[StoredField] | None = (
+        None  # its own, if the tar's readers could not tell them otherwise
+    )
 
 
 class TarWriter:
@@ -73,7 +75,7 @@ def member_suffix(field: str, suffix: str) -> str:
 
 
 def safe_key(sample_id: str) -> str:
-    """The id itself where every tar reader takes it as one key; otherwise a likeness of it with a hash."""
+    """The id itself if every tar reader takes it as one key, or else a likeness with a hash."""
     key = _UNSAFE.sub("_", sample_id)
     if key == sample_id and 0 < len(key) <= _KEY_LENGTH:
         return key

@@ -16,17 +16,23 @@ _LOCKS = 256
 
 
 class DiskCache:
-    """Blocks appear by rename and carry a CRC, and locks die with their process, so a kill leaves nothing wrong."""
+    """Blocks appear by rename and carry a CRC, and locks die with their process, so kills are safe."""
 
     def __init__(self, folder: str, capacity: float) -> None:
         self._folder, self._capacity = folder, capacity
         os.makedirs(os.path.join(folder, "locks"), exist_ok=True)
 
-    def read_many(self, file: Location, version: int, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    def read_many(
+        self, file: Location, version: int, spans: Sequence[tuple[int, int]]
+    ) -> list[bytes]:
         """Several (offset, size) of a file. `version` changes when the file's content does."""
         first, end = min(spans)[0] // BLOCK, max(offset + size for offset, size in spans)
-        data = b"".join([self._block(file, version, number) for number in range(first, (end - 1) // BLOCK + 1)])
-        return [data[offset - first * BLOCK : offset - first * BLOCK + size] for offset, size in spans]
+        data = b"".join(
+            [self._block(file, version, number) for number in range(first, (end - 1) // BLOCK + 1)]
+        )
+        return [
+            data[offset - first * BLOCK : offset - first * BLOCK + size] for offset, size in spans
+        ]
 
     def forget(self, file: Location, version: int, offset: int, size: int) -> None:
         """Drop blocks that proved damaged at their origin, so that a repair there takes effect."""
@@ -35,14 +41,19 @@ class DiskCache:
                 os.remove(self._path(file, version, number))
 
     def _path(self, file: Location, version: int, number: int) -> str:
-        key = f"{file.url.partition('?')[0]} {version} {number}"  # a renewed signature names the same file
-        return os.path.join(self._folder, hashlib.blake2b(key.encode(), digest_size=16).hexdigest() + _SUFFIX)
+        name = file.url.partition("?")[0]  # a renewed signature names the same file
+        key = f"{name} {version} {number}"
+        return os.path.join(
+            self._folder, hashlib.blake2b(key.encode(), digest_size=16).hexdigest() + _SUFFIX
+        )
 
     def _block(self, file: Location, version: int, number: int) -> bytes | memoryview:
         path = self._path(file, version, number)
         if (block := self._load(path)) is not None:
             return block
-        with self._lock(str(crc32(path.encode()) % _LOCKS)):  # one process fetches, the others wait for it
+        with self._lock(
+            str(crc32(path.encode()) % _LOCKS)
+        ):  # one process fetches, the others wait for it
             if (block := self._load(path)) is not None:
                 return block
             data = file.read(number * BLOCK, BLOCK)
@@ -64,7 +75,8 @@ class DiskCache:
         if size > self._capacity:
             return
         with self._lock("usage") as ledger:
-            # The count goes up before the write, so it can only be too high, and eviction counts afresh.
+            # The count goes up before the write, so it can only be too high, and eviction counts
+            # afresh.
             noted = os.pread(ledger, 8, 0)
             used = int.from_bytes(noted, "little")
             if not noted or used + size > self._capacity:
@@ -78,7 +90,11 @@ class DiskCache:
 
     def _evict(self, target: float) -> int:
         """Remove the least recently used blocks down to `target` bytes, and return what is left."""
-        blocks = [(entry.stat(), entry.path) for entry in os.scandir(self._folder) if entry.name.endswith(_SUFFIX)]
+        blocks = [
+            (entry.stat(), entry.path)
+            for entry in os.scandir(self._folder)
+            if entry.name.endswith(_SUFFIX)
+        ]
         used = sum(status.st_size for status, _ in blocks)
         for status, path in sorted(blocks, key=lambda block: block[0].st_mtime_ns):
             if used <= target:
@@ -89,7 +105,9 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[int]:
-        descriptor = os.open(os.path.join(self._folder, "locks", name), os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(
+            os.path.join(self._folder, "locks", name), os.O_RDWR | os.O_CREAT, 0o666
+        )
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor

@@ -18,7 +18,9 @@ class LocalReader:
     def __init__(self, cap: float) -> None:
         self._cap = cap
         self._open: OrderedDict[str, int] = OrderedDict()
-        self._queue: deque[tuple[str, int, int, int]] = deque()  # path, from, to, bytes wanted in between
+        self._queue: deque[tuple[str, int, int, int]] = (
+            deque()
+        )  # path, from, to, bytes wanted in between
         self._warmed = self._used = 0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -51,7 +53,9 @@ class LocalReader:
                 os.close(self._open.popitem(last=False)[1])
         try:
             data = os.pread(self._open[path], size, offset)
-            while len(data) < size and (more := os.pread(self._open[path], size - len(data), offset + len(data))):
+            while len(data) < size and (
+                more := os.pread(self._open[path], size - len(data), offset + len(data))
+            ):
                 data += more
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
@@ -74,8 +78,13 @@ class LocalReader:
             self._warmed += wanted
             if self._warmed <= self._used:
                 continue  # the consumer is already past this
-            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:  # the real read reports faults
-                if not all(_cached(file.fileno(), at) for at in (begin, (begin + end) // 2, end - 1)):
+            with (
+                contextlib.suppress(OSError),
+                open(path, "rb", buffering=0) as file,
+            ):  # the real read reports faults
+                if not all(
+                    _cached(file.fileno(), at) for at in (begin, (begin + end) // 2, end - 1)
+                ):
                     for at in range(begin, end, len(scratch)):
                         os.preadv(file.fileno(), [scratch[: end - at]], at)
 

@@ -51,7 +51,10 @@ class Remote:
     def call(self, url: str, method: str, *arguments: Any) -> Any:
         """Call a method of the fsspec file system that serves `url`."""
         if is_http(url):
-            raise StorageError(f"{redact(url)}: a web address can be read but not listed or written; name its files")
+            raise StorageError(
+                f"{redact(url)}: a web address can be read but not listed or written; "
+                "name its files"
+            )
         return self._attempt(url, lambda: getattr(self._filesystem(url), method)(*arguments))
 
     def read(self, url: str, offset: int, size: int | None) -> bytes:
@@ -59,14 +62,21 @@ class Remote:
         return b"".join(self._pieces(url, offset, size, []))
 
     def read_many(self, url: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Several (offset, size) in one request. From a web server each arrives as its own piece, and is not copied."""
+        """Several (offset, size) in one request.
+
+        From a web server each arrives as its own piece, and is not copied.
+        """
         cuts = sorted({at for offset, size in spans for at in (offset, offset + size)})
         pieces = self._pieces(url, cuts[0], cuts[-1] - cuts[0], cuts)
         starts = list(itertools.accumulate(map(len, pieces), initial=cuts[0]))
 
         def assemble(begin: int, end: int) -> bytes:
-            touched = range(bisect_right(starts, begin) - 1, min(bisect_left(starts, end), len(pieces)))
-            return b"".join([pieces[at][max(begin - starts[at], 0) : end - starts[at]] for at in touched])
+            touched = range(
+                bisect_right(starts, begin) - 1, min(bisect_left(starts, end), len(pieces))
+            )
+            return b"".join(
+                [pieces[at][max(begin - starts[at], 0) : end - starts[at]] for at in touched]
+            )
 
         return [assemble(offset, offset + size) for offset, size in spans]
 
@@ -78,14 +88,23 @@ class Remote:
             got = sum(map(len, pieces))
             at, left = offset + got, None if size is None else size - got
             if left != 0:
-                for piece in self._from_web(url, at, left, cuts) if is_http(url) else self._from_store(url, at, left):
+                for piece in (
+                    self._from_web(url, at, left, cuts)
+                    if is_http(url)
+                    else self._from_store(url, at, left)
+                ):
                     pieces.append(piece)
 
         self._attempt(url, rest, progress=lambda: sum(map(len, pieces)))
         return pieces
 
-    def _attempt(self, url: str, action: Callable[[], Any], progress: Callable[[], int] = lambda: 0) -> Any:
-        """Run `action` until it works. A try that brought 16 kB or more is not held against the limit."""
+    def _attempt(
+        self, url: str, action: Callable[[], Any], progress: Callable[[], int] = lambda: 0
+    ) -> Any:
+        """Run `action` until it works.
+
+        A try that brought 16 kB or more is not held against the limit.
+        """
         failures = 0
         while True:
             before = progress()
@@ -98,15 +117,19 @@ class Remote:
             except Exception as error:  # every client has its own family of errors
                 problem = f"{type(error).__name__}: {redact(str(error))}"
                 failures = 0 if progress() - before >= 1 << 14 else failures + 1
-                if failures <= self._retries and not isinstance(error, PermissionError | StorageError):
+                if failures <= self._retries and not isinstance(
+                    error, PermissionError | StorageError
+                ):
                     time.sleep(min(0.1 * (2**failures - 1), 10.0))
                     continue
-            # Raised out here, so that the client's error, which may quote a signed URL, is not chained to it.
+            # Raised out here, so that the client's error, which may quote a signed URL, is not
+            # chained to it.
             if problem is None:
                 raise FileNotFoundError(f"{redact(url)} does not exist")
             raise StorageError(
                 f"cannot reach {redact(url)} after {max(failures, 1)} tries ({problem}); "
-                "check the server and the credentials, or raise 'timeout' and 'retries' in storage_options"
+                "check the server and the credentials, "
+                "or raise 'timeout' and 'retries' in storage_options"
             )
 
     def _filesystem(self, url: str) -> Any:
@@ -151,8 +174,11 @@ class Remote:
     def _opener(self) -> urllib.request.OpenerDirector:
         return urllib.request.build_opener()
 
-    def _from_web(self, url: str, offset: int, size: int | None, cuts: list[int]) -> Iterator[bytes]:
-        # Not fsspec's client: it drops a half-received body, and takes a whole file for the range that it asked for.
+    def _from_web(
+        self, url: str, offset: int, size: int | None, cuts: list[int]
+    ) -> Iterator[bytes]:
+        # Not fsspec's client: it drops a half-received body, and takes a whole file for the range
+        # that it asked for.
         try:
             response = self._opener.open(self._request(url, offset, size), timeout=self._timeout)
         except urllib.error.HTTPError as error:
@@ -161,16 +187,22 @@ class Remote:
                 return
             if error.code in (404, 410):
                 raise FileNotFoundError from None
-            raise (OSError if error.code >= 500 or error.code in (408, 429) else StorageError)(str(error)) from None
+            raise (OSError if error.code >= 500 or error.code in (408, 429) else StorageError)(
+                str(error)
+            ) from None
         with response:
             sent = re.match(r"bytes (\d+)-(\d+)", response.headers.get("Content-Range", ""))
             if (int(sent[1]) if sent else 0) != offset:
-                raise StorageError("the server ignores Range requests; serve the shards from one that honours them")
+                raise StorageError(
+                    "the server ignores Range requests; serve the shards from one that honours them"
+                )
             promised = int(sent[2]) + 1 - offset if sent else response.length
             left = min((n for n in (size, promised) if n is not None), default=1 << 62)
             while left:
                 cut = bisect_right(cuts, offset)
-                if not (piece := response.read(min(left, _PIECE, cuts[cut] - offset if cuts else left))):
+                if not (
+                    piece := response.read(min(left, _PIECE, cuts[cut] - offset if cuts else left))
+                ):
                     break
                 offset, left = offset + len(piece), left - len(piece)
                 yield piece
@@ -179,15 +211,21 @@ class Remote:
 
     def _request(self, url: str, offset: int, size: int | None) -> urllib.request.Request:
         parts = urllib.parse.urlsplit(url)
-        plain = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=urllib.parse.quote(parts.path, "/%:@=+,"))
+        plain = parts._replace(
+            netloc=parts.netloc.rpartition("@")[2], path=urllib.parse.quote(parts.path, "/%:@=+,")
+        )
         last = "" if size is None else offset + size - 1
-        request = urllib.request.Request(plain.geturl(), headers={"Range": f"bytes={offset}-{last}"})
+        request = urllib.request.Request(
+            plain.geturl(), headers={"Range": f"bytes={offset}-{last}"}
+        )
         headers = dict(self._headers)
         if parts.username:
             pair = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
             headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
         for name, value in headers.items():
-            request.add_unredirected_header(name, value)  # credentials do not follow a redirect to another host
+            request.add_unredirected_header(
+                name, value
+            )  # credentials do not follow a redirect to another host
         return request
 
 
@@ -196,7 +234,8 @@ def _with_defaults(protocol: str, options: dict[str, Any]) -> dict[str, Any]:
         return options
     from botocore.config import Config
 
-    # Some S3-compatible servers send the whole object's checksum with a range. Each sample has its own CRC anyway.
+    # Some S3-compatible servers send the whole object's checksum with a range. Each sample has its
+    # own CRC anyway.
     wanted = {"response_checksum_validation": "when_required", "max_pool_connections": 32}
     known = {name: value for name, value in wanted.items() if name in Config.OPTION_DEFAULTS}
     return options | {"config_kwargs": known | options.get("config_kwargs", {})}

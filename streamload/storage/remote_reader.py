@@ -36,7 +36,9 @@ class RemoteReader:
         self._bulk: deque[_Range] = deque()
         self._urgent: deque[_Range] = deque()
         self._lock = threading.Lock()
-        self._bulk_due, self._urgent_due, self._arrived = (threading.Condition(self._lock) for _ in range(3))
+        self._bulk_due, self._urgent_due, self._arrived = (
+            threading.Condition(self._lock) for _ in range(3)
+        )
         self._held = self._unclaimed = self._fetched = 0  # bytes
         self._began = time.monotonic()
         self._closed = False
@@ -62,7 +64,9 @@ class RemoteReader:
         if not self._started:
             return
         with self._lock:
-            wanted = [entry for span in spans if (entry := self._ranges.get(span)) and not entry.claimed]
+            wanted = [
+                entry for span in spans if (entry := self._ranges.get(span)) and not entry.claimed
+            ]
             deadline = time.monotonic() + _PATIENCE
             while wanted and self._caught_up_by(deadline):
                 self._arrived.wait(0.1)
@@ -134,7 +138,9 @@ class RemoteReader:
         if request := list(self._neighbours(self._labels)):
             return request
         if not urgent:
-            return list(self._neighbours(self._bulk)) if self._held + self._block <= self._cap else []
+            return (
+                list(self._neighbours(self._bulk)) if self._held + self._block <= self._cap else []
+            )
         while self._urgent:
             if not (entry := self._urgent.popleft()).claimed:
                 return [entry]

@@ -38,7 +38,9 @@ def members(tar: Location, wanted: Callable[[str, int], bool]) -> Iterator[Membe
             raise DataError(f"{tar}: {error}") from None
 
 
-def _parse(stream: IO[bytes], wanted: Callable[[str, int], bool], seekable: bool, zipped: bool) -> Iterator[Member]:
+def _parse(
+    stream: IO[bytes], wanted: Callable[[str, int], bool], seekable: bool, zipped: bool
+) -> Iterator[Member]:
     at, last = 0, "at its start"
     extended: dict[bytes, bytes] = {}
 
@@ -54,16 +56,26 @@ def _parse(stream: IO[bytes], wanted: Callable[[str, int], bool], seekable: bool
         left = size + -size % _BLOCK
         if kind in b"xLKg":
             if size > MAX_LINE_BYTES:
-                raise DataError(f"the extended header at byte {at} is larger than {MAX_LINE_BYTES >> 20} MB")
+                raise DataError(
+                    f"the extended header at byte {at} is larger than {MAX_LINE_BYTES >> 20} MB"
+                )
             data = take(left)[:size]
-            extended |= _pax(data) if kind == b"x" else {b"path": data.rstrip(b"\0")} if kind == b"L" else {}
+            extended |= (
+                _pax(data)
+                if kind == b"x"
+                else {b"path": data.rstrip(b"\0")}
+                if kind == b"L"
+                else {}
+            )
             at += left
             continue
         name = _name(header, extended)
         if kind == b"S" or b"GNU.sparse.major" in extended:
             raise DataError(f"{name} is a sparse member; pack the tar without --sparse")
         if size > MAX_MEMBER_BYTES:
-            raise DataError(f"{name} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it")
+            raise DataError(
+                f"{name} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it"
+            )
         offset, at, last, extended, data = at, at + left, f"in or after {name}", {}, b""
         regular = kind in b"07\0"
         if regular and wanted(name, size):
@@ -78,13 +90,18 @@ def _parse(stream: IO[bytes], wanted: Callable[[str, int], bool], seekable: bool
     rest, padding = take(_BLOCK), 0
     while rest and padding < _MAX_PADDING:  # reading to the end also has gzip check its CRC
         if rest.count(0) < len(rest):
-            raise DataError(f"data follows the end mark {last}: the tar is damaged, or several were joined with cat")
+            raise DataError(
+                f"data follows the end mark {last}: the tar is damaged, "
+                "or several were joined with cat"
+            )
         padding, rest = padding + len(rest), stream.read(1 << 16)
 
 
 def _size(header: bytes, extended: dict[bytes, bytes], at: int, last: str) -> int:
     try:
-        if int(header[148:156].strip(b"\0 "), 8) == sum(header) - sum(header[148:156]) + 8 * ord(" "):
+        if int(header[148:156].strip(b"\0 "), 8) == sum(header) - sum(header[148:156]) + 8 * ord(
+            " "
+        ):
             if b"size" in extended:
                 size = int(extended[b"size"])
             elif header[124] == 0x80:
@@ -133,7 +150,9 @@ def _pipe(command: Location) -> Iterator[io.BufferedReader]:
         pipe.stream.close()
         status = pipe.proc.wait()
     except DataError:
-        if pipe.stream.read(1) or not (status := pipe.proc.wait()):  # else the failed command is the cause
+        if pipe.stream.read(1) or not (
+            status := pipe.proc.wait()
+        ):  # else the failed command is the cause
             raise
     finally:
         pipe.stream.close()

@@ -19,4 +19,6 @@ def unzipped(file: io.BufferedReader, location: Location) -> Iterator[Any]:
     try:
         yield gzip_ng.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except GZIP_ERRORS as error:
-        raise DataError(f"{location}: the gzip stream is cut or damaged ({error}); copy the file again") from None
+        raise DataError(
+            f"{location}: the gzip stream is cut or damaged ({error}); copy the file again"
+        ) from None

@@ -60,7 +60,7 @@ def rows():
 def test_paths_and_lists_in_json_lines(files):
     source = put(files / "m.jsonl", rows())
     done = cli(
-        "convert", source, files / "out", *"--field clean=target --field codes=dac,rate=50 --field units".split()
+        "convert", source, files / "out", "--field", "clean=target", "--field", "codes=dac,rate=50", "--field=units"
     )
     assert "clean (3 samples), codes (3 samples), units (3 samples)" in done.stdout and "warning" not in done.stderr
     (batch,) = loader(files / "out")

@@ -51,17 +51,25 @@ def _parse_option(text: str) -> FieldOption:
             raise ValueError("a dtype is one of numbers, such as int16 or float32")
     except (ValueError, TypeError) as error:
         raise ValueError(f"--field {text}: {error}. It reads {SYNTAX}") from None
-    return FieldOption(name, source or name, rate, dtype and dtype.name, "unaligned" not in settings)
+    return FieldOption(
+        name, source or name, rate, dtype and dtype.name, "unaligned" not in settings
+    )
 
 
 def from_file(option: FieldOption, blobs: Sequence[Blob], name: str = "") -> FieldSource:
     """A field that lies in files. Their `name`, by default the path, tells arrays from audio."""
     suffix = suffix_of(name or Location(blobs[0].path).name)
     if blobs[0].kind != "command" and suffix in _PICKLES:
-        raise DataError(f"{option.name} is a .{suffix} file, which is never loaded; save it as .npy")
+        raise DataError(
+            f"{option.name} is a .{suffix} file, which is never loaded; save it as .npy"
+        )
     return FieldSource(
         tuple(blobs),
-        kind="array" if suffix == "npy" else None if blobs[0].kind in ("ark", "parquet") else "audio",
+        kind="array"
+        if suffix == "npy"
+        else None
+        if blobs[0].kind in ("ark", "parquet")
+        else "audio",
         aligned=option.aligned,
         rate=option.rate,
         dtype=option.dtype,
@@ -112,7 +120,9 @@ def names_a_file(value: Any) -> bool:
     return type(value) is str and (is_audio(value) or value.endswith(".npy"))
 
 
-def with_label_file(records: Iterable[Record], option: FieldOption, file: Location) -> Iterator[Record]:
+def with_label_file(
+    records: Iterable[Record], option: FieldOption, file: Location
+) -> Iterator[Record]:
     """Give each record the numbers on its line of a file, as fairseq's frame labels come."""
     rest, count = lines(file), 0
     remedy = "it needs one line of numbers for each row, in the same order, and no empty ones"

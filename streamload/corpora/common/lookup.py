@@ -14,14 +14,18 @@ class Lookup:
             "CREATE TABLE rows (key TEXT, line INTEGER, value TEXT)"
         )
         self.count = self._db.executemany("INSERT INTO rows VALUES (?, ?, ?)", rows).rowcount
-        self._db.executescript("CREATE INDEX keys ON rows (key); BEGIN")  # one transaction spares each read a lock
+        self._db.executescript(
+            "CREATE INDEX keys ON rows (key); BEGIN"
+        )  # one transaction spares each read a lock
 
     def __del__(self) -> None:
         self._db.close()
 
     def get(self, key: str) -> list[tuple[int, str]]:
         """The (line, value) of each row with this key, in the order given."""
-        return self._db.execute("SELECT line, value FROM rows WHERE key = ? ORDER BY rowid", (key,)).fetchall()
+        return self._db.execute(
+            "SELECT line, value FROM rows WHERE key = ? ORDER BY rowid", (key,)
+        ).fetchall()
 
     def __iter__(self) -> Iterator[str]:
         """The distinct keys, sorted."""

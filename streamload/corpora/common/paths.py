@@ -8,7 +8,23 @@ from streamload.errors import DataError
 from streamload.storage.location import Location, absolute
 
 AUDIO_SUFFIXES = frozenset(
-    ("wav", "flac", "mp3", "opus", "ogg", "oga", "m4a", "mp4", "aac", "wma", "sph", "shn", "webm", "mka", "amr")
+    (
+        "wav",
+        "flac",
+        "mp3",
+        "opus",
+        "ogg",
+        "oga",
+        "m4a",
+        "mp4",
+        "aac",
+        "wma",
+        "sph",
+        "shn",
+        "webm",
+        "mka",
+        "amr",
+    )
 ) | {"aif", "aiff", "au", "caf", "w64", "wv", "ape"}
 _CHECKED_ROWS = 200
 
@@ -46,8 +62,9 @@ def files_below(folder: Location) -> Iterator[Location]:
 class Paths:
     """Makes the paths of one manifest absolute.
 
-    Relative ones start at `root` if it is given. If not, the first rows show whether they start at the manifest's
-    folder, one of `others` or the working directory. Later rows cost no look at the disk.
+    Relative ones start at `root` if it is given. If not, the first rows show whether they start at
+    the manifest's folder, one of `others` or the working directory. Later rows cost no look at the
+    disk.
     """
 
     def __init__(self, folder: Location, root: str | None, others: Sequence[str] = ()) -> None:
@@ -74,7 +91,9 @@ class Paths:
         """A name for the file that stays the same when the corpus folder is moved."""
         if path[0] not in "/~" and "://" not in path:
             return _tidy(path)
-        folder, _, name = (path if path[0] == "/" else str(Location(absolute(path)))).rpartition("/")
+        folder, _, name = (path if path[0] == "/" else str(Location(absolute(path)))).rpartition(
+            "/"
+        )
         return _seen_from(folder, self._home.url) + name
 
     def _start_at(self, root: str) -> None:
@@ -93,7 +112,8 @@ class Paths:
         for place in places:
             if self._found not in places or not os.path.samefile(chosen, os.path.join(place, path)):
                 raise AmbiguousPaths(
-                    f"relative paths such as {path!r} lead to files both from {self._found} and from {place}; "
+                    f"relative paths such as {path!r} lead to files both from {self._found} and "
+                    f"from {place}; "
                     "say where they start with --audio-root"
                 )
 

@@ -24,10 +24,12 @@ class Blob(Struct, frozen=True, array_like=True, omit_defaults=True):
 
     path: str  # an absolute path, a URL, the shell command, or "" for the conversion's spool
     kind: Literal["file", "ark", "gzip", "parquet", "command", "samples"] = "file"
-    offset: int = 0  # in the file; in the decompressed stream for gzip; the row in its group for parquet
+    offset: int = (
+        0  # in the file; in the decompressed stream for gzip; the row in its group for parquet
+    )
     size: int | None = None  # None: up to the end
     column: str = ""  # of a parquet file; in the spool, a hash of the bytes
-    block: int = 0  # parquet only: the row group. Blobs of one gzip file or row group are converted together.
+    block: int = 0  # parquet only: the row group, whose blobs are converted together
 
     @classmethod
     def in_tar(cls, tar: Location, member: Member) -> "Blob":
@@ -47,9 +49,13 @@ class StoredFeatures(Struct, frozen=True, array_like=True):
     """Features that a corpus already holds."""
 
     blob: Blob
-    codec: str  # "lilcom", "lilcom_chunky", "npy", "kaldi", or the name of a kind that cannot be read
+    codec: (
+        str  # "lilcom", "lilcom_chunky", "npy", "kaldi", or the name of a kind that cannot be read
+    )
     frame_shift: float
-    settings: dict[str, Any] = {}  # what the corpus says of how they were made; the same for all its samples
+    settings: dict[
+        str, Any
+    ] = {}  # what the corpus says of how they were made; the same for all its samples
     key: str = ""  # lilcom_chunky: the sizes of the chunks; kaldi: a range of columns
     first_row: int = 0
     rows: int | None = None
@@ -83,11 +89,16 @@ class FieldSource(Struct, frozen=True, array_like=True):
         """The first frame and the one after the last, in a recording of `frames` frames."""
         start, end, length = self.start, self.end, frames / rate
         if end is not None and end > length + MAX_OVERSHOOT + 1e-6:
-            raise DataError(f"the segment ends at {end:g} s, but the audio lasts {length:g} s; mend the times")
+            raise DataError(
+                f"the segment ends at {end:g} s, but the audio lasts {length:g} s; mend the times"
+            )
         first = _round(min(start, length) * rate)
         stop = frames if end is None else min(frames, first + _round((end - start) * rate))
         if stop <= first:
-            raise DataError(f"the segment from {start:g} s holds nothing of the {length:g} s of audio; mend the times")
+            raise DataError(
+                f"the segment from {start:g} s holds nothing of the {length:g} s of audio; "
+                "mend the times"
+            )
         return first, stop
 
 
@@ -105,13 +116,20 @@ class Record(Struct, array_like=True):
     features: StoredFeatures | None = None
     turns: list[Turn] | None = None  # in seconds of the recording
     recording: str | None = None  # with turns: the recording's name, where it differs from the id
-    problem: str | None = None  # why this row cannot be used. It stops the run, or is skipped and listed.
+    problem: str | None = (
+        None  # why this row cannot be used. It stops the run, or is skipped and listed.
+    )
     fields: dict[str, FieldSource] = {}  # the further ones
     left_out: tuple[str, ...] = ()  # columns or members that look like fields, but were not named
 
     def audio_source(self) -> FieldSource:
         return FieldSource(
-            self.audio, "audio", start=self.start, end=self.end, channels=self.channels, effects=self.effects
+            self.audio,
+            "audio",
+            start=self.start,
+            end=self.end,
+            channels=self.channels,
+            effects=self.effects,
         )
 
     def blobs(self) -> tuple[Blob, ...]:
@@ -148,7 +166,9 @@ class ReadOptions(Struct, frozen=True, kw_only=True):
     audio_column: str | None = None
     text_column: str | None = None
     id_column: str | None = None
-    audio_root: str | None = None  # where relative paths start, and where RTTM recordings are sought
+    audio_root: str | None = (
+        None  # where relative paths start, and where RTTM recordings are sought
+    )
     rttm: str | None = None
     uem: str | None = None
     allow_shell: bool = False

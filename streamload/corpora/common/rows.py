@@ -13,10 +13,29 @@ from streamload.errors import DataError
 
 # In order of preference. Case, spaces, hyphens and underscores do not count.
 AUDIO_NAMES = (
-    *("audiofilepath", "wav", "audio", "audiopath", "audiofile", "audiofilename", "wavpath", "wavfile", "wavfilename"),
+    *(
+        "audiofilepath",
+        "wav",
+        "audio",
+        "audiopath",
+        "audiofile",
+        "audiofilename",
+        "wavpath",
+        "wavfile",
+        "wavfilename",
+    ),
     *("path", "filepath", "filename", "file"),
 )
-TEXT_NAMES = ("text", "txt", "sentence", "transcript", "transcription", "wrd", "normalizedtext", "textnormalized")
+TEXT_NAMES = (
+    "text",
+    "txt",
+    "sentence",
+    "transcript",
+    "transcription",
+    "wrd",
+    "normalizedtext",
+    "textnormalized",
+)
 ID_NAMES = ("id", "key", "uttid", "utt", "utteranceid", "segmentid")
 SPEAKER_NAMES = ("speaker", "speakerid", "spk", "spkid", "clientid")
 _WATCHED_ROWS = 200  # in which further columns of files are looked for
@@ -84,11 +103,17 @@ def no_column(part: str, wanted: str | None, names: Iterable[str]) -> str:
 class Rows:
     """Turns the rows of one file into records. Columns that play no part become `meta`.
 
-    `segments` says whether a start and an end cut the audio; in some formats they only tell where a clip came from.
+    `segments` says whether a start and an end cut the audio; in some formats they only tell where a
+    clip came from.
     """
 
     def __init__(
-        self, options: ReadOptions, paths: Paths, *, segments: bool = True, decimal_comma: bool = False
+        self,
+        options: ReadOptions,
+        paths: Paths,
+        *,
+        segments: bool = True,
+        decimal_comma: bool = False,
     ) -> None:
         self._seconds = partial(seconds, decimal_comma=decimal_comma)
         self._named = options.audio_column, options.text_column, options.id_column
@@ -96,10 +121,19 @@ class Rows:
         self._fields, self._to_watch = options.fields, _WATCHED_ROWS
         self.transcribed = False  # once a row has a transcript, all must
 
-    def record(self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] | None = None, name: str = "") -> Record:
-        """Use up `row`. If `audio` is given, the row need not name a file, and `name` stands in for a missing id."""
+    def record(
+        self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] | None = None, name: str = ""
+    ) -> Record:
+        """Use up `row`.
+
+        If `audio` is given, the row need not name a file, and `name` stands in for a missing id.
+        """
         record = Record("", where, meta=row)
-        values = {option: row.pop(column) for option in self._fields if (column := field_column(option, row))}
+        values = {
+            option: row.pop(column)
+            for option in self._fields
+            if (column := field_column(option, row))
+        }
         found = columns(tuple(row), *self._named)
         try:
             if found.id is not None:
@@ -123,7 +157,10 @@ class Rows:
             elif self._named[1]:
                 raise DataError(no_column("text", self._named[1], row))
             elif self.transcribed:
-                raise DataError("other samples have a transcript, but this one has none; add one, which may be empty")
+                raise DataError(
+                    "other samples have a transcript, but this one has none; "
+                    "add one, which may be empty"
+                )
             if found.speaker not in (None, "speaker") and found.speaker in row:
                 same = fold(found.speaker) == "speaker"
                 row["speaker"] = row.pop(found.speaker) if same else row[found.speaker]
@@ -134,11 +171,15 @@ class Rows:
         except DataError as error:
             return unusable(record.id or name, where, error)
         if not record.id:
-            record.id = segment_id(name, record.start, record.end) if record.start or record.end else name
+            record.id = (
+                segment_id(name, record.start, record.end) if record.start or record.end else name
+            )
         if self._to_watch:
             self._to_watch -= 1
             unnamed = (key for key, value in row.items() if fields.names_a_file(value))
-            record.left_out = tuple(key for key in unnamed if fold(key) not in (*AUDIO_NAMES, *ID_NAMES))
+            record.left_out = tuple(
+                key for key in unnamed if fold(key) not in (*AUDIO_NAMES, *ID_NAMES)
+            )
         return record
 
     def _field(self, option: FieldOption, value: Any) -> FieldSource | None:
@@ -148,8 +189,14 @@ class Rows:
         if isinstance(value, Blob):
             return fields.from_file(option, [value])
         is_path = isinstance(value, str) and not fields.holds_numbers(value)
-        if is_path or isinstance(value, dict) or (isinstance(value, list) and value and isinstance(value[0], str)):
-            return fields.from_file(option, [Blob(self._paths.resolve(file)) for file in _files(value)])
+        if (
+            is_path
+            or isinstance(value, dict)
+            or (isinstance(value, list) and value and isinstance(value[0], str))
+        ):
+            return fields.from_file(
+                option, [Blob(self._paths.resolve(file)) for file in _files(value)]
+            )
         return fields.from_values(option, value)
 
     def _times(self, record: Record, row: dict[str, Any], found: Columns) -> None:
@@ -162,7 +209,9 @@ class Rows:
         record.start = 0.0 if found.start is None else self._seconds(start, "start")
         if end not in (None, ""):
             record.end = None if (stop := self._seconds(end, "end")) == -1 else stop
-        elif duration not in (None, "") and (length := self._seconds(duration, "duration")):  # NeMo's 0 means all
+        elif duration not in (None, "") and (
+            length := self._seconds(duration, "duration")
+        ):  # NeMo's 0 means all
             record.end = record.start + length
         check_span(record.start, record.end)
         record.claimed = None if record.end is None else record.end - record.start
@@ -180,7 +229,9 @@ def _string(value: Any, part: str) -> str:
     if type(value) is str:
         return value
     if isinstance(value, dict | list):
-        raise DataError(f"the {part} is {value!r:.60}, not a string; mend it, or name another field")
+        raise DataError(
+            f"the {part} is {value!r:.60}, not a string; mend it, or name another field"
+        )
     return "" if value is None else str(value)
 
 

@@ -30,7 +30,9 @@ def is_bucket(name: str) -> bool:
     return name.startswith("bucket") and name[6:].isdecimal()
 
 
-def expand(source: PathLike | Sequence[PathLike], remote: Remote, allow_shell: bool = False) -> list[Location]:
+def expand(
+    source: PathLike | Sequence[PathLike], remote: Remote, allow_shell: bool = False
+) -> list[Location]:
     """The files and `pipe:` commands that a tar, pattern, folder, list file or list stands for."""
     patterns = [source] if isinstance(source, str | os.PathLike) else source
     tars: list[Location] = []
@@ -53,7 +55,11 @@ def _names(pattern: str) -> list[str]:
         return [pattern]
     parts = _SEPARATOR.split(_NEMO_RANGE.sub(r"{\1}", pattern))
     try:
-        names = list(islice((name for part in parts for name in braceexpand(part, escape=False)), _MAX_TARS + 1))
+        names = list(
+            islice(
+                (name for part in parts for name in braceexpand(part, escape=False)), _MAX_TARS + 1
+            )
+        )
     except ValueError:
         raise DataError(f"the braces in {Location(pattern)} do not match") from None
     if len(names) > _MAX_TARS:
@@ -97,9 +103,14 @@ def _in_list(path: Location, allow_shell: bool) -> Iterator[Location]:
         try:
             for tar in map(Location, _names(line) if is_tar(line) else [line]):
                 if tar.is_pipe and not allow_shell:
-                    raise DataError("this is a shell command; if you trust the list, let it run with --allow-shell")
+                    raise DataError(
+                        "this is a shell command; if you trust the list, "
+                        "let it run with --allow-shell"
+                    )
                 if not is_tar(tar.url):
-                    raise DataError(f"{str(tar)!r:.80} is not the name of a tar; a shard list has one a line")
+                    raise DataError(
+                        f"{str(tar)!r:.80} is not the name of a tar; a shard list has one a line"
+                    )
                 yield tar if tar.is_pipe else path.at(absolute(paths.resolve(tar.url)))
         except DataError as error:
             raise DataError(f"{path}:{number}: {error}") from None

@@ -23,7 +23,7 @@ _decode_json = json.JSONDecoder(parse_constant=lambda _: None, strict=False).dec
 
 
 def lines(path: Location, *, exact: bool = False) -> Iterator[tuple[int, str]]:
-    """(number, line), stripped and without blank lines; or, if `exact`, every line with its newline."""
+    """(number, line), stripped and without blank lines. If `exact`, each line as it is."""
     number = 0
     with path.open() as file, unzipped(file, path) as stream:
         # Bad bytes are let through as surrogates, so that the error below can name their line.
@@ -34,13 +34,16 @@ def lines(path: Location, *, exact: bool = False) -> Iterator[tuple[int, str]]:
                 number += 1
                 if len(line) > MAX_LINE_BYTES:
                     raise DataError(
-                        f"{path}:{number}: the line is longer than the limit of {MAX_LINE_BYTES >> 20} MB; "
+                        f"{path}:{number}: the line is longer than the limit of "
+                        f"{MAX_LINE_BYTES >> 20} MB; "
                         "a manifest has one sample a line"
                     )
                 if not line.isascii() or "\0" in line:
                     if odd := _NOT_TEXT.search(line):
                         cause = "it holds a NUL byte; remove it, or " if odd[0] == "\0" else ""
-                        raise DataError(f"{path}:{number}: this is not UTF-8 text; {cause}{_RESAVE}")
+                        raise DataError(
+                            f"{path}:{number}: this is not UTF-8 text; {cause}{_RESAVE}"
+                        )
                     line = line.lstrip("\ufeff")  # on any line: files are joined with cat
                 if exact or (line := line.strip()):
                     yield number, line
@@ -62,7 +65,11 @@ def parse_object(text: str) -> dict[str, Any]:
         if "\\u" in text:  # an escape may spell half of a surrogate pair, which is not text
             msgspec.json.encode(value)
     except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        cause = (
+            f"{error.msg}, column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         raise DataError(f"this is not valid JSON ({cause}); mend or remove it") from None
     if type(value) is not dict:
         raise DataError(f"a JSON object was expected, not {text[:40]!r}; mend or remove it")
@@ -76,7 +83,9 @@ def seconds(value: Any, name: str, decimal_comma: bool = False) -> float:
     """
     if isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value := value.strip()):
         if _MAYBE_THOUSANDS.fullmatch(value) and not decimal_comma:
-            raise DataError(f"the comma in the {name} {value!r} could mark decimals or thousands; write a point")
+            raise DataError(
+                f"the comma in the {name} {value!r} could mark decimals or thousands; write a point"
+            )
         value = value.replace(",", ".")
     try:
         if not isinstance(value, bool) and math.isfinite(number := float(value)):
@@ -88,4 +97,7 @@ def seconds(value: Any, name: str, decimal_comma: bool = False) -> float:
 
 def check_span(start: float, end: float | None) -> None:
     if start < 0 or (end is not None and end <= start):
-        raise DataError(f"the segment runs from {start:g} s to {'the end' if end is None else f'{end:g} s'}; mend it")
+        raise DataError(
+            f"the segment runs from {start:g} s to {'the end' if end is None else f'{end:g} s'}; "
+            "mend it"
+        )
