@@ -50,7 +50,7 @@ class _Member(NamedTuple):
 def prepare(
     record: Record, opener: Opener, recipe: Recipe
 ) -> tuple[list[Encoded], FeatureInfo | None]:
-    """The record's samples (several for a long recording with turns), and their kind of features."""
+    """The record's samples (several for a long recording with turns), and their features."""
     takes_features = record.features and not recipe.fbank
     if record.features and recipe.fbank and not record.audio:
         raise DataError(

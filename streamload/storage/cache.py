@@ -16,7 +16,7 @@ _LOCKS = 256
 
 
 class DiskCache:
-    """Blocks appear by rename and carry a CRC, and locks die with their process, so kills are safe."""
+    """A kill is safe: blocks appear by rename and have a CRC, and locks die with their process."""
 
     def __init__(self, folder: str, capacity: float) -> None:
         self._folder, self._capacity = folder, capacity
