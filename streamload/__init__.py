@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from streamload.audio.fbank import Fbank as Fbank
+    from streamload.converting.adding import add_fields as add_fields
     from streamload.converting.corpus import convert as convert
     from streamload.converting.indexing import index as index
+    from streamload.converting.merging import merge as merge
     from streamload.converting.relabelling import relabel as relabel
     from streamload.converting.verify import verify as verify
     from streamload.corpora.iterable import Array as Array
@@ -25,10 +27,14 @@ if TYPE_CHECKING:
     from streamload.pipeline.transforms import SpeedPerturb as SpeedPerturb
     from streamload.pipeline.turns import speaker_targets as speaker_targets
     from streamload.sampling.chunks import Chunks as Chunks
+    from streamload.shards.shard_set import ShardSet as ShardSet
 
 # Names are imported on first use, so that the command line and conversion jobs do without torch.
 _HOMES = {
     "audio.fbank": ["Fbank"],
+    "converting.adding": ["add_fields"],
+    "converting.merging": ["merge"],
+    "shards.shard_set": ["ShardSet"],
     "converting.corpus": ["convert"],
     "converting.indexing": ["index"],
     "converting.relabelling": ["relabel"],

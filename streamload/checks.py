@@ -26,3 +26,9 @@ def check_channel(channel: Any, words: tuple[str, ...] = ("mix",)) -> int | str 
         named = ", ".join(map(repr, words))
         raise ValueError(f"channel must be {named} or a channel number from 0, not {channel!r}")
     return int(channel)
+
+
+def check_sample_rate(rate: float) -> None:
+    check_positive(sample_rate=rate)
+    if not 1000 <= rate <= 768_000:
+        raise ValueError(f"sample_rate is in Hz, from 1000 to 768000, such as 16000; got {rate}")

@@ -8,6 +8,10 @@ class DataError(ValueError):
     """A corpus, shard or state is damaged, unsupported or not what the options say."""
 
 
+class CorpusError(DataError):
+    """A fault of a whole corpus, though it may show in one row. It is never skipped."""
+
+
 class StorageError(OSError):
     """Storage could not be reached. Unlike damage, this is never skipped."""
 

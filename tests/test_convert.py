@@ -52,7 +52,7 @@ def test_awkward_ids_survive(manifest, tmp_path):
     names = ["utt_sp0.9", "utt_sp0_9", "a/b", "../up", "with space", "语音", "x" * 200, "x" * 199, "-rf", "__meta__"]
     audio = str(manifest.parent / "utt0000.wav")
     source = write_manifest(tmp_path / "m.jsonl", [{"id": n, "audio_filepath": audio, "text": n} for n in names])
-    streamload.convert(source, tmp_path / "out")
+    streamload.convert(source, tmp_path / "out", start_column="none")
     (tar,) = (tmp_path / "out").glob("*.tar")
     assert sorted(ids(loader(tmp_path / "out"))) == sorted(names)
     assert sorted(json.loads(s["json"])["id"] for s in webdataset.WebDataset(str(tar), shardshuffle=False)) == sorted(

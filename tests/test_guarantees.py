@@ -9,7 +9,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import RATE, ids, imprint, lengths, loader, make_shards, signal
+from support import RATE, ids, imprint, lengths, loader, make_corpus, make_shards, signal, write_manifest
 
 import streamload
 
@@ -123,3 +123,15 @@ def _watch_the_main_process(shards):
     folders, files = ("loading/", "__init__", "checks", "hashing"), ("pipeline/indexed.py", "pipeline/job.py")
     for_the_state_and_the_slots = ("shards/reading.py", "shards/fields.py", "pipeline/contents.py")
     assert not [file for file in entered if not file.startswith(folders + files + for_the_state_and_the_slots)]
+
+
+def test_accounted_for(tmp_path):
+    folder = make_corpus(tmp_path / "corpus", [2.0]).parent
+    rows = [{"wav": "utt0000.wav", "text": f"part {n}", "a": n, "b": n + 1} for n in range(2)]
+    source = write_manifest(folder / "m.jsonl", [*rows, rows[0] | {"_skipme": 1}])
+    with pytest.raises(streamload.DataError, match=r"m.jsonl:1 .*--start-column and --end-column"):
+        streamload.convert(source, tmp_path / "out", id_column="text", text_column="text")
+    summary = streamload.convert(source, tmp_path / "out", start_column="a", end_column="b")
+    assert summary.left_out == ("rows marked _skipme (1)",)
+    second = streamload.ShardSet(tmp_path / "out")["utt0000.wav@1-2"]
+    assert second["text"] == "part 1" and np.array_equal(second["audio"], signal("utt0000", 2.0)[RATE:])

@@ -6,12 +6,15 @@ import time
 import traceback
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from benchmarks.range_server import web_server
 from servers import s3_server
 from support import ids, imprint, lengths, loader, make_corpus, wait_until
 
 import streamload
+from streamload.converting import corpus
 from streamload.storage import cache
 from streamload.storage.location import Location
 from streamload.storage.ranges import File, Ranges
@@ -177,3 +180,40 @@ def test_a_missing_client_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(ImportError, match="'gs' extra"):
         loader("gs://bucket/set")
+
+
+def test_parquet_by_url_and_pattern(tmp_path):
+    make_corpus(tmp_path, [0.2, 0.3])
+    for n in range(2):
+        row = {"id": f"u{n}", "audio": {"bytes": (tmp_path / f"utt000{n}.wav").read_bytes()}, "text": f"t{n}"}
+        pq.write_table(pa.Table.from_pylist([row]), tmp_path / f"train-{n}.parquet")
+    with web_server(tmp_path) as server:
+        streamload.convert(f"{server.url}/train-{{0..1}}.parquet", tmp_path / "out", jobs=1)
+    got = {sample["text"]: sample["duration"] for sample in streamload.ShardSet(tmp_path / "out")}
+    assert got == {"t0": 0.2, "t1": 0.3}
+
+
+def test_remote_folders_with_a_dot_and_sets_derived_on_s3(s3, tmp_path):
+    make_corpus(tmp_path / "store/bucket/audio/v1.0", [0.2, 0.3]).unlink()
+    options = {"storage_options": s3}
+    assert streamload.convert("s3://bucket/audio", "s3://bucket/old/set", jobs=1, **options).samples == 2
+    streamload.add_fields(
+        "s3://bucket/old/set", "s3://bucket/old/more", lambda b: {"n": [streamload.Array([7])] * 2}, **options
+    )
+    moved = shutil.copytree(tmp_path / "store/bucket/old", tmp_path / "moved")
+    for batches in (loader("s3://bucket/old/more", **options), loader(moved / "more")):
+        assert [row for batch in batches for row in batch["n"].tolist()] == [[7], [7]]
+
+
+def test_a_conversion_stops_when_another_takes_its_folder_on_s3(s3, tmp_path, monkeypatch):
+    def after_a_rival(*arguments, **options):
+        monkeypatch.setattr(corpus, "run_jobs", run_jobs)
+        streamload.convert([{"id": "second"}], "s3://bucket/set", storage_options=s3)
+        return run_jobs(*arguments, **options)
+
+    run_jobs = corpus.run_jobs
+    monkeypatch.setattr(corpus, "run_jobs", after_a_rival)
+    with pytest.raises(streamload.DataError, match="another conversion has taken"):
+        streamload.convert([{"id": "first"}], "s3://bucket/set", storage_options=s3)
+    assert [sample["id"] for sample in streamload.ShardSet("s3://bucket/set", storage_options=s3)] == ["second"]
+    assert streamload.verify("s3://bucket/set", jobs=1, storage_options=s3) == []

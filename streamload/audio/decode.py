@@ -12,6 +12,7 @@ import soundfile
 from miniaudio import ffi, lib
 
 from streamload.audio.wav import parse_wav, with_true_sizes
+from streamload.audio.wholeness import check_not_cut, check_one_flac_stream, cut_short
 from streamload.errors import DataError
 from streamload.limits import MAX_DECODED_SECONDS, MAX_DECODED_VALUES
 
@@ -24,6 +25,11 @@ _SUFFIXES = {"WAV": "wav", "WAVEX": "wav", "MP3": "mp3", "OGG": "ogg", "FLAC": "
 
 class UnknownCodec(DataError):
     """None of the built-in decoders opens these bytes."""
+
+    def in_a_tar(self) -> DataError:
+        return DataError(
+            f"{self}; formats such as webm and m4a are read only by `streamload convert`"
+        )
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,9 @@ class _Decoder(msgspec.Struct):
 
 def decode(data: bytes) -> Sound:
     """Decode a whole file, at its true length."""
+    check_not_cut(data)
+    if data[:4] == b"fLaC":
+        check_one_flac_stream(data)
     with _open(data) as decoder:
         stated = decoder.frames
         if stated is None:
@@ -69,6 +78,8 @@ def decode(data: bytes) -> Sound:
                 raise DataError(
                     f"the FLAC stream is cut or damaged: {len(samples)} of {stated} frames decode"
                 )
+            if len(samples) < stated - decoder.rate // 4:  # more than a codec's delay explains
+                raise cut_short(f"{len(samples):,} of its {stated:,} frames decode")
     if not len(samples):
         raise DataError("the audio holds no samples")
     if decoder.bits == 32 and not np.isfinite(samples).all():
@@ -110,6 +121,7 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
 
 def measure(data: bytes) -> tuple[int, int, int]:
     """(frames, rate, channels), decoding only where the header cannot be relied on."""
+    check_not_cut(data)
     with _open(data) as decoder:
         if decoder.frames and decoder.suffix in ("wav", "flac"):
             check_length(decoder.frames, decoder.rate, decoder.channels)
@@ -198,7 +210,7 @@ def _miniaudio(
 
 def _libsndfile(data: bytes) -> _Decoder:
     wav = parse_wav(data)
-    mended = wav is not None and not wav.honest
+    mended = wav is not None and wav.size != wav.stated
     try:
         file = soundfile.SoundFile(
             io.BytesIO(with_true_sizes(data, wav) if wav and mended else data)

@@ -16,6 +16,8 @@ _CONTAINERS = (
     "mpeg,mpegts"
 )
 _MAX_OUTPUT = MAX_MEMBER_BYTES - (1 << 24)
+_COMMAND = "ffmpeg -nostdin -v error -xerror -threads 1 -protocol_whitelist file"
+_OUTPUT = f"-map 0:a:0 -c:a pcm_f32le -t {MAX_DECODED_SECONDS + 1} -fs {_MAX_OUTPUT} -f wav -"
 
 
 def decode_any(data: bytes) -> Sound:
@@ -30,29 +32,11 @@ def decode_any(data: bytes) -> Sound:
     with tempfile.NamedTemporaryFile() as source, tempfile.TemporaryFile() as output:
         source.write(data)  # m4a cannot be read from a pipe
         source.flush()
-        command = [
-            "ffmpeg",
-            "-nostdin",
-            "-v",
-            "error",
-            "-xerror",
-            "-threads",
-            "1",
-            "-protocol_whitelist",
-            "file",
-        ]
-        command += [
-            "-format_whitelist",
-            _CONTAINERS,
-            "-i",
-            source.name,
-            "-map",
-            "0:a:0",
-            "-c:a",
-            "pcm_f32le",
-        ]
-        command += ["-t", str(MAX_DECODED_SECONDS + 1), "-fs", str(_MAX_OUTPUT), "-f", "wav", "-"]
+        command = [*_COMMAND.split(), "-format_whitelist", _CONTAINERS, "-i", source.name]
+        command += _OUTPUT.split()
         done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
+        if done.returncode and b"matches no streams" in done.stderr:
+            raise DataError("the file has no audio track; mend the path, or leave the sample out")
         if done.returncode:
             lines = (
                 done.stderr.decode(errors="replace")
@@ -69,9 +53,9 @@ def decode_any(data: bytes) -> Sound:
             )
         output.seek(0)
         sound = decode(output.read())
-    return dataclasses.replace(
-        sound, bits=16 if _fits_16_bits_or_is_lossy(sound) else 24, original=None
-    )
+    bits = 16 if _fits_16_bits_or_is_lossy(sound) else 24
+    is_beyond_full_scale = abs(sound.samples).max() > 1  # which only floats hold
+    return dataclasses.replace(sound, bits=32 if is_beyond_full_scale else bits, original=None)
 
 
 def _fits_16_bits_or_is_lossy(sound: Sound) -> bool:

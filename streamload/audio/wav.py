@@ -12,7 +12,7 @@ class Wav(NamedTuple):
     pcm16: bool
     offset: int  # of the first sample
     size: int  # of the samples really present
-    honest: bool  # whether the header states that size
+    stated: int  # the size that the header gives
 
 
 def parse_wav(data: bytes) -> Wav | None:
@@ -32,7 +32,7 @@ def parse_wav(data: bytes) -> Wav | None:
             present = len(data) - at
             unstated = stated == 0 and data[at : at + 4] not in (b"LIST", b"id3 ")
             size = present if unstated else min(stated, present)
-            return Wav(rate, channels, pcm16, at, size, size == stated)
+            return Wav(rate, channels, pcm16, at, size, stated)
         at += stated + stated % 2
     return None
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from streamload.converting.output import Summary
 
-Shards = Annotated[str, Argument(help="A folder or URL made by convert or index.")]
+Shards = Annotated[str, Argument(help="A folder or URL of a shard set, or its manifest.")]
 Jobs = Annotated[int | None, Option(min=1, help="Processes to run. Default: one for each core.")]
 OnError = Annotated[
     str, Option(metavar="stop|skip", help="With skip, bad samples are listed in OUT/skipped.jsonl.")
@@ -42,6 +42,7 @@ Channel = Annotated[
 SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample to this rate.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NOT_FOR_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 
 
 def say(text: str, error: bool = False) -> None:
@@ -54,6 +55,11 @@ def say(text: str, error: bool = False) -> None:
 
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def say_json_line(value: Any) -> None:
+    line = json.dumps(value, ensure_ascii=False)
+    print(_NOT_FOR_A_LINE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
 
 
 def say_fields(fields: Mapping[str, object]) -> None:
@@ -71,6 +77,8 @@ def say_summary(summary: "Summary", out: str) -> None:
     if summary.fields:
         counts = (f"{name} ({count:,} samples)" for name, count in summary.fields.items())
         say(f"Further fields: {', '.join(counts)}")
+    if summary.left_out:
+        say(f"Left unused: {', '.join(summary.left_out)}")
     if summary.without_text:
         say(
             f"{summary.without_text:,} samples have no transcript; "

@@ -1,8 +1,9 @@
+import os
 import re
 import time
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 import streamload
 from streamload.cli import common
@@ -10,9 +11,18 @@ from streamload.cli import common
 
 def convert(
     source: Annotated[
-        str, Argument(help="A manifest, table, Kaldi directory, folder of audio, or tars.")
+        str, Argument(help="A manifest, table, Kaldi directory, folder of audio, shard set or tar.")
     ],
-    out: Annotated[str, Argument(help="The folder or object-store URL for the shards.")],
+    out: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[TAR]... OUT",
+            help="Any more tars, then the folder or object-store URL for the shards.",
+        ),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show how the corpus is understood. OUT may be left out.")
+    ] = False,
     audio: Annotated[
         str,
         Option(
@@ -42,6 +52,25 @@ def convert(
     audio_column: common.AudioColumn = None,
     text_column: common.TextColumn = None,
     id_column: common.IdColumn = None,
+    speaker_column: Annotated[str | None, Option(help="The column with the speaker.")] = None,
+    start_column: Annotated[
+        str | None,
+        Option(help="The column with a segment's start; none if files are not to be cut."),
+    ] = None,
+    end_column: Annotated[
+        str | None, Option(help="The column with a segment's end or length.")
+    ] = None,
+    time_unit: Annotated[
+        str | None, Option(metavar="s|ms|samples", help="Of the start and end.")
+    ] = None,
+    channel_column: Annotated[
+        str | None, Option(help="The column with each row's channel, from 0.")
+    ] = None,
+    columns: Annotated[
+        str | None,
+        Option(metavar="audio,speaker,text", help="The columns of a table without a header."),
+    ] = None,
+    subset: Annotated[str | None, Option(help="Of GigaSpeech or WenetSpeech, such as XL.")] = None,
     fields: common.Fields = None,
     audio_root: Annotated[
         str | None, Option(help="The folder where relative audio paths start.")
@@ -65,6 +94,8 @@ def convert(
 ) -> None:
     """Convert a corpus to shards. Run again, it makes only what is missing."""
     arguments = dict(locals())
+    arguments["source"], arguments["out"] = _sources_and_out([source, *(out or ())], dry_run)
+    arguments["columns"] = columns or ()
     numbers = re.fullmatch(r"(\d+)/(\d+)", part or "")
     if part and not numbers:
         raise ValueError(f"--part takes I/N, such as 0/8, not {part!r}")
@@ -74,10 +105,26 @@ def convert(
     arguments["storage_options"] = common.parse_storage(storage_options)
     began = time.perf_counter()
     summary = streamload.convert(**arguments, progress=True)
-    common.say_summary(summary, out)
+    if dry_run:
+        common.say(summary.preview)
+        return
+    common.say_summary(summary, arguments["out"])
     then = (
         "; when all parts are done, run the command with --finish in place of --part"
         if part
         else ""
     )
     common.say(f"Took {time.perf_counter() - began:,.1f} s{then}")
+
+
+def _sources_and_out(paths: list[str], dry_run: bool) -> tuple[list[str], str]:
+    from streamload.corpora.common.tarlists import is_tar
+
+    *sources, out = paths
+    if not sources or (is_tar(out) and os.path.isfile(out)):
+        if not dry_run:
+            raise BadParameter("name the corpus, and last the folder for the shards")
+        sources, out = paths, "."
+    if len(sources) > 1 and not all(map(is_tar, sources)):
+        raise BadParameter("only tars can be listed; convert each corpus alone, and merge the sets")
+    return sources, out

@@ -1,8 +1,11 @@
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from streamload.cli import common
+
+if TYPE_CHECKING:
+    from streamload.shards.survey import Sample
 
 _BAR = 40
 
@@ -11,9 +14,12 @@ def inspect(
     shards: common.Shards,
     id: Annotated[str | None, Option(help="Show this sample's labels.")] = None,
     save_audio: Annotated[
-        str | None, Option(metavar="WAV", help="With --id, write the sample's audio here.")
+        str | None, Option(metavar="FILE", help="With --id, write its audio to a .wav or .flac.")
     ] = None,
     field: Annotated[str, Option(help="The audio field that --save-audio writes.")] = "audio",
+    by: Annotated[
+        str | None, Option(metavar="LABEL", help="Show hours for each value of a label.")
+    ] = None,
     picture: Annotated[
         str | None, Option(metavar="PNG", help="Draw durations, a batch and some spectrograms.")
     ] = None,
@@ -23,18 +29,23 @@ def inspect(
 ) -> None:
     """Show what a shard set holds, or one sample of it."""
     import msgspec
-    import soundfile
 
     from streamload.cli.picture import draw
     from streamload.shards import survey
     from streamload.shards.fields import AUDIO
+    from streamload.shards.lookup import Lookup
     from streamload.shards.reading import SetReader
     from streamload.storage.location import Location
 
     if save_audio and id is None:
         raise ValueError("--save-audio needs --id")
     opened = SetReader(Location.of(shards, common.parse_storage(storage_options)))
-    sample = None if id is None else survey.find(opened, id)
+    if by:
+        if id is not None or picture:
+            raise ValueError("--by excludes --id and --picture")
+        (common.say_json if json else _say_groups)(survey.hours_by(opened, by))
+        return
+    sample = None if id is None else Lookup(opened).get(id)
     if picture or not sample:
         facts, durations = survey.survey(opened)
     if picture:
@@ -50,15 +61,40 @@ def inspect(
             "fields": sample.fields(),
         }
         if save_audio:
-            if not (rate := sample.shard.index.payload(field, sample.row).rate):
+            if not sample.shard.index.payload(field, sample.row).rate:
                 raise ValueError(
                     f"the sample has no audio in a field {field!r}; "
                     f"choose with --field among {', '.join(facts['fields']) or 'none'}"
                 )
-            samples = sample.load(field)
-            with open(save_audio, "wb") as file:
-                soundfile.write(file, samples, rate, "FLOAT", format="WAV")
+            _save_audio(sample, field, save_audio)
     (common.say_json if json else common.say_fields if sample else _say_survey)(facts)
+
+
+def _save_audio(sample: "Sample", field: str, path: str) -> None:
+    from streamload.audio.encode import encode_audio, float_wav
+    from streamload.converting.exporting import sound_of
+    from streamload.corpora.common.paths import is_audio
+
+    samples, rate = sample.load(field), sample.shard.index.payload(field, sample.row).rate
+    if path.lower().endswith(".flac"):
+        suffix, data = encode_audio(sound_of(sample, field), "flac")
+        if suffix != "flac":
+            raise ValueError("FLAC holds neither audio beyond ±1 nor over 8 channels; name a .wav")
+    elif is_audio(path) and not path.lower().endswith(".wav"):
+        raise ValueError(f"--save-audio writes .wav or .flac, not {path}")
+    else:
+        data = float_wav(samples, rate)
+    with open(path, "wb") as file:
+        file.write(data)
+
+
+def _say_groups(groups: dict[str, dict[str, Any]]) -> None:
+    common.say_fields(
+        {
+            name: f"{common.hours(of['hours']):>12}  {of['samples']:,} samples"
+            for name, of in groups.items()
+        }
+    )
 
 
 def _say_survey(facts: dict[str, Any]) -> None:

@@ -20,11 +20,15 @@ def relabel(
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Fix transcripts or cut a subset by writing new indexes, and no audio."""
+    from streamload.corpora.common.text import lines
+    from streamload.corpora.transcripts import read_transcripts
+    from streamload.storage.location import Location
+
     if not text and not keep:
         raise ValueError("pass --text, --keep or both")
     options = common.parse_storage(storage_options)
-    texts = dict(map(_id_and_text, _lines(text, options))) if text else {}
-    kept = set(_lines(keep, options)) if keep else None
+    texts = read_transcripts(Location.of(text, options)) if text else {}
+    kept = {line for _, line in lines(Location.of(keep, options))} if keep else None
     unseen = {*texts, *(kept or ())}
 
     def edit(label: dict[str, Any]) -> dict[str, Any] | None:
@@ -41,16 +45,3 @@ def relabel(
             f"warning: {len(unseen):,} listed ids are not in the set, such as {min(unseen)!r}",
             error=True,
         )
-
-
-def _lines(path: str, options: dict[str, Any] | None) -> list[str]:
-    from streamload.corpora.common.text import lines
-    from streamload.storage.location import Location
-
-    return [line for _, line in lines(Location.of(path, options))]
-
-
-def _id_and_text(line: str) -> tuple[str, str]:
-    """A tab ends the id if there is one, so ids may hold spaces."""
-    name, *rest = line.split("\t" if "\t" in line else None, 1)
-    return name.strip(), "".join(rest).strip()

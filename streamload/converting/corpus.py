@@ -2,37 +2,47 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from streamload.audio.fbank import Fbank
-from streamload.checks import check_channel, check_choice, check_positive
+from streamload.checks import check_channel, check_choice, check_positive, check_sample_rate
+from streamload.converting import folder as folders
 from streamload.converting import output
+from streamload.converting.doubts import Doubts
 from streamload.converting.fields import usual_fields
 from streamload.converting.jobs import run_jobs
 from streamload.converting.layout import Layout
 from streamload.converting.opener import Opener
 from streamload.converting.output import Ledger, Receipt, Skip, Summary
 from streamload.converting.prepare import Recipe
+from streamload.converting.preview import preview
 from streamload.converting.shard import ShardTask, check_alike, find_shard, make_shard
 from streamload.converting.spool import Spool
 from streamload.corpora.common.fields import parse_field_options
-from streamload.corpora.common.record import ReadOptions, Record
-from streamload.corpora.detect import read_corpus
+from streamload.corpora.common.options import TIME_UNITS, ReadOptions
+from streamload.corpora.common.record import Record
+from streamload.corpora.common.tarlists import is_tar
 from streamload.corpora.iterable import read_iterable
+from streamload.corpora.readers import read_corpus
 from streamload.errors import DataError
-from streamload.storage.location import Location, PathLike, absolute
+from streamload.storage.location import Location, PathLike, absolute, naming_a_full_disk
 
 AUDIO_CODECS = ("copy", "flac", "wav", "opus", "none")
 FEATURE_CODECS = ("lilcom", "float16")
 FEATURE_PRESETS = {"fbank": Fbank(), "kaldi-fbank": Fbank.kaldi()}
 
+Source = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]]
+
 
 def convert(
-    source: PathLike | Iterable[Mapping[str, Any]],
+    source: Source,
     out: PathLike,
     *,
     audio: str = "copy",
@@ -49,11 +59,19 @@ def convert(
     audio_column: str | None = None,
     text_column: str | None = None,
     id_column: str | None = None,
+    speaker_column: str | None = None,
+    start_column: str | None = None,
+    end_column: str | None = None,
+    channel_column: str | None = None,
+    time_unit: str | None = None,
+    columns: str | Sequence[str] = (),
+    subset: str | None = None,
     fields: Sequence[str] = (),
     audio_root: PathLike | None = None,
     rttm: PathLike | None = None,
     uem: PathLike | None = None,
     allow_shell: bool = False,
+    dry_run: bool = False,
     jobs: int | None = None,
     part: tuple[int, int] | None = None,
     finish: bool = False,
@@ -68,9 +86,9 @@ def convert(
     >>> convert(samples, "shards/tokens")
 
     Args:
-        source: A manifest, table, Kaldi directory, folder of audio, or tars. Or any iterable of
-            dicts with `id`, `text`, `audio` (a path, bytes or an `Audio`) and further `Audio` and
-            `Array` fields. All of these may be left out, and other plain values go to `meta`.
+        source: A manifest, table, Kaldi directory, folder of audio, shard set, or tars. Or an
+            iterable of dicts with `id`, `text`, `audio` (a path, bytes or an `Audio`) and further
+            `Audio` and `Array` fields. Any may be left out, and other plain values go to `meta`.
         out: The folder or object-store URL for the shards.
         audio: How audio is stored: "flac", "wav", "opus" or "none". "copy" keeps sound files as
             they are, and makes FLAC of the rest.
@@ -84,12 +102,18 @@ def convert(
         overwrite: Replace a different set that `out` already holds.
         format: The source's format, such as "jsonl", "kaldi" or "lhotse". The default detects it.
         audio_column, text_column, id_column: The source's names for these, if they are unusual.
+        speaker_column, start_column, end_column, channel_column: Likewise. For any column option,
+            "none" says that the corpus has no such column.
+        time_unit: Of the start and end: "s", "ms" or "samples".
+        columns: The columns of a table without a header, such as "audio,speaker,text".
+        subset: Of GigaSpeech or WenetSpeech, such as "XL" or "DEV".
         fields: Further fields of a corpus on disk, each as NAME[=SOURCE][,rate=HZ][,dtype=TYPE]
             [,unaligned]. SOURCE is a column, a tar suffix, a Kaldi file or a custom field of
             Lhotse's, or @FILE for a file with a line of numbers for each row.
         audio_root: The folder where relative paths start.
         rttm, uem: Files or folders with speaker turns, and with annotated regions.
         allow_shell: Run the shell commands that the corpus holds.
+        dry_run: Write nothing. The summary's `preview` shows how the first rows are understood.
         jobs: Processes to run. The default is one for each core.
         part: (I, N) makes only the Ith of N shares of the shards, for a cluster's job array.
         finish: Complete the set once every part has run.
@@ -100,17 +124,18 @@ def convert(
     Returns:
         A summary with `samples`, `hours`, `shards`, `bytes`, `skipped`, `without_text`, `reused`
         (shards that an earlier run had made), `fields` (the samples that have each further field)
-        and `left_out` (what looked like a field, but was not named).
+        and `left_out` (all of the corpus that went unused).
     """
     check_choice("audio", audio, AUDIO_CODECS)
     check_choice("feature_codec", feature_codec, FEATURE_CODECS)
     check_positive(sample_rate=sample_rate, shard_size=shard_size)
     if isinstance(features, str):
         features = FEATURE_PRESETS[check_choice("features", features, FEATURE_PRESETS)]
-    if part and (finish or not 0 <= part[0] <= part[1] or not part[1]):
-        raise ValueError(
-            f"part must be I/N with I from 0 to N-1 or 1 to N, and without finish; got {part}"
-        )
+    if sample_rate is not None:
+        check_sample_rate(sample_rate)
+    if time_unit is not None:
+        check_choice("time_unit", time_unit, TIME_UNITS)
+    folders.shards_of_part(part, finish, 0)
     rate = None if sample_rate is None else int(sample_rate)
     skipping = output.skips_errors(on_error)
     recipe = Recipe(
@@ -121,6 +146,17 @@ def convert(
         audio_column=audio_column,
         text_column=text_column,
         id_column=id_column,
+        speaker_column=speaker_column,
+        start_column=start_column,
+        end_column=end_column,
+        channel_column=channel_column,
+        time_unit=time_unit,
+        columns=tuple(
+            map(str.strip, re.split("[,|]", columns) if isinstance(columns, str) else columns)
+        ),
+        subset=subset,
+        needs_audio=audio != "none" or features is not None,
+        is_preview=dry_run,
         audio_root=absolute(audio_root) if audio_root else None,
         rttm=absolute(rttm) if rttm else None,
         uem=absolute(uem) if uem else None,
@@ -128,81 +164,102 @@ def convert(
         fields=parse_field_options(fields),
     )
     folder = Location.of(out, storage_options)
-    skips: list[Skip] = []
-
-    def reject(record: Record, reason: str) -> None:
-        output.reject(skips, skipping, Skip(record.id, record.where, reason))
-
+    records = _read(source, options, folder)
+    if dry_run:
+        return preview(records, options.notes)
+    run = _Run(folder, recipe, options, skipping, overwrite, part, finish)
     with (
-        tempfile.TemporaryFile(buffering=1 << 20) as lines,
+        folders.locked(folder, shared=bool(part)),
         contextlib.closing(Spool(folder, part)) as spool,
+        naming_a_full_disk(tempfile.gettempdir()),
+        tempfile.TemporaryFile(buffering=1 << 20) as lines,
     ):
-        records = output.guard_inputs(_read(source, options, folder), folder)
-        layout = Layout(
-            records, recipe, shard_size and float(shard_size) * 1e6, lines, spool, reject
-        )
-        output.check_named_fields(options.fields, layout.examples, layout.left_out)
-        with contextlib.closing(Opener(folder.remote, spool.path)) as opener:
-            usual = usual_fields(layout.examples, opener)
-        if finish:
-            ledger = output.read_ledger(folder) or Ledger(layout.digest)
-        else:
-            ledger = output.claim(folder, Ledger(layout.digest, part[1] if part else 1), overwrite)
-        earlier = dict(enumerate(ledger.receipts))
-        numbers = range(part[0] % part[1], len(layout), part[1]) if part else range(len(layout))
-        tasks = (
-            ShardTask(
-                n,
-                layout.lines(n),
-                recipe,
-                usual,
-                spool.path,
-                folder,
-                skipping,
-                overwrite,
-                earlier.get(n),
-            )
-            for n in numbers
-        )
-        where: dict[str, Any] = {"jobs": jobs, "scheduler": scheduler, "progress": progress}
-        if finish:
-            found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **where)
-            results = [(receipt, False) for receipt in _all_present(found, ledger.parts, folder)]
-        else:
-            results = run_jobs(
-                make_shard,
-                tasks,
-                len(numbers),
-                seconds=lambda r: output.seconds(r[0]) * r[1],
-                **where,
-            )
+        shard_bytes = shard_size and float(shard_size) * 1e6
+        records = folders.guard_inputs(records, folder)
+        layout = Layout(records, recipe, shard_bytes, lines, spool, run.reject, options)
+        output.report(options, layout.examples)
+        return run.make_shards(layout, spool, jobs=jobs, scheduler=scheduler, progress=progress)
 
-    receipts = [receipt for receipt, _ in results]
-    skips += [skip for receipt in receipts for skip in receipt.skips]
-    if not part:
-        made = [
+
+@dataclass(frozen=True)
+class _Run:
+    out: Location
+    recipe: Recipe
+    options: ReadOptions
+    skipping: bool
+    overwrite: bool
+    part: tuple[int, int] | None
+    finish: bool
+    skips: list[Skip] = field(default_factory=list)
+
+    def reject(self, record: Record, reason: str) -> None:
+        output.reject(self.skips, self.skipping, Skip(record.id, record.where, reason))
+
+    def make_shards(self, layout: Layout, spool: Spool, **pool: Any) -> Summary:
+        with contextlib.closing(Opener(self.out.remote, spool.path)) as opener:
+            usual = usual_fields(layout.examples, opener)
+        ledger = Ledger(layout.digest, self.part[1] if self.part else 1)
+        if self.finish:
+            ledger = folders.read_ledger(self.out) or ledger
+        else:
+            ledger = folders.claim(self.out, ledger, self.overwrite)
+        earlier = dict(enumerate(ledger.receipts))
+        numbers = folders.shards_of_part(self.part, self.finish, len(layout))
+        task = partial(
+            ShardTask,
+            recipe=self.recipe,
+            fields=usual,
+            spool=spool.path,
+            out=self.out,
+            skip=self.skipping,
+            overwrite=self.overwrite,
+            layout=layout.digest,
+            doubts=Doubts.of(self.options),
+        )
+        tasks = (task(n, layout.lines(n), earlier=earlier.get(n)) for n in numbers)
+        if self.finish:
+            found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **pool)
+            results = [(receipt, False) for receipt in _all_present(found, ledger.parts, self.out)]
+        else:
+            results = run_jobs(make_shard, tasks, len(numbers), seconds=_fresh_seconds, **pool)
+            folders.check_still_claimed(self.out, layout.digest)
+        receipts = [receipt for receipt, _ in results]
+        self.skips.extend(skip for receipt in receipts for skip in receipt.skips)
+        if not self.part:
+            self._complete(layout, receipts)
+        reused = sum(not is_fresh for _, is_fresh in results)
+        return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
+
+    def _complete(self, layout: Layout, receipts: list[Receipt]) -> None:
+        with_speech = [
             (r.features, r.shard.tar)
             for r in receipts
             if r.shard and (r.features or r.shard.audio_bytes)
         ]
-        for info, tar in made:
-            check_alike(made[0][0], info, tar)
-        (folder / output.LEDGER).write(msgspec.json.encode(Ledger(layout.digest, 1, receipts)))
-        output.complete(folder, receipts, skips, owns_tars=True)
-    return Summary.of(receipts, len(skips), sum(not fresh for _, fresh in results), layout.left_out)
+        for info, tar in with_speech:
+            check_alike(with_speech[0][0], info, tar)
+        (self.out / output.LEDGER).write(msgspec.json.encode(Ledger(layout.digest, 1, receipts)))
+        folders.complete(self.out, receipts, self.skips, owns_tars=True)
 
 
-def _read(
-    source: PathLike | Iterable[Mapping[str, Any]], options: ReadOptions, out: Location
-) -> Iterator[Record]:
+def _fresh_seconds(result: tuple[Receipt, bool]) -> float:
+    receipt, is_fresh = result
+    return output.seconds(receipt) if is_fresh else 0.0
+
+
+def _read(source: Source, options: ReadOptions, out: Location) -> Iterator[Record]:
+    if isinstance(source, Sequence) and not isinstance(source, str) and source:
+        names = [os.fspath(name) for name in source if isinstance(name, str | os.PathLike)]
+        if len(names) == len(source) and (len(names) == 1 or all(map(is_tar, names))):
+            source = "::".join(names)  # as WebDataset joins patterns
     if isinstance(source, str | os.PathLike):
         return read_corpus(os.fspath(source), options, out.remote)
-    if options != ReadOptions(audio_root=options.audio_root):
+    if options.format or options.allow_shell or set(options.given()) - {"audio_root"}:
         raise ValueError(
             "format, the column options, fields, rttm, uem and allow_shell describe a corpus on "
             "disk; an iterable's dicts name their own fields"
         )
-    return read_iterable(source, options.audio_root)
+    return read_iterable(source, options)
 
 
 def _all_present(found: list[Receipt | None], parts: int, folder: Location) -> list[Receipt]:

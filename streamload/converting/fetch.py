@@ -7,7 +7,9 @@ import tempfile
 from contextlib import ExitStack
 from typing import Any
 
-from streamload.corpora.common.record import Blob
+from zlib_ng.zlib_ng import crc32
+
+from streamload.corpora.common.record import Blob, Inline
 from streamload.errors import DataError, StorageError, require
 from streamload.limits import MAX_MEMBER_BYTES
 from streamload.storage.location import Location
@@ -40,6 +42,8 @@ class Fetcher:
                 f"the file is cut: {len(data)} of {blob.size} bytes are there at offset "
                 f"{blob.offset}"
             )
+        if blob.kind == "checked" and crc32(data) != blob.block:
+            raise DataError("the sample's CRC is wrong, so the shard is damaged; restore it")
         if not data:
             raise DataError(
                 "the command wrote nothing" if blob.kind == "command" else "the file is empty"
@@ -49,6 +53,8 @@ class Fetcher:
     def read_part(self, blob: Blob, skip: int, size: int | None) -> bytes:
         """Up to `size` bytes, from `skip` bytes into the blob."""
         _check_size(size or 0)
+        if isinstance(blob, Inline):
+            return blob.data[skip:][:size]
         file = Location(blob.path or self._spool, self._remote)
         try:
             if blob.kind == "command":
@@ -90,7 +96,10 @@ class Fetcher:
                 0
             )
             self._key = key
-        value = self._held[blob.offset].as_py()
+        cell = self._held[blob.offset]
+        if str(getattr(cell.type, "value_type", "")) in ("int8", "uint8") and cell.is_valid:
+            return cell.values.to_numpy().tobytes()
+        value = cell.as_py()
         value = value.get("bytes") if isinstance(value, dict) else value
         if not isinstance(value, bytes):
             raise DataError(

@@ -1,5 +1,6 @@
 """`index`: indexes for existing tars, which stay as they are."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -9,21 +10,27 @@ import numpy as np
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
-from streamload.audio.arrays import load_npy
-from streamload.audio.decode import Sound, decode
+from streamload.audio.arrays import NPY_MAGIC, load_npy
+from streamload.audio.decode import Sound, UnknownCodec, decode
 from streamload.converting import output
 from streamload.converting.fields import describe, duration
+from streamload.converting.folder import claim_for_indexes, complete, locked
 from streamload.converting.jobs import run_jobs
 from streamload.converting.output import Receipt, Skip, Summary
+from streamload.converting.shard import check_alike
+from streamload.converting.stored_arrays import load_lilcom
 from streamload.corpora.common.fields import parse_field_options
-from streamload.corpora.common.record import ReadOptions, Record
+from streamload.corpora.common.options import Notes, ReadOptions
+from streamload.corpora.common.record import Record, StoredFeatures
 from streamload.corpora.common.tarlists import expand
 from streamload.corpora.tars import scan
 from streamload.errors import DataError
 from streamload.hashing import digest
-from streamload.shards.fields import AUDIO, StoredField, add_field
+from streamload.shards.fields import AUDIO, FEATURES, StoredField, add_field
 from streamload.shards.index import Entry, Index, Payload
-from streamload.shards.labels import Label, encode_label
+from streamload.shards.labels import encode_label
+from streamload.shards.manifest import FeatureInfo
+from streamload.shards.paths import name_from
 from streamload.storage.location import Location, PathLike
 
 
@@ -68,31 +75,40 @@ def index(
         fields=parse_field_options(fields),
     )
     work = partial(_index_tar, folder, options, output.skips_errors(on_error))
-    output.claim_for_indexes(folder, overwrite)
-    results = run_jobs(
-        work,
-        enumerate(files),
-        len(files),
-        seconds=lambda r: output.seconds(r.receipt),
-        jobs=jobs,
-        progress=progress,
-    )
-    ids = np.concatenate([result.ids for result in results])
-    if repeats := len(ids) - len(np.unique(ids)):
-        warnings.warn(f"{repeats} samples repeat the id of another; all are indexed", stacklevel=2)
-    receipts = [result.receipt for result in results]
-    left_out = set().union(*(result.left_out for result in results))
-    found = {field.name for receipt in receipts for field in receipt.fields}
-    output.check_named_fields(options.fields, found, left_out)
-    skips = [skip for receipt in receipts for skip in receipt.skips]
-    output.complete(folder, receipts, skips, owns_tars=False)
-    return Summary.of(receipts, len(skips), left_out=left_out)
+    with locked(folder):
+        claim_for_indexes(folder, overwrite)
+        results = run_jobs(
+            work,
+            enumerate(files),
+            len(files),
+            seconds=lambda r: output.seconds(r.receipt),
+            jobs=jobs,
+            progress=progress,
+        )
+        ids = np.concatenate([result.ids for result in results])
+        if repeats := len(ids) - len(np.unique(ids)):
+            warnings.warn(
+                f"{repeats} samples repeat the id of another; all are indexed", stacklevel=2
+            )
+        receipts = [result.receipt for result in results]
+        for result in results:
+            options.notes.add(result.notes)
+        output.report(options, {field.name for receipt in receipts for field in receipt.fields})
+        made = [(receipt.shard, receipt.features) for receipt in receipts if receipt.shard]
+        if audio_column and made and not any(shard.audio_bytes for shard, _ in made):
+            raise DataError(f"--audio-column: no sample has {audio_column!r}; check the name")
+        with_speech = [(info, shard.tar) for shard, info in made if info or shard.audio_bytes]
+        for info, tar in with_speech:
+            check_alike(with_speech[0][0], info, tar)
+        skips = [skip for receipt in receipts for skip in receipt.skips]
+        complete(folder, receipts, skips, owns_tars=False)
+    return Summary.of(receipts, len(skips), left_out=options.notes.left_out())
 
 
 class _Indexed(NamedTuple):
     receipt: Receipt
     ids: np.ndarray  # their hashes
-    left_out: set[str]
+    notes: Notes
 
 
 def _index_tar(
@@ -103,8 +119,9 @@ def _index_tar(
         raise DataError(
             f"{tar} cannot be read by range, so it cannot be indexed; give a path or URL"
         )
-    receipt, entries, labels, ids = Receipt(), [], [], []
-    fields, left_out = dict[str, StoredField](), set[str]()
+    options = dataclasses.replace(options, notes=Notes(format="tar"))
+    receipt, entries, labels, encoded = Receipt(), [], [], []
+    fields: dict[str, StoredField] = {}
     decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
     for record, data in scan(tar, options):
         if any(blob.kind == "gzip" for blob in record.blobs()):
@@ -115,18 +132,35 @@ def _index_tar(
             if record.problem:
                 raise DataError(record.problem)
             entry = _entry(record, data, fields, decode_once)
-            labels.append(encode_label(Label(record.id, record.text, record.meta)))
+            if record.features:
+                entry = _with_features(entry, record.features, data[FEATURES], receipt)
+            encoded.append(encode_label(record.label()))
         except DataError as error:
-            output.reject(receipt.skips, skipping, Skip(record.id, record.where, str(error)))
+            cause = error.in_a_tar() if isinstance(error, UnknownCodec) else error
+            output.reject(receipt.skips, skipping, Skip(record.id, record.where, str(cause)))
             continue
         entries.append(entry)
-        ids.append(digest(record.id))
-        left_out.update(record.left_out)
+        labels.append(record.label())
     if entries:
-        name = tar.url.removeprefix(out.url.rstrip("/") + "/")  # tars inside the set move with it
+        index = Index.of(entries)
+        index.join_parts(labels)
         receipt.fields = [field for field in fields.values() if field.name != AUDIO]
-        receipt.write_index(out / output.shard_name(number, "idx"), Index.of(entries), labels, name)
-    return _Indexed(receipt, np.array(ids, np.uint64), left_out)
+        receipt.write_index(
+            out / output.shard_name(number, "idx"), index, encoded, name_from(out, tar)
+        )
+    ids = np.array([digest(label.id) for label in labels], np.uint64)
+    return _Indexed(receipt, ids, options.notes)
+
+
+def _with_features(entry: Entry, stored: StoredFeatures, data: bytes, receipt: Receipt) -> Entry:
+    """The features in one of streamload's own tars."""
+    frames, dim = (load_npy if data.startswith(NPY_MAGIC) else load_lilcom)(data).shape
+    receipt.features = FeatureInfo(dim, stored.frame_shift, stored.settings)
+    payload = Payload(stored.blob.offset, len(data), crc32(data), frames)
+    micros = (
+        entry.micros if AUDIO in entry.payloads else duration([(receipt.features.field(), payload)])
+    )
+    return entry._replace(micros=micros, payloads=entry.payloads | {FEATURES: payload})
 
 
 def _entry(

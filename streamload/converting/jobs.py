@@ -35,6 +35,7 @@ def run_jobs(
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: bool = False,
+    one_thread: bool = True,
 ) -> list[Result]:
     """The results for `count` tasks, in order.
 
@@ -57,7 +58,7 @@ def run_jobs(
         speed_estimate_period=600,
     )
     results, audio = {}, 0.0
-    work = partial(_on_one_thread, function)
+    work = partial(_on_one_thread, function) if one_thread else function
     with bar, _executor(min(jobs or usable_cores(), max(count, 1)), scheduler) as (executor, width):
         line, began = bar.add_task("", total=count), bar.get_time()
         for number, result in _completed(executor, work, tasks, width, bar.refresh):

@@ -13,15 +13,20 @@ from typing import IO
 
 import msgspec
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from streamload.converting.prepare import Recipe
 from streamload.converting.sizing import estimate_bytes
 from streamload.converting.spool import Spool
+from streamload.corpora.common.options import ReadOptions
 from streamload.corpora.common.record import FieldSource, Record, decode_record
+from streamload.corpora.common.times import SAY_HOW_TO_CUT
 from streamload.errors import DataError
 from streamload.hashing import mix
+from streamload.storage.location import Location
 
 _EXAMPLES = 9  # of each field, which show what it usually is
+_FEW_DUPLICATES = 4
 
 
 class Layout:
@@ -35,17 +40,12 @@ class Layout:
         lines: IO[bytes],
         spool: Spool,
         reject: Callable[[Record, str], None],
+        options: ReadOptions,
     ) -> None:
         self._lines = lines
         self.examples: dict[str, list[FieldSource]] = defaultdict(list)
-        self.left_out: set[str] = set()
-        offsets, ids, sources, groups, claims = (
-            array("q", [0]),
-            array("Q"),
-            array("Q"),
-            array("Q"),
-            array("f"),
-        )
+        offsets, claims = array("q", [0]), array("f")
+        ids, sources, groups, texts = array("Q"), array("Q"), array("Q"), array("I")  # as hashes
         digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
         encode = msgspec.json.Encoder().encode
         source, source_hash = None, 0
@@ -71,12 +71,15 @@ class Layout:
                 source, source_hash = here, _hash(encode(here[0]))
             sources.append(source_hash)
             groups.append(source_hash if here[1] is None else _hash(encode(here[1])))
-            claims.append(
-                (record.claimed or 0.0) if record.end is None else record.end - record.start
-            )
+            claims.append(_claim(record))
+            texts.append(crc32(record.text.encode()) if _is_whole_file(record) else 0)
         lines.flush()
         self._offsets = np.frombuffer(offsets, np.int64)
 
+        if options.notes.format not in ("", "streamload") and not options.start_column:
+            self._check_one_text_a_file(
+                np.frombuffer(sources, np.uint64), np.frombuffer(texts, np.uint32)
+            )
         names, kept = np.frombuffer(ids, np.uint64), np.ones(len(ids), bool)
         kept[self._duplicates(names, reject)] = False
         order = _order(np.frombuffer(groups, np.uint64), names, recipe.seed)
@@ -108,21 +111,34 @@ class Layout:
         ordered = np.sort(names)
         seen: dict[str, str] = {}
         repeats = []
-        for number in np.flatnonzero(
-            np.isin(names, ordered[1:][ordered[1:] == ordered[:-1]])
-        ).tolist():
+        suspects = np.flatnonzero(np.isin(names, ordered[1:][ordered[1:] == ordered[:-1]]))
+        for number in suspects.tolist():
             record = decode_record(self._line(number))
             if record.id in seen:
-                reject(
-                    record,
-                    f"duplicate id, first used at {seen[record.id]}; give each sample its own id",
+                problem = (
+                    f"duplicate id, first used at {seen[record.id]}; give each sample its own id, "
+                    "or name a column that does with --id-column (none makes ids from file names)"
                 )
+                if len(suspects) > max(_FEW_DUPLICATES, len(names) / 2):  # too many to skip
+                    raise DataError(f"{record.where} ({record.id!r}): {problem}")
+                reject(record, problem)
                 repeats.append(number)
             seen.setdefault(record.id, record.where)
         return repeats
 
+    def _check_one_text_a_file(self, sources: np.ndarray, texts: np.ndarray) -> None:
+        """Rows that give one whole file different texts are segments whose times were missed."""
+        rows = np.flatnonzero(texts)
+        rows = rows[np.argsort(sources[rows], kind="stable")]
+        clashes = np.flatnonzero((np.diff(sources[rows]) == 0) & (np.diff(texts[rows]) != 0))
+        for at in clashes[:1].tolist():
+            one, other = (decode_record(self._line(row)) for row in rows[at : at + 2].tolist())
+            raise DataError(
+                f"{one.where} and {other.where} give different texts to the whole of "
+                f"{Location(one.audio[0].path)}; {SAY_HOW_TO_CUT}"
+            )
+
     def _note_fields(self, record: Record) -> None:
-        self.left_out.update(record.left_out)
         for name, source in record.fields.items():
             if len(self.examples[name]) < _EXAMPLES:
                 self.examples[name].append(source)
@@ -132,8 +148,21 @@ def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
+def _claim(record: Record) -> float:
+    if record.end is None or record.in_samples:
+        return record.claimed or 0.0
+    return record.end - record.start
+
+
+def _is_whole_file(record: Record) -> bool:
+    is_cut = record.start or record.end is not None or record.channels or record.effects
+    return bool(record.audio) and not is_cut
+
+
 def _sources(record: Record) -> tuple[object, object]:
     """What a record is decoded from, and any larger unit that can only be read as a whole."""
+    if record.offset is not None:  # the parts of a recording stay together
+        return record.recording, None
     if not (blobs := record.audio or next((f.blobs for f in record.fields.values()), ())):
         return record.id, None
     blob = blobs[0]

@@ -56,6 +56,8 @@ class Opener:
 
     def sound(self, source: FieldSource) -> Sound:
         """The samples may be shared with the cache, so do not write to them."""
+        if source.tracks:
+            return self._mixture(source)
         sound = self._recording(source.blobs)
         with _naming(source.blobs[0]):
             if source.effects:
@@ -74,11 +76,34 @@ class Opener:
             data = fetcher.read(stored.blob)
             if stored.codec == "kaldi":
                 return select(ark_array(lambda at, size: data[at : at + size]), stored), None
-            matrix = load_npy(data) if stored.codec == "npy" else load_lilcom(data, stored.key)
+            is_npy = stored.codec == "npy" or (stored.codec == "own" and data.startswith(NPY_MAGIC))
+            matrix = load_npy(data) if is_npy else load_lilcom(data, stored.key)
             part = select(matrix, stored)
-        one_blob = stored.codec != "npy" and "," not in stored.key
+        one_blob = not is_npy and "," not in stored.key
         is_whole = not stored.first_row and part.shape == matrix.shape
         return part, data if one_blob and is_whole else None
+
+    def _mixture(self, source: FieldSource) -> Sound:
+        """The sum of the tracks, with the gains that Lhotse gives them."""
+        tracks = source.tracks
+        sounds = [self.for_field(str(n)).sound(track.source) for n, track in enumerate(tracks)]
+        rate, channels = sounds[0].rate, max(sound.samples.shape[1] for sound in sounds)
+        if any(s.rate != rate or s.samples.shape[1] not in (1, channels) for s in sounds):
+            raise DataError(
+                "the tracks of this mixed cut differ in rate or channels; resample the cuts"
+            )
+        frames = round((source.end or 0) * rate)
+        check_length(frames, rate, channels)
+        energies = [float(np.mean(sound.samples**2)) for sound in sounds]
+        reference = next((e for e, track in zip(energies, tracks) if track.is_reference), 0.0)
+        mixed = np.zeros((frames, channels), np.float32)
+        for track, sound, energy in zip(tracks, sounds, energies):
+            gain = 1.0
+            if track.snr is not None and reference and energy:
+                gain = (reference * 10 ** (-track.snr / 10) / energy) ** 0.5
+            room = mixed[round(track.offset * rate) :][: len(sound.samples)]
+            room += np.float32(gain) * sound.samples[: len(room)]
+        return Sound(mixed, rate, 32 if np.abs(mixed).max() > 1 else max(s.bits for s in sounds))
 
     def _array(self, source: FieldSource) -> np.ndarray:
         blob, stored = source.blobs[0], source.stored
@@ -151,7 +176,10 @@ def _stack(sounds: list[Sound], blobs: tuple[Blob, ...]) -> Sound:
 
 def _apply(sound: Sound, field: FieldSource) -> Sound:
     samples, rate, bits = sound.samples, sound.rate, sound.bits
-    for name, value in field.effects:
+    effects = [(name, value) for name, value in field.effects if name != "limit" or value < rate]
+    if not effects:
+        return sound
+    for name, value in effects:
         if name == "mix":
             samples = to_mono(samples, "mix")[:, None]
         elif name == "volume":

@@ -14,6 +14,7 @@ from streamload.audio.decode import Sound, check_length, measure
 from streamload.audio.encode import encode_audio
 from streamload.audio.fbank import Fbank
 from streamload.audio.resample import resample, resampled_length, to_mono
+from streamload.converting.doubts import Doubts
 from streamload.converting.fields import Loaded, describe, duration
 from streamload.converting.opener import Opener
 from streamload.corpora.common.record import Record
@@ -39,7 +40,7 @@ class Recipe:
     seed: int | None  # None: keep the corpus's order
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     field: StoredField
     payload: Payload
     stored: (
@@ -48,7 +49,7 @@ class _Member(NamedTuple):
 
 
 def prepare(
-    record: Record, opener: Opener, recipe: Recipe
+    record: Record, opener: Opener, recipe: Recipe, doubts: Doubts
 ) -> tuple[list[Encoded], FeatureInfo | None]:
     """The record's samples (several for a long recording with turns), and their features."""
     takes_features = record.features and not recipe.fbank
@@ -67,8 +68,10 @@ def prepare(
 
     sound = None
     if record.audio and not (takes_features and recipe.audio == "none"):
-        sound = _conform(opener.sound(record.audio_source()), recipe)
-    further = list(_further_members(record, opener, recipe))
+        sound = opener.sound(record.audio_source())
+        doubts.check(record, sound)
+        sound = _conform(sound, recipe)
+    further = list(further_members(record, opener, recipe))
     samples, info = [], None
     for number, (label, part) in enumerate(_parts(record, sound)):
         members = [_audio_member(AudioField(name=AUDIO), part, recipe.audio)] if part else []
@@ -77,7 +80,9 @@ def prepare(
             info = FeatureInfo(
                 features.shape[1], record.features.frame_shift, record.features.settings
             )
-            members.append(_features_member(features, lilcom, info, recipe))
+            is_own_float16 = record.features.codec == "own" and not lilcom  # which stays exact
+            codec = "float16" if is_own_float16 else recipe.feature_codec
+            members.append(_features_member(features, lilcom, info, codec))
         elif recipe.fbank and part:
             settings = {
                 "type": "fbank",
@@ -86,12 +91,12 @@ def prepare(
             }
             info = FeatureInfo(recipe.fbank.num_mel_bins, recipe.fbank.frame_shift, settings)
             features = recipe.fbank(to_mono(part.samples, None), part.rate)
-            members.append(_features_member(features, None, info, recipe))
+            members.append(_features_member(features, None, info, recipe.feature_codec))
         samples.append(_encode(label, members, further, follows=number > 0))
     return samples, info
 
 
-def _further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[_Member]:
+def further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[Member]:
     for name, source in sorted(record.fields.items()):
         try:
             loaded: Loaded | None = describe(name, source, opener.for_field(name).load(source))
@@ -99,7 +104,7 @@ def _further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator
                 codec = "copy" if recipe.audio == "none" else recipe.audio
                 yield _audio_member(loaded.field, _conform(loaded.value, recipe), codec)
             elif loaded and isinstance(loaded.value, np.ndarray):
-                yield _Member(
+                yield Member(
                     loaded.field, loaded.payload, ("npy", save_npy(narrowed(loaded.value)))
                 )
         except DataError as error:
@@ -118,13 +123,10 @@ def _conform(sound: Sound, recipe: Recipe) -> Sound:
 
 def _parts(record: Record, sound: Sound | None) -> list[tuple[Label, Sound | None]]:
     """A named recording that has nothing but audio and turns is cut up, so chunks read little."""
-    label = Label(record.id, record.text, record.meta)
-    if record.turns is None:
+    label = record.label()
+    is_part = record.offset is not None
+    if record.turns is None or not record.recording or is_part or not sound or record.fields:
         return [(label, sound)]
-    if not record.recording or not sound or record.fields:
-        return [
-            (Label(label.id, label.text, label.meta, record.recording, 0.0, record.turns), sound)
-        ]
     frames = len(sound.samples)
     count = max(1, round(frames / sound.rate / PART_SECONDS))
     edges = itertools.pairwise(frames * n // count for n in range(count + 1))
@@ -138,32 +140,29 @@ def _parts(record: Record, sound: Sound | None) -> list[tuple[Label, Sound | Non
     return parts
 
 
-def _audio_member(field: StoredField, sound: Sound, codec: str) -> _Member:
+def _audio_member(field: StoredField, sound: Sound, codec: str) -> Member:
     payload = Loaded(field, sound).payload
     if codec == "none":
-        return _Member(field, payload, None)
+        return Member(field, payload, None)
     suffix, data = stored = encode_audio(sound, codec)
     if suffix == "opus" and stored != sound.original:
         payload = replace(payload, frames=measure(data)[0])
-    return _Member(field, payload, stored)
+    return Member(field, payload, stored)
 
 
 def _features_member(
-    features: np.ndarray, lilcom: bytes | None, info: FeatureInfo, recipe: Recipe
-) -> _Member:
+    features: np.ndarray, lilcom: bytes | None, info: FeatureInfo, codec: str
+) -> Member:
     """`lilcom` is what the corpus stored, if that holds exactly these features."""
     if not len(features):
         raise DataError("the sample is too short for one frame of features")
     if not np.isfinite(features).all():
         raise DataError("the features hold NaN or infinite values")
-    reusable = lilcom and recipe.feature_codec == "lilcom"
-    stored = (
-        ("llc", lilcom) if lilcom and reusable else encode_features(features, recipe.feature_codec)
-    )
-    return _Member(info.field(), Payload(frames=len(features)), stored)
+    stored = ("llc", lilcom) if lilcom and codec == "lilcom" else encode_features(features, codec)
+    return Member(info.field(), Payload(frames=len(features)), stored)
 
 
-def _encode(label: Label, core: list[_Member], further: list[_Member], follows: bool) -> Encoded:
+def _encode(label: Label, core: list[Member], further: list[Member], follows: bool) -> Encoded:
     # Features that came with audio are not held to its length: corpora round them in many ways.
     micros = duration((member.field, member.payload) for member in core[:1] + further)
     payloads = {member.field.name: member.payload for member in core + further}

@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streamload.converting import output
+from streamload.converting.folder import claim_for_indexes, complete, locked
 from streamload.converting.output import Receipt, Summary
 from streamload.errors import DataError
+from streamload.hashing import digest
 from streamload.shards.labels import Label, encode_label
-from streamload.shards.reading import REPAIR, SetReader, ShardReader
+from streamload.shards.reading import SetReader, ShardReader
 from streamload.storage.location import Location, PathLike
 
 Edit = Callable[[dict[str, Any]], dict[str, Any] | None]
@@ -38,39 +39,37 @@ def relabel(
     """
     source = SetReader(Location.of(shards, storage_options))
     folder = Location.of(out, storage_options)
-    if output.is_same_folder(folder, source.location):
-        raise DataError(f"{folder} is the set being read; write the new indexes to another folder")
-    output.claim_for_indexes(folder, overwrite)
-    receipts = [
-        Receipt(features=source.features, fields=source.listed_fields) for _ in range(len(source))
-    ]
-    for number, receipt in enumerate(receipts):
-        shard = source.shard(number)
-        labels = _edit_labels(shard, edit)
-        if not labels:
-            continue
-        rows = np.array(list(labels))
-        index = shard.index.select(rows)
-        index.rows["characters"] = [len(label.text) for label, _ in labels.values()]
-        index.rows["follows"] &= np.diff(rows, prepend=-1) == 1  # not after a part that was dropped
-        receipt.write_index(
-            folder / output.shard_name(number, "idx"),
-            index,
-            [encoded for _, encoded in labels.values()],
-            shard.tar.location.url,
-            shard.entry.tar_size,
-            shard.entry.tar_crc,
-        )
-    output.complete(folder, receipts, [], owns_tars=False)
+    with locked(folder):
+        claim_for_indexes(folder, overwrite, [source.location])
+        receipts, ids, were_renamed = [], [], False
+        for number, shard in enumerate(source.shards()):
+            receipts.append(Receipt(features=source.features, fields=source.listed_fields))
+            before = shard.whole_labels()
+            if not (labels := _edit_labels(shard, before, edit)):
+                continue
+            rows = np.array(list(labels))
+            index = shard.index.select(rows)
+            index.rows["characters"] = [len(label.text) for label, _ in labels.values()]
+            index.rows["follows"] &= np.diff(rows, prepend=-1) == 1  # not after a dropped part
+            encoded = [encoded for _, encoded in labels.values()]
+            receipts[-1].write_derived_index(folder, number, shard, index, encoded)
+            ids.append(np.array([digest(label.id) for label, _ in labels.values()], np.uint64))
+            were_renamed |= any(label.id != before[row].id for row, (label, _) in labels.items())
+        if were_renamed and (repeats := sum(map(len, ids)) - len(np.unique(np.concatenate(ids)))):
+            raise DataError(
+                f"{source.location}: edit gave {repeats:,} samples the id of another; "
+                "give each its own"
+            )
+        complete(folder, receipts, [], owns_tars=False)
     return Summary.of(receipts, 0)
 
 
-def _edit_labels(shard: ShardReader, edit: Edit) -> dict[int, tuple[Label, bytes]]:
+def _edit_labels(
+    shard: ShardReader, before: list[Label], edit: Edit
+) -> dict[int, tuple[Label, bytes]]:
     """The new labels of the rows that stay, and their encodings."""
     labels = {}
-    for row, (label, micros) in enumerate(zip(shard.labels(), shard.index.rows["micros"].tolist())):
-        if label is None:
-            raise DataError(f"{shard.name_sample(row)}: its labels are damaged; {REPAIR}")
+    for row, (label, micros) in enumerate(zip(before, shard.index.rows["micros"].tolist())):
         if (edited := edit(label.view(micros))) is None:
             continue
         try:

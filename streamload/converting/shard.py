@@ -8,17 +8,22 @@ from dataclasses import dataclass
 
 import msgspec
 
+from streamload.converting.doubts import Doubts
+from streamload.converting.folder import check_still_claimed
 from streamload.converting.opener import Opener
 from streamload.converting.output import Receipt, Skip, receipt_name, reject, shard_name
 from streamload.converting.prepare import Recipe, prepare
 from streamload.corpora.common.record import Record, decode_record
-from streamload.errors import DataError
+from streamload.errors import CorpusError, DataError
 from streamload.hashing import digest
 from streamload.shards import manifest
 from streamload.shards.fields import StoredField, add_field
 from streamload.shards.index import Index
+from streamload.shards.labels import decode_label
 from streamload.shards.writing import Encoded, TarWriter
 from streamload.storage.location import Location
+
+_Made = tuple[str, list[Encoded]]  # samples that stay together, and the name they are shuffled by
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class ShardTask:
     skip: bool
     overwrite: bool
     earlier: Receipt | None  # from the last finished conversion into this folder
+    layout: str  # the digest with which the folder was claimed
+    doubts: Doubts
 
 
 def find_shard(task: ShardTask) -> Receipt | None:
@@ -66,17 +73,20 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
     receipt, receipt_file = Receipt(_inputs(task)), task.out / receipt_name(task.number)
     tar, index_file = (task.out / shard_name(task.number, suffix) for suffix in ("tar", "idx"))
     with tar.create() as file:
-        writer = TarWriter(file)
-        for samples in _in_final_order(task, receipt):
+        writer, records = TarWriter(file), _records(task)
+        for _, samples in _in_final_order(records, task, receipt):
             for sample in samples:
                 writer.add(sample)
         writer.finish()
+        check_still_claimed(task.out, task.layout)
         # The tar replaces any old one as this block ends. Until the receipt follows, nothing may
         # vouch for either.
         (task.out / manifest.NAME).remove()
         receipt_file.write(b"null")
     if writer.entries:
         index = Index.of(writer.entries)
+        if any(record.offset is not None for record in records):
+            index.join_parts(list(map(decode_label, writer.labels)))
         receipt.write_index(index_file, index, writer.labels, tar.name, writer.size, writer.crc)
     receipt_file.write(msgspec.json.encode(receipt))
     return receipt, True
@@ -86,24 +96,25 @@ def _records(task: ShardTask) -> list[Record]:
     return [decode_record(line) for line in task.lines.splitlines()]
 
 
-def _in_final_order(task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]]:
+def _in_final_order(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Made]:
     """Records that share a recording or container are encoded together, and then shuffled."""
-    records, seed = _records(task), task.recipe.seed
-    encoded = _encode(records, task, receipt)
+    encoded, seed = _encode(records, task, receipt), task.recipe.seed
     paths = [record.audio[0].path for record in records if record.audio and record.audio[0].path]
     if seed is None or len(set(paths)) == len(paths):
         return encoded
-    return iter(sorted(encoded, key=lambda samples: digest(seed, samples[0].id)))
+    return iter(sorted(encoded, key=lambda made: digest(seed, made[0])))
 
 
-def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[list[Encoded]]:
+def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Made]:
     has_speech, fields = False, {field.name: field for field in task.fields}
     with contextlib.closing(Opener(task.out.remote, task.spool)) as opener:
         for record in records:
             try:
-                samples, features = prepare(record, opener, task.recipe)
+                samples, features = prepare(record, opener, task.recipe, task.doubts)
                 for field in samples[0].fields or ():
                     add_field(fields, field)
+            except CorpusError:
+                raise
             except DataError as error:
                 reject(receipt.skips, task.skip, Skip(record.id, record.where, str(error)))
                 continue
@@ -112,7 +123,7 @@ def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterato
                     check_alike(receipt.features, features, record.where)
                 has_speech, receipt.features = True, features
             receipt.fields = list(fields.values())
-            yield samples
+            yield samples[0].id if record.offset is None else record.recording or "", samples
 
 
 def check_alike(

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import soundfile
@@ -37,18 +38,24 @@ def estimate_bytes(
     stated = (claimed > 0) & np.isfinite(claimed)
     trust = np.median(seconds[stated] / claimed[stated]) if stated.any() else 1.0  # or milliseconds
     durations = np.where((claims > 0) & (claims * trust < _DAY), claims * trust, seconds.mean())
-    further = [_field_bytes(f, recipe, spool) for record in records for f in record.fields.values()]
+    further = [
+        _field_bytes(source, recipe, spool, seconds.mean())
+        for record in records
+        for source in record.fields.values()
+    ]
     return durations * per_second + _TAR_OVERHEAD + sum(further) / len(records)
 
 
-def _field_bytes(source: FieldSource, recipe: Recipe, spool: str) -> float:
+def _field_bytes(source: FieldSource, recipe: Recipe, spool: str, usual_seconds: float) -> float:
+    """A field that cannot be probed is taken for audio of the usual length."""
     blob, size = source.blobs[0], source.blobs[0].size
     if source.kind == "audio":
         probe = _probe(source, recipe, spool)
         size = int(probe[1]) if probe else size
     elif size is None and blob.kind == "file" and os.path.isfile(blob.path):
         size = os.path.getsize(blob.path)
-    return (size or 0) + _TAR_OVERHEAD / 2
+    guess = usual_seconds * _bytes_a_second(replace(recipe, audio="flac"), 16000, 1)
+    return (size or guess) + _TAR_OVERHEAD / 2
 
 
 def _bytes_a_second(recipe: Recipe, rate: int, channels: int) -> float:
@@ -61,7 +68,7 @@ def _probe(source: FieldSource, recipe: Recipe, spool: str) -> tuple[float, floa
     blob = source.blobs[0] if source.blobs else None
     if (
         not blob
-        or blob.kind not in ("file", "samples")
+        or blob.kind not in ("file", "samples", "checked")
         or not os.path.isfile(path := blob.path or spool)
     ):
         return None
@@ -71,16 +78,17 @@ def _probe(source: FieldSource, recipe: Recipe, spool: str) -> tuple[float, floa
         info = soundfile.info(
             path if is_whole else io.BytesIO(Location(path).read(blob.offset, min(size, 1 << 24)))
         )
-    except (OSError, soundfile.LibsndfileError):
+    except (OSError, soundfile.LibsndfileError, TypeError):  # it wants the rate of a .raw file
         return None
-    seconds = (info.duration if source.end is None else source.end) - source.start
+    unit = info.samplerate if source.in_samples else 1
+    seconds = (info.duration if source.end is None else source.end / unit) - source.start / unit
     if not 0 < seconds < _DAY:
         return None
     is_unchanged = (
-        source.end is None
+        (source.end is None or (blob.kind == "checked" and seconds == info.duration))
         and recipe.channel is None
         and recipe.sample_rate in (None, info.samplerate)
     )
-    if is_unchanged and blob.kind == "file" and recipe.audio in ("copy", info.format.lower()):
+    if is_unchanged and blob.kind != "samples" and recipe.audio in ("copy", info.format.lower()):
         return seconds, size
     return seconds, seconds * _bytes_a_second(recipe, info.samplerate, info.channels)

@@ -13,7 +13,7 @@ from typing import IO
 from msgspec.structs import replace
 
 from streamload.corpora.common.record import Blob, Inline, Record
-from streamload.storage.location import Location
+from streamload.storage.location import Location, naming_a_full_disk
 
 
 class Spool:
@@ -37,18 +37,17 @@ class Spool:
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
+            with contextlib.suppress(OSError):  # a write that failed fails again
+                self._file.close()
             with contextlib.suppress(FileNotFoundError):
                 os.remove(self.path)
 
     def _write(self, inline: Inline) -> Blob:
         file = self._file or self._open()
         offset = file.tell()
-        try:
+        with naming_a_full_disk(self.path):
             file.write(inline.data)
             file.flush()
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, self.path) from None
         # With the hash in its record, a rerun notices when the bytes have changed.
         content = hashlib.blake2b(inline.data, digest_size=12).hexdigest()
         return Blob("", inline.kind, offset, len(inline.data), content)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from streamload.audio.arrays import load_npy
+from streamload.audio.wholeness import FLAC_START
 from streamload.errors import DataError, require
 
 Read = Callable[[int, int], bytes]  # (offset from the object's start, size)
@@ -30,13 +31,13 @@ def ark_audio(read: Read) -> tuple[bytes, bool]:
         return _exactly(read, 0, size + 8), True
     if head.startswith(b"AUDIO"):
         return _framed(read, head, len(b"AUDIO")), True
-    if head.startswith(
-        b"fLaC"
-    ):  # only its count of frames is stated, so read as much as they can fill
+    if head.startswith(b"fLaC"):  # it states only its frames, so read as much as they can fill
         info = int.from_bytes(head[18:26], "big")
         if frames := info & (1 << 36) - 1:
             bits = frames * ((info >> 41 & 7) + 1) * ((info >> 36 & 31) + 2)
-            return read(0, bits // 7 + _FLAC_METADATA), False
+            data = read(0, bits // 7 + _FLAC_METADATA)
+            next_entry = FLAC_START.search(data, 4)
+            return data[: next_entry.start()] if next_entry else data, False
     raise _unexpected(head, "audio of a stated length")
 
 

@@ -1,25 +1,38 @@
 """Folders of audio, with LibriSpeech's transcript lists, a transcript beside each file, or none."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 
-from streamload.corpora.common.paths import is_audio, walk
-from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.options import USE_AN_ITERABLE, ReadOptions
+from streamload.corpora.common.paths import is_audio, visible_names, walk, warn_of_splits
+from streamload.corpora.common.record import Blob, Record
 from streamload.corpora.common.rows import unusable
-from streamload.corpora.common.text import lines
+from streamload.corpora.common.text import lines, without_span
 from streamload.corpora.kaldi import entries
 from streamload.errors import DataError
-from streamload.storage.location import Location
+from streamload.storage.location import Location, suffix_of
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _BESIDE = (".txt", ".normalized.txt", ".lab")
 _LIST = ".trans.txt"
+_LABEL_SUFFIXES = (
+    *("txt", "lab", "csv", "tsv", "json", "jsonl", "stm", "rttm", "ctm", "trn", "trs"),
+    *("srt", "vtt", "textgrid"),
+)
+_SURVEYED_STEMS, _SURVEYED_FILES, _PREVIEWED_FOLDERS = 1_000_000, 200, 100
 
 
 def read_folder(source: Location, options: ReadOptions) -> Iterator[Record]:
     if not source.is_folder():
         raise DataError(f"{source} is not a folder")
-    transcribed = any(_has_transcripts(names) for _, names in walk(source))
+    folders = islice(walk(source), _PREVIEWED_FOLDERS if options.is_preview else None)
+    transcribed = _survey(folders, check_labels=options.format is None)
+    warn_of_splits(
+        [name for name in visible_names(source) if not suffix_of(name)], source, options.notes
+    )
     for folder, names in walk(source):
         if options.format is None and (
             metadata := [name for name in names if name in METADATA_NAMES]
@@ -30,6 +43,54 @@ def read_folder(source: Location, options: ReadOptions) -> Iterator[Record]:
             )
         prefix = f"{folder.url}/"[len(source.url.rstrip("/")) :].lstrip("/")
         yield from _read_one(folder, names, prefix, transcribed)
+        texts = _text_files(names)
+        used = {_beside(name, texts) for name in names if is_audio(name)}
+        for name in names:
+            if not is_audio(name) and name not in used and not name.lower().endswith(_LIST):
+                suffix = suffix_of(name)
+                options.notes.unused[
+                    f".{suffix} files" if suffix else "files without a suffix"
+                ] += 1
+
+
+def _survey(folders: Iterable[tuple[Location, list[str]]], check_labels: bool) -> bool:
+    """Whether there are transcripts. If not, labels that would be left lying stop the run."""
+    stems: set[str] = set()
+    others: list[Location] = []
+    for folder, names in folders:
+        if _has_transcripts(names):
+            return True
+        if len(stems) < _SURVEYED_STEMS:
+            stems.update(name.rpartition(".")[0] for name in names if is_audio(name))
+        labels = (name for name in names if suffix_of(name) in _LABEL_SUFFIXES)
+        others += [folder / name for name in islice(labels, 5 * (len(others) < _SURVEYED_FILES))]
+    for file in others if check_labels else ():
+        if file.name not in METADATA_NAMES and _describes(file, stems):
+            raise DataError(
+                f"{file} seems to hold labels for this audio, which would go unused; convert that "
+                "file or the folder of one split, or take the audio alone with --format folder. "
+                f"Or {USE_AN_ITERABLE}"
+            )
+    return False
+
+
+def _describes(file: Location, stems: set[str]) -> bool:
+    """Whether a file is named after a recording, or has a line that says something of one."""
+    if file.suffix in ("stm", "rttm") or (
+        file.name.partition(".")[0] in stems and file.suffix != "json"
+    ):
+        return True
+    with suppress(DataError):
+        for _, line in islice(lines(file), 50):
+            words = re.findall(r"[^\s,;|\"']+", line)
+            named = (word.rpartition("/")[2] for word in words)
+            is_about = any(
+                not name.isdecimal() and (name in stems or name.rpartition(".")[0] in stems)
+                for name in named
+            )
+            if is_about and len(words) > 1:
+                return True
+    return False
 
 
 def _read_one(
@@ -72,7 +133,7 @@ def _read_one(
         record = Record(prefix + own, str(path), (Blob(path.url),))
         if beside := _beside(name, texts):
             try:
-                record.text = " ".join(text for _, text in lines(folder / beside))
+                record.text = without_span(" ".join(text for _, text in lines(folder / beside)))
             except DataError as error:
                 record.problem = str(error)
         elif transcribed:

@@ -12,8 +12,9 @@ import numpy as np
 from streamload.audio.encode import float_wav
 from streamload.checks import check_channel, check_positive
 from streamload.corpora.common.fields import from_file, from_values, names_a_file
+from streamload.corpora.common.options import FieldOption, ReadOptions
 from streamload.corpora.common.paths import Paths
-from streamload.corpora.common.record import Blob, FieldOption, FieldSource, Inline, Record
+from streamload.corpora.common.record import Blob, FieldSource, Inline, Record
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.common.text import check_span, seconds
 from streamload.errors import DataError
@@ -87,23 +88,31 @@ class Array:
         check_positive(rate=self.rate)
 
 
-def read_iterable(samples: Iterable[Mapping[str, Any]], root: str | None) -> Iterator[Record]:
+def read_iterable(samples: Iterable[Any], options: ReadOptions) -> Iterator[Record]:
     """Each sample is serialised as it arrives, so the program may reuse its buffers."""
-    paths = Paths(Location(os.getcwd()), root or os.getcwd())
+    paths = Paths(Location(os.getcwd()), options.audio_root or os.getcwd())
     for number, sample in enumerate(samples):
         where = f"sample {number} of the iterable"
         if not isinstance(sample, Mapping):
             raise DataError(
-                f"{where} is {sample!r:.60}; convert takes the path of one corpus, "
+                f"{where} is {sample!r:.60}; convert takes one corpus, a list of tars, "
                 'or dicts such as {"id": "a", "audio": "a.wav", "text": "hello"}'
             )
-        record = Record(str(number if sample.get("id") is None else sample["id"]), where)
-        try:
-            for key, value in sample.items():
-                _add(record, key, value, paths)
-        except DataError as error:
-            record = unusable(record.id, where, error)
+        record = record_of_dict(sample, str(number), where, paths)
+        options.notes.unnamed.update(
+            key for key, value in record.meta.items() if names_a_file(value)
+        )
         yield record
+
+
+def record_of_dict(sample: Mapping[str, Any], default_id: str, where: str, paths: Paths) -> Record:
+    record = Record(default_id if sample.get("id") is None else str(sample["id"]), where)
+    try:
+        for key, value in sample.items():
+            _add(record, key, value, paths)
+    except DataError as error:
+        return unusable(record.id, where, error)
+    return record
 
 
 def _add(record: Record, key: str, value: Any, paths: Paths) -> None:
@@ -145,10 +154,9 @@ def _add_label(record: Record, key: str, value: Any) -> None:
             f"{key!r} is {value!r:.40}, but meta holds plain JSON values under strings; "
             "a field is an Array(...) or Audio(...) at the top of the sample"
         ) from None
+    label = None if isinstance(label, float) and not math.isfinite(label) else label  # as in JSON
     if record.meta.setdefault(key, label) != label:
         raise DataError(f"{key!r} is both in the sample and in its meta; keep one")
-    if names_a_file(label):
-        record.left_out += (key,)
 
 
 def _set_audio(record: Record, value: Any, paths: Paths) -> None:
@@ -189,7 +197,7 @@ def _audio(name: str, audio: Any, paths: Paths) -> FieldSource:
 def _samples(name: str, values: Any) -> np.ndarray:
     """As float32 of shape (frames, channels)."""
     try:
-        samples = np.asarray(values)
+        samples = np.asarray(_on_host(values))
     except (ValueError, TypeError, RuntimeError) as error:
         raise DataError(
             f"the samples of {name} are not an array that numpy reads: {error}"
@@ -214,7 +222,12 @@ def _array(name: str, array: Any, paths: Paths) -> FieldSource:
     if isinstance(array.values, str | os.PathLike):
         source = from_file(option, [_file(name, array.values, paths)])
         return msgspec.structs.replace(source, kind="array")
-    return from_values(option, array.values)
+    return from_values(option, _on_host(array.values))
+
+
+def _on_host(values: Any) -> Any:
+    """A tensor may lie on a GPU, or carry a gradient."""
+    return values.detach().cpu() if hasattr(values, "detach") else values
 
 
 def _file(name: str, path: str | os.PathLike[str], paths: Paths) -> Blob:

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from streamload.corpora.common.fields import cut_like, from_file, from_values
 from streamload.corpora.common.lookup import Lookup
-from streamload.corpora.common.paths import Paths
-from streamload.corpora.common.record import Blob, ReadOptions, Record, StoredFeatures
+from streamload.corpora.common.options import ReadOptions
+from streamload.corpora.common.paths import Paths, visible_names
+from streamload.corpora.common.record import Blob, Record, StoredFeatures
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.common.text import check_span, lines, seconds
 from streamload.errors import DataError, StorageError
@@ -15,6 +16,7 @@ from streamload.storage.location import Location
 
 _LISTS = ("segments", "wav.scp", "feats.scp")  # the first one present lists the utterances
 _LABELS = {"utt2spk": "speaker", "utt2lang": "language"}
+_DERIVED = ("spk2utt", "cmvn.scp", "utt2num_frames", "reco2dur")  # from the other files
 _ARK = re.compile(r"(.+):(\d+)")
 _RANGE = re.compile(r"(.+)\[(?:(\d+):(\d+)|:?)(?:,(?:(\d+:\d+)|:?))?\]")
 _MEND = "mend the files, for example with utils/fix_data_dir.sh"
@@ -65,20 +67,25 @@ class _Directory:
                     f"{folder} is no Kaldi data directory: it has neither wav.scp nor feats.scp"
                 )
             present = [name for name in present if name != "segments"]
+        # Audio that is not stored needs no shell: such commands are passed over, and never run.
+        self._skips_commands = "feats.scp" in present and not (
+            options.needs_audio or options.allow_shell
+        )
         self._list = present.pop(0)
         self._frame_shift = 0.01
         if "frame_shift" in present:
             for value, _, _ in self._entries(present.pop()):
                 self._frame_shift = seconds(value, f"frame shift in {folder}")
-        self._tables = {name: Lookup(self._entries(name)) for name in present}
+        self._tables = {name: Lookup(self._entries(name), options.is_preview) for name in present}
         for option in options.fields:
-            self._tables[option.source] = Lookup(self._entries(option.source))
-        self._left_out: tuple[str, ...] = ()
+            self._tables[option.source] = Lookup(self._entries(option.source), options.is_preview)
         with suppress(StorageError):  # a web server cannot be listed
-            used = (*_LISTS, *self._tables, "cmvn.scp")
-            self._left_out = tuple(
-                n for n in folder.names() if n.endswith(".scp") and n not in used
-            )
+            used = (*known, *self._tables, *_DERIVED)
+            for name in (name for name in visible_names(folder) if name not in used):
+                if name.endswith(".scp"):
+                    options.notes.unnamed.add(name)
+                elif "." not in name and not (folder / name).is_folder():
+                    options.notes.unused[f"the file {name}"] = 1
         self._audio_paths = Paths(folder, options.audio_root)
         self._feature_paths = Paths(
             folder, None, [options.audio_root] if options.audio_root else []
@@ -103,7 +110,7 @@ class _Directory:
 
     def _entries(self, name: str) -> Iterator[tuple[str, int, str]]:
         path = self._folder / name
-        if name.endswith(".scp"):
+        if name.endswith(".scp") and not (name == "wav.scp" and self._skips_commands):
             return scp_entries(path, self._options)
         return entries(path)
 
@@ -141,12 +148,14 @@ class _Directory:
             entry := rest if self._list == "feats.scp" else self._get("feats.scp", key)
         ) is not None:
             record.features = self._features(entry)
+        if self._skips_commands and record.audio and record.audio[0].kind == "command":
+            record.audio = ()
+            self._need("feats.scp", key)
         self._add_fields(record, rest.split()[0] if self._list == "segments" else key)
         return record
 
     def _add_fields(self, record: Record, recording: str) -> None:
         """A line for the utterance is taken whole. One for its recording is cut to the segment."""
-        record.left_out = self._left_out
         for option in self._options.fields:
             own = self._get(option.source, record.id)
             if (entry := self._get(option.source, recording) if own is None else own) is None:
@@ -155,7 +164,9 @@ class _Directory:
                 source = from_file(option, [scp_blob(entry, self._audio_paths)])
             else:
                 source = from_values(option, entry)
-            record.fields[option.name] = cut_like(source, record) if own is None else source
+            record.fields[option.name] = (
+                source if own and recording != record.id else cut_like(source, record)
+            )
 
     def _segment(self, record: Record, fields: list[str]) -> None:
         if len(fields) not in (3, 4):

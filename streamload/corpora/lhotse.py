@@ -11,21 +11,23 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from streamload.corpora.common.columns import no_column
 from streamload.corpora.common.fields import from_values
+from streamload.corpora.common.json_rows import objects
 from streamload.corpora.common.lookup import Lookup
+from streamload.corpora.common.options import NO_COLUMN, FieldOption, ReadOptions
 from streamload.corpora.common.paths import Paths, visible_names
 from streamload.corpora.common.record import (
     Blob,
-    FieldOption,
+    Effects,
     FieldSource,
-    ReadOptions,
     Record,
     StoredFeatures,
+    Track,
 )
 from streamload.corpora.common.rows import unusable
 from streamload.corpora.common.text import check_span
-from streamload.corpora.jsonl import objects
-from streamload.errors import DataError
+from streamload.errors import CorpusError, DataError
 from streamload.storage.location import Location
 
 _CHUNK_FRAMES = 500
@@ -53,6 +55,7 @@ class Recording(Struct):
     id: str
     sources: list[Source]
     duration: float
+    sampling_rate: int = 0
     transforms: list[Transform] | None = None
 
 
@@ -105,14 +108,29 @@ class Cut(Struct):
     custom: dict[str, Any] | None = None
 
 
-class _NeedsShell(Exception):
-    pass
+class MixTrack(Struct):
+    cut: dict[str, Any]
+    type: str = "MonoCut"
+    offset: float = 0.0
+    snr: float | None = None
+    is_snr_reference: bool = False
+    mute: bool = False
+
+
+class MixedCut(Struct):
+    """Padded cuts are mixtures too, with a track of silence."""
+
+    id: str
+    tracks: list[MixTrack]
+    transforms: list[Any] | None = None
 
 
 def kind_of(row: dict[str, Any]) -> str | None:
     """Which of Lhotse's manifests a row belongs to, if any."""
     if str(row.get("type")).endswith("Cut"):
         return "cuts"
+    if "storage_type" in row and "num_frames" in row:
+        return "features"
     if "sources" in row and "sampling_rate" in row:
         return "recordings"
     return (
@@ -132,6 +150,10 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
             )
         source = source / found[0]
     kind = next((kind_of(row) for _, row in objects(source) if isinstance(row, dict)), None)
+    if kind == "features":
+        raise DataError(
+            f"{source} is Lhotse's feature manifest, which has no labels; convert the cuts instead"
+        )
     recordings = None
     if kind in ("recordings", "supervisions"):
         other = "supervisions" if kind == "recordings" else "recordings"
@@ -140,7 +162,7 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
             recording_file, source = (
                 (source, partner) if kind == "recordings" else (partner, source)
             )
-            recordings = Lookup(_by_id(recording_file))
+            recordings = Lookup(_by_id(recording_file), options.is_preview)
         elif kind == "supervisions":
             raise DataError(
                 f"{source} holds supervisions; put their recordings beside it, "
@@ -153,17 +175,15 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
             continue
         try:
             if recordings is not None:
-                cut = _supervised(parse(row, Supervision), recordings)
+                record = reader.record(_supervised(parse(row, Supervision), recordings), where)
+            elif kind == "recordings":
+                record = reader.record(_whole(parse(row, Recording)), where)
+            elif row.get("type") == "MixedCut":
+                record = reader.mixture(parse(row, MixedCut), where)
             else:
-                cut = _whole(parse(row, Recording)) if kind == "recordings" else parse_cut(row)
-            record = reader.record(cut, where)
+                record = reader.record(parse_cut(row), where)
         except DataError as error:
             record = unusable(str(row.get("id", "")), where, error)
-        except _NeedsShell:
-            raise DataError(
-                f"{where}: the audio comes from a shell command; "
-                "if you trust the corpus, let it run with --allow-shell"
-            ) from None
         yield record
 
 
@@ -221,13 +241,27 @@ def custom_values(cut: Cut) -> dict[str, Any]:
     )
 
 
-def note_unnamed(record: Record, cut: Cut, fields: tuple[FieldOption, ...]) -> None:
-    """Named fields leave `meta`. Custom recordings and arrays that were not named are left out."""
-    named = {option.source for option in fields}
+def use_custom(record: Record, cut: Cut, options: ReadOptions) -> None:
+    """Named fields leave `meta`, and the transcript may come from a custom field."""
+    values, named = custom_values(cut), {option.source for option in options.fields}
     record.meta = {name: value for name, value in record.meta.items() if name not in named}
-    record.left_out = tuple(
-        n for n, value in custom_values(cut).items() if _is_pointer(value) and n not in named
+    options.notes.unnamed.update(
+        n for n, value in values.items() if _is_pointer(value) and n not in named
     )
+    values |= record.meta
+    column = options.text_column or ("texts" if not record.text and "texts" in values else "text")
+    if column == NO_COLUMN:
+        record.text = ""
+    elif column != "text":
+        if column not in values:
+            raise DataError(no_column("text", column, ["text", *values]))
+        # LibriHeavy's `texts` are the book's own words, and then a recogniser's.
+        text = (
+            next(iter(values[column]), "") if isinstance(values[column], list) else values[column]
+        )
+        if not isinstance(text, str):
+            raise DataError(f"the custom field {column!r} is {text!r:.40}, not a transcript")
+        record.text, options.notes.roles["text"] = text, f"custom.{column}"
 
 
 def is_aligned(cut: Cut, option: FieldOption) -> bool:
@@ -265,7 +299,7 @@ def described(stored: StoredFeatures, features: Features) -> StoredFeatures:
 
 class _Reader:
     def __init__(self, folder: Location, options: ReadOptions) -> None:
-        self._allow_shell, self._fields = options.allow_shell, options.fields
+        self._options = options
         self._audio_paths = Paths(folder, options.audio_root)
         self._feature_paths = Paths(
             folder, None, [options.audio_root] if options.audio_root else []
@@ -277,10 +311,10 @@ class _Reader:
         if cut.features:
             record.features = self._features(cut, cut.features)
         values = custom_values(cut)
-        for option in self._fields:
+        for option in self._options.fields:
             if values.get(option.source) is not None:
                 record.fields[option.name] = self._field(cut, option, values)
-        note_unnamed(record, cut, self._fields)
+        use_custom(record, cut, self._options)
         if cut.recording:
             audio = self._audio(cut.recording, cut.channel)
             record.start, record.end = cut.start, cut.start + cut.duration
@@ -293,6 +327,44 @@ class _Reader:
             record.features.check_supported()
         elif not record.fields:
             raise DataError("the cut has neither a recording nor features; remove it")
+        return record
+
+    def mixture(self, mixed: MixedCut, where: str) -> Record:
+        audible = [track for track in mixed.tracks if not track.mute]
+        ends = [track.offset + parse(track.cut.get("duration"), float) for track in audible]
+        sounding = [
+            (t, parse_cut(t.cut | {"type": t.type})) for t in audible if t.type != "PaddingCut"
+        ]
+        is_plain = not mixed.transforms and not self._options.fields
+        if not sounding or not is_plain or not all(cut.recording for _, cut in sounding):
+            raise DataError(
+                "a MixedCut is read only with recordings, and without transforms or --field; "
+                "write its audio out first, with CutSet.save_audios"
+            )
+        marked = [track for track in mixed.tracks if track.is_snr_reference]
+        reference = next(iter(marked + [track for track, _ in sounding if track.snr is None]), None)
+        if any(track.snr is not None for track, _ in sounding) and (
+            not reference or reference.mute
+        ):
+            raise DataError(
+                "no audible track sets the level for the others; use CutSet.save_audios"
+            )
+        spoken = [
+            replace(s, start=s.start + t.offset) for t, cut in sounding for s in cut.supervisions
+        ]
+        whole = Cut(mixed.id, 0.0, max(ends), supervisions=spoken, custom=sounding[0][1].custom)
+        record = labelled(whole, where)
+        use_custom(record, whole, self._options)
+        for track, cut in sounding:
+            assert cut.recording
+            check_span(track.offset, track.offset + cut.duration)
+            source = replace(
+                self._audio(cut.recording, cut.channel),
+                start=cut.start,
+                end=cut.start + cut.duration,
+            )
+            record.tracks += (Track(source, track.offset, track.snr, track is reference),)
+        record.audio, record.end = record.tracks[0].source.blobs, whole.duration
         return record
 
     def _field(self, cut: Cut, option: FieldOption, values: dict[str, Any]) -> FieldSource:
@@ -333,11 +405,14 @@ class _Reader:
             raise DataError(
                 f"recording {recording.id!r} does not have the channels {wanted}; mend the manifest"
             )
+        effects: Effects = tuple(map(_effect, recording.transforms or ()))
+        if not effects and recording.sampling_rate and str(sources[0].source).endswith(".opus"):
+            effects = (("limit", recording.sampling_rate),)  # Opus may decode at a higher rate
         return FieldSource(
             tuple(map(self._blob, sources)),
             "audio",
             channels=tuple(map(present.index, wanted)),
-            effects=tuple(map(_effect, recording.transforms or ())),
+            effects=effects,
         )
 
     def _blob(self, source: Source) -> Blob:
@@ -356,8 +431,11 @@ class _Reader:
             )
         if source.type != "command":
             return Blob(self._audio_paths.resolve(source.source))
-        if not self._allow_shell:
-            raise _NeedsShell
+        if not self._options.allow_shell:
+            raise CorpusError(
+                "the audio comes from a shell command; "
+                "if you trust the corpus, let it run with --allow-shell"
+            )
         return Blob(source.source, "command")
 
     def _features(self, cut: Cut, features: Features) -> StoredFeatures:
@@ -435,7 +513,7 @@ def _by_id(path: Location) -> Iterator[tuple[str, int, str]]:
     for where, row in objects(path):
         if isinstance(row, Record):
             raise DataError(f"{where}: {row.problem}")
-        yield str(row.get("id")), int(where.rpartition(":")[2]), msgspec.json.encode(row).decode()
+        yield str(row.get("id")), 0, msgspec.json.encode(row).decode()
 
 
 def _all_channels(recording: Recording) -> list[int]:

@@ -8,8 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 from streamload.corpora.common.lookup import Lookup
+from streamload.corpora.common.options import ReadOptions
 from streamload.corpora.common.paths import Paths
-from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.record import Blob, Record
 from streamload.corpora.common.rows import Rows, unusable
 from streamload.corpora.common.tarlists import NEMO_MANIFEST
 from streamload.corpora.common.text import lines, parse_object
@@ -45,22 +46,32 @@ def nemo_samples(
     """Join by name. Members without a row are left out, since manifests are filtered on purpose."""
     rows = Rows(options, Paths(tar.parent, tar.parent.url))
     waiting: dict[str, Labels] = defaultdict(list)
-    repeats: dict[str, list[str]] = defaultdict(list)
+    names_by_stem: dict[str, list[str]] = defaultdict(list)
     for where, row in labels:
         name = row.pop("audio_filepath")
         row.pop("shard_id", None)
-        if not row.get("_skipme"):
-            waiting[name].append((where, row))
-            if (stored := _REPEAT.sub("", name)) != name:
-                repeats[stored].append(name)
+        if row.get("_skipme"):
+            options.notes.unused["rows marked _skipme"] += 1
+            continue
+        waiting[name].append((where, row))
+        # A member serves its repeats too, and with --force_codec it has another suffix than they.
+        names_by_stem[_stem(_REPEAT.sub("", name))].append(name)
     served: set[str] = set()
     for member in members:
         if member.name in served:
             raise DataError(
                 f"{tar}: {member.name} is stored twice, or is also a repeat of another member"
             )
-        names = [name for name in (member.name, *repeats.get(member.name, ())) if name in waiting]
+        alike = [
+            name
+            for name in dict.fromkeys(names_by_stem.get(_stem(member.name), ()))
+            if name in waiting
+        ]
+        exact = [name for name in alike if _REPEAT.sub("", name) == member.name]
+        names = exact or alike or [name for name in [member.name] if name in waiting]
         served.update(names)
+        if not names:
+            options.notes.unused["members without a row in NeMo's manifest"] += 1
         for name in names:
             for where, row in waiting.pop(name, ()):
                 if len(names) > 1 and "source_audio_offset" not in row:
@@ -74,6 +85,10 @@ def nemo_samples(
                 ),
                 b"",
             )
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] or name
 
 
 @lru_cache(maxsize=1)

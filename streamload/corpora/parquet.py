@@ -4,18 +4,23 @@ import contextlib
 import posixpath
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from streamload.corpora.common.paths import Paths, files_below
-from streamload.corpora.common.record import Blob, ReadOptions, Record
-from streamload.corpora.common.rows import Rows, columns, field_column, no_column
+from streamload.corpora.common.columns import columns, find, no_column
+from streamload.corpora.common.options import NO_COLUMN, ReadOptions
+from streamload.corpora.common.paths import Paths, files_below, split_of
+from streamload.corpora.common.record import Blob, Record
+from streamload.corpora.common.rows import Rows
+from streamload.corpora.common.tarlists import expand_braces
 from streamload.errors import DataError, StorageError, require
 from streamload.storage.location import Location
 
-_SPLIT = re.compile(r"(?<![a-z])(train|test|dev|validation|valid)(?![a-z])")
+_HUB_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}.*")  # which starts with any split's name
+_FLEURS = {"id", "num_samples", "transcription", "raw_transcription"}
 _BATCH = 4096
 
 
@@ -37,30 +42,45 @@ def read_parquet(
 
 def _files(source: Location) -> dict[str, Location]:
     """The files, by their names below the folder that they share."""
-    if source.is_glob:
-        paths, top = source.matches(), posixpath.dirname(re.split(r"[*?\[]", source.url)[0])
+    names = expand_braces(source.url) if "{" in source.url else [source.url]
+    if source.is_glob or len(names) > 1:
+        patterns = map(source.at, names)
+        paths = [path for one in patterns for path in (one.matches() if one.is_glob else [one])]
+        top = posixpath.dirname(re.split(r"[*?\[{]", source.url)[0])
     elif source.is_folder():
         paths = [path for path in files_below(source) if path.suffix == "parquet"]
         top = source.url.rstrip("/")
-        splits = sorted({split for p in paths for split in _SPLIT.findall(p.url[len(top) :])[:1]})
-        if len(splits) > 1:
+        if len(splits := _splits([path.url[len(top) :] for path in paths])) > 1:
             raise DataError(
                 f"{source} holds several splits ({', '.join(splits)}); "
                 "name one with a pattern in quotes, such as 'data/train-*.parquet'"
             )
     else:
         return {source.name: source}
-    return {path.url[len(top) :].lstrip("/"): path for path in paths}
+    return {str(path)[len(str(source.at(top))) :].lstrip("/"): path for path in paths}
+
+
+def _splits(names: list[str]) -> list[str]:
+    """Beside a known split, a name as on the hub, such as other-00000-of-00001, is one too."""
+    splits = {split for name in names if (split := split_of(name))}
+    for name in names if splits else ():
+        if not split_of(name) and (found := _HUB_NAME.fullmatch(posixpath.basename(name))):
+            splits.add(found[1])
+    return sorted(splits)
 
 
 def _read(
     file: Any, path: Location, name: str, options: ReadOptions, segments: bool
 ) -> Iterator[Record]:
     schema, shown = file.schema_arrow, str(path)
-    further = [column for o in options.fields if (column := field_column(o, schema.names))]
+    further = [column for o in options.fields if (column := find(o.source, schema.names))]
     binary = [field.name for field in schema if "binary" in str(field.type)]
+    as_numbers = tuple(
+        f.name for f in schema if re.fullmatch(r".*list<\w+: u?int8.*>", str(f.type))
+    )
+    binary += filter(None, [columns(as_numbers, options.named).audio])  # a file as a list of bytes
     audio = _audio_column(schema, binary, further, options)
-    if audio is None and not further:
+    if audio is None and (options.audio_column or not further):
         raise DataError(f"{shown}: {no_column('audio', options.audio_column, schema.names)}")
     if audio and audio not in binary and "array: " in str(schema.field(audio).type):
         raise DataError(
@@ -70,7 +90,13 @@ def _read(
     embedded = [column for column in binary if column == audio or column in further]
     arrays = [c for c in further if c not in binary and _number_type(schema.field(c).type)]
     labels = [column for column in schema.names if column not in binary and column not in arrays]
-    options = msgspec.structs.replace(options, audio_column=audio)
+    id_column = options.id_column or (
+        NO_COLUMN if set(schema.names) >= _FLEURS else None
+    )  # its ids repeat
+    options = replace(options, audio_column=audio, id_column=id_column)
+    options.notes.unnamed.update(column for column in binary if column not in embedded)
+    if audio:
+        options.notes.roles.setdefault("audio", audio)
     rows = Rows(
         options, Paths(path.parent, options.audio_root), segments=segments and audio not in binary
     )
@@ -86,11 +112,7 @@ def _read(
                 )
             blobs = (row.pop(audio),) if audio and isinstance(row[audio], Blob) else None
             id = f"{name.removesuffix('.parquet')}/{number}"
-            record = rows.record(
-                row, f"{shown}: row {number}", blobs, id if blobs or further else ""
-            )
-            record.left_out += tuple(column for column in binary if column not in embedded)
-            yield record
+            yield rows.record(row, f"{shown}: row {number}", blobs, id if blobs or further else "")
             number += 1
 
 
@@ -98,11 +120,10 @@ def _audio_column(
     schema: Any, binary: list[str], further: list[str], options: ReadOptions
 ) -> str | None:
     """Embedded files come before paths. A lone column of bytes is the audio, whatever its name."""
-    named = options.audio_column, options.text_column, options.id_column
     embedded = tuple(column for column in binary if column not in further)
     lone = embedded[0] if len(embedded) == 1 and not options.audio_column else None
     others = tuple(column for column in schema.names if column not in further)
-    return columns(embedded, *named).audio or lone or columns(others, *named).audio
+    return columns(embedded, options.named).audio or lone or columns(others, options.named).audio
 
 
 def _number_type(kind: Any) -> Any:

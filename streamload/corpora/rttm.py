@@ -1,14 +1,16 @@
 """Long recordings with speaker turns in RTTM files, and annotated regions in UEM files."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from streamload.corpora.common.lookup import Lookup
-from streamload.corpora.common.paths import Paths, files_below, is_audio
-from streamload.corpora.common.record import Blob, ReadOptions, Record
+from streamload.corpora.common.options import ReadOptions
+from streamload.corpora.common.paths import Paths, files_with_suffix
+from streamload.corpora.common.record import Blob, Record
 from streamload.corpora.common.rows import segment_id, unusable
 from streamload.corpora.common.text import check_span, lines, seconds
-from streamload.corpora.kaldi import scp_blob, scp_entries
+from streamload.corpora.recordings import Recordings
 from streamload.errors import DataError
 from streamload.storage.location import Location
 
@@ -22,22 +24,22 @@ Entry = tuple[str, list[str]]  # where, fields
 def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
     """`source` is an RTTM file, or the audio: a folder, a Kaldi directory or one file."""
     labels = source.at(options.rttm) if options.rttm else source
-    rttms = _files(labels, "rttm")
+    rttms = files_with_suffix(labels, "rttm")
     if not rttms:
         raise DataError(f"{labels} holds no .rttm file; name one with --rttm")
     if options.uem:
-        uems = _files(source.at(options.uem), "uem")
+        uems = files_with_suffix(source.at(options.uem), "uem")
         if not uems:
             raise DataError(f"{source.at(options.uem)} holds no .uem file")
     elif rttms == [labels]:
         beside = labels.parent / (labels.name.removesuffix(".gz").rsplit(".", 1)[0] + ".uem")
         uems = [beside] if beside.exists() else []
     else:
-        uems = _files(labels, "uem")
+        uems = files_with_suffix(labels, "uem")
     turns, regions = _Lines(rttms, True), _Lines(uems, False)
     if not turns.lookup.count:
         raise DataError(f"{labels} holds no SPEAKER lines; check the export")
-    audio = _Audio(source.parent if rttms == [source] else source, options)
+    audio = Recordings(source.parent if rttms == [source] else source, options)
     for uri in sorted({*turns.lookup, *regions.lookup}):
         spoken, annotated = turns.get(uri), regions.get(uri)
         where = (spoken or annotated)[0][0]
@@ -48,6 +50,46 @@ def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
         except DataError as error:
             records = [unusable(uri, where, error)]
         yield from records
+    if unused := audio.count_unused():
+        options.notes.unused["recordings without turns"] += unused
+
+
+def with_turns(row: Record, paths: Paths) -> list[Record]:
+    """A row of NeMo's diarization manifests, with the turns and regions of the files it names."""
+    if row.problem:
+        return [row]
+    name = Location(row.audio[0].path).name.rpartition(".")[0] if row.audio else row.id
+    try:
+        if not row.audio or row.in_samples:
+            raise DataError("a row with rttm_filepath needs audio, and any times in seconds")
+        spoken = _entries_of(name, paths.locate(str(row.meta.pop("rttm_filepath"))), True)
+        uem = row.meta.pop("uem_filepath", None)
+        annotated = _entries_of(name, paths.locate(str(uem)), False) if uem else []
+        regions = list(_records(name, row.where, row.audio[0], spoken, annotated))
+    except DataError as error:
+        return [unusable(row.id, row.where, error)]
+    records = []
+    for region in regions:
+        start = max(row.start, region.start)
+        end = min((end for end in (row.end, region.end) if end is not None), default=None)
+        if end is None or start < end:
+            id = row.id if len(regions) == 1 else segment_id(row.id, start, end)
+            text = "" if row.text == "-" else row.text  # NeMo's word for no transcript
+            records.append(
+                replace(
+                    row, id=id, text=text, start=start, end=end, turns=region.turns, recording=name
+                )
+            )
+    return records or [unusable(row.id, row.where, "the row's stretch lies outside its UEM")]
+
+
+def _entries_of(name: str, path: Location, is_rttm: bool) -> list[Entry]:
+    """The lines of a file that is for one recording, whatever it calls that, or else for `name`."""
+    found = _Lines([path], is_rttm)
+    names = list(found.lookup)
+    if len(names) > 1 and name not in names:
+        raise DataError(f"{path} describes several recordings, and none is named {name!r}")
+    return found.get(names[0] if len(names) == 1 else name)
 
 
 def _records(
@@ -100,12 +142,6 @@ def _region(where: str, fields: list[str]) -> tuple[float, float]:
     return start, end
 
 
-def _files(path: Location, suffix: str) -> list[Location]:
-    if not path.is_folder():
-        return [path]
-    return [file for file in files_below(path) if suffix in (file.name, file.suffix)]
-
-
 class _Lines:
     """The lines of RTTM or UEM files, by recording."""
 
@@ -136,44 +172,3 @@ class _Lines:
                         "mend or remove it"
                     )
                 yield fields[1 if rttm else 0], number, f"{file} {line}"
-
-
-class _Audio:
-    """Finds a recording by its name: in wav.scp, or among the files below a folder."""
-
-    def __init__(self, source: Location, options: ReadOptions) -> None:
-        self._exact: dict[str, list[str]] = defaultdict(list)
-        self._loose: dict[str, list[str]] = defaultdict(list)  # ES2004a for ES2004a.Mix-Headset.wav
-        self._paths = Paths(source, options.audio_root)
-        self._place = scp = source / "wav.scp"
-        if is_audio(source.name):
-            self._place = source
-            self._add(source, source.name)
-        elif scp.exists():
-            for key, _, entry in scp_entries(scp, options):
-                self._exact[key].append(entry)
-        else:
-            self._place = source.at(options.audio_root) if options.audio_root else source
-            for file in files_below(self._place):
-                if is_audio(file.name):
-                    self._add(file, file.url[len(self._place.url) :].lstrip("/"))
-        self._listed = self._place == scp
-
-    def _add(self, path: Location, relative: str) -> None:
-        name = path.name
-        for key in {name, name.rpartition(".")[0], relative.rpartition(".")[0]}:
-            self._exact[key].append(path.url)
-        self._loose[name.partition(".")[0]].append(path.url)
-
-    def find(self, uri: str) -> Blob:
-        found = self._exact.get(uri) or self._loose.get(uri, [])
-        if not found:
-            raise DataError(
-                f"{self._place} has no audio named {uri!r}; say where it lies with --audio-root"
-            )
-        if len(found) > 1:
-            raise DataError(
-                f"{uri!r} could be {Location(found[0])} or {Location(found[1])}; "
-                "narrow it with --audio-root"
-            )
-        return scp_blob(found[0], self._paths) if self._listed else Blob(found[0])

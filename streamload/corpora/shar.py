@@ -9,22 +9,16 @@ from msgspec.structs import replace
 
 from streamload.corpora import lhotse
 from streamload.corpora.common.fields import from_file, from_values
+from streamload.corpora.common.json_rows import objects
+from streamload.corpora.common.options import FieldOption, ReadOptions
 from streamload.corpora.common.paths import visible_names
-from streamload.corpora.common.record import (
-    Blob,
-    FieldOption,
-    FieldSource,
-    ReadOptions,
-    Record,
-    StoredFeatures,
-)
+from streamload.corpora.common.record import Blob, FieldSource, Record, StoredFeatures
 from streamload.corpora.common.rows import unusable
-from streamload.corpora.jsonl import objects
 from streamload.errors import DataError
 from streamload.storage.location import Location, suffix_of
 from streamload.storage.tarstream import Member, members
 
-_FILE = re.compile(r"(.+)\.(\d+)\.(?:tar|jsonl)(?:\.gz)?")
+_FILE = re.compile(r"(.+?)(\.\d+)?\.(?:tar|jsonl)(?:\.gz)?")  # a single shard has no number
 _USUAL_TARS = ("recording", "features")
 
 
@@ -40,17 +34,19 @@ def read_shar(source: Location, options: ReadOptions) -> Iterator[Record]:
     shards: dict[str, dict[str, Location]] = {}
     for name in visible_names(folder):
         if (found := _FILE.fullmatch(name)) and (suffix_of(name) == "jsonl" or found[1] in wanted):
-            shards.setdefault(found[2], {})[found[1]] = folder / name
+            shards.setdefault(found[2] or "", {})[found[1]] = folder / name
+    if len(shards) > 1:
+        shards.pop("", None)
     fields = {"cuts"}.union(*shards.values())
     for number, files in shards.items():
-        if source != folder and f".{number}." not in source.name:
+        if source != folder and f"{number}." not in source.name:
             continue
         if missing := sorted(fields - files.keys()):
-            raise DataError(f"{folder}: the file {missing[0]}.{number}.* is missing; copy it again")
-        yield from _read_shard(files, options.fields)
+            raise DataError(f"{folder}: the file {missing[0]}{number}.* is missing; copy it again")
+        yield from _read_shard(files, options)
 
 
-def _read_shard(files: dict[str, Location], fields: tuple[FieldOption, ...]) -> Iterator[Record]:
+def _read_shard(files: dict[str, Location], options: ReadOptions) -> Iterator[Record]:
     streams = [
         _data(path) if path.suffix == "tar" else objects(path) for name, path in files.items()
     ]
@@ -71,7 +67,7 @@ def _read_shard(files: dict[str, Location], fields: tuple[FieldOption, ...]) -> 
                     f"{where}: {files[name]} has {key!r} in this cut's place; export it again"
                 )
         try:
-            record = _record(lhotse.parse_cut(row), where, parts, files, fields)
+            record = _record(lhotse.parse_cut(row), where, parts, files, options)
         except DataError as error:
             record = unusable(row["id"], where, error)
         yield record
@@ -91,7 +87,7 @@ def _record(
     where: str,
     parts: dict[str, Any],
     files: dict[str, Location],
-    fields: tuple[FieldOption, ...],
+    options: ReadOptions,
 ) -> Record:
     """The tars hold each field already cut and transformed."""
     record, stored = lhotse.labelled(cut, where), {}
@@ -105,12 +101,12 @@ def _record(
         record.audio = (stored["recording"].blob,)
     if "features" in stored and cut.features:
         record.features = lhotse.described(stored["features"], cut.features)
-    for option in fields:
+    for option in options.fields:
         if option.source in stored:
             record.fields[option.name] = _field(cut, option, stored[option.source])
         elif record.meta.get(option.source) is not None:
             record.fields[option.name] = from_values(option, record.meta[option.source])
-    lhotse.note_unnamed(record, cut, fields)
+    lhotse.use_custom(record, cut, options)
     if not record.audio and not record.features and not record.fields:
         raise DataError(
             "the shard holds neither audio nor features for this cut; "

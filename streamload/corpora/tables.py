@@ -1,4 +1,4 @@
-"""CSV and TSV files with a header, Common Voice's among them, and LJSpeech's without one."""
+"""CSV and TSV files with a header, Common Voice's among them."""
 
 import csv
 import re
@@ -6,17 +6,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from streamload.corpora.common.columns import columns, find, fold, no_column
+from streamload.corpora.common.options import NO_COLUMN, ReadOptions
 from streamload.corpora.common.paths import Paths, is_audio
-from streamload.corpora.common.record import ReadOptions, Record
-from streamload.corpora.common.rows import (
-    ID_NAMES,
-    Rows,
-    columns,
-    field_column,
-    fold,
-    no_column,
-    unusable,
-)
+from streamload.corpora.common.record import Record
+from streamload.corpora.common.rows import Rows, unusable
 from streamload.corpora.common.text import lines
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
@@ -48,9 +42,9 @@ def find_header(path: Location, options: ReadOptions) -> Header | None:
                 name.strip()
                 for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             )
-            found = columns(names, options.audio_column, options.text_column, options.id_column)
+            found = columns(names, options.named)
             known = sum(name is not None for name in found) + (len(names) > 1)
-            further = sum(field_column(option, names) is not None for option in options.fields)
+            further = sum(find(option.source, names) is not None for option in options.fields)
             if (
                 (found.audio is not None or further)
                 and (known := known + further) > most
@@ -73,7 +67,7 @@ def read_table(
         segments=segments,
         decimal_comma=header.delimiter == ";",
     )
-    for where, row in _rows(source, header, options):
+    for where, row in table_rows(source, header, options):
         yield row if isinstance(row, Record) else rows.record(row, where)
 
 
@@ -84,38 +78,10 @@ def read_common_voice(source: Location, options: ReadOptions) -> Iterator[Record
     rows = Rows(
         options, Paths(folder, options.audio_root or (folder / "clips").url), segments=False
     )
-    for where, row in _rows(source, header, options):
+    for where, row in table_rows(source, header, options):
         record = row if isinstance(row, Record) else rows.record(row, where)
         record.id = record.id.removesuffix(".mp3")
         yield record
-
-
-def read_ljspeech(source: Location, options: ReadOptions) -> Iterator[Record]:
-    path = (source / "metadata.csv") if source.is_folder() else source
-    folder = path.parent
-    rows = Rows(options, Paths(folder, options.audio_root or (folder / "wavs").url))
-    for where, row in _rows(path, _ljspeech_header(path), options):
-        if not isinstance(row, Record):
-            row = rows.record(row | {"wav": f"{row['id'].removesuffix('.wav')}.wav"}, where)
-        yield row
-
-
-def _ljspeech_header(path: Location) -> Header:
-    """The header that the file does not have, placed before its first row of data."""
-    head = list(islice(lines(path), _HEADER_WITHIN))
-    delimiter = next(
-        (mark for mark in "|\t;," if 2 * sum(mark in line for _, line in head) >= len(head)), "|"
-    )
-    for number, line in head:
-        first, found, _ = line.partition(delimiter)
-        if found and fold(first.strip('"')) not in ("sep=", *ID_NAMES):
-            return Header(
-                number - 1,
-                delimiter,
-                ("id", "text", "normalized_text"),
-                delimiter in ",;" or line[0] == '"',
-            )
-    raise DataError(f"{path} has no rows of the form 'id|text|normalized text'")
 
 
 def _header(path: Location, options: ReadOptions) -> Header:
@@ -125,13 +91,16 @@ def _header(path: Location, options: ReadOptions) -> Header:
         if not first:
             raise DataError(f"{name} is empty")
         cause = no_column("audio", options.audio_column, first)
-        raise DataError(f"{name}: a table starts with a row of column names, but {cause}")
-    found = columns(header.names, options.audio_column, options.text_column, options.id_column)
+        raise DataError(
+            f"{name}: a table starts with a row of column names, but {cause}. "
+            "A table without one needs --columns"
+        )
+    found = columns(header.names, options.named)
     for part, wanted, column in (
         ("text", options.text_column, found.text),
         ("id", options.id_column, found.id),
     ):
-        if wanted and column is None:
+        if wanted not in (None, NO_COLUMN) and column is None:
             raise DataError(f"{name}:{header.line}: {no_column(part, wanted, header.names)}")
     for column in header.names:
         if column and header.names.count(column) > 1:
@@ -139,22 +108,22 @@ def _header(path: Location, options: ReadOptions) -> Header:
     return header
 
 
-def _rows(
+def table_rows(
     path: Location, header: Header, options: ReadOptions
 ) -> Iterator[tuple[str, dict[str, Any] | Record]]:
     name, names = str(path), header.names
-    found = columns(names, options.audio_column, options.text_column, options.id_column)
-    further = [field_column(option, names) for option in options.fields]
+    found = columns(names, options.named)
+    further = [find(option.source, names) for option in options.fields]
     needed = (
         max(names.index(column) for column in (names[0], *found, *further) if column is not None)
         + 1
     )
-    for number, cells in _cells(path, header):
+    for number, cells in table_cells(path, header):
         cells = [cell.strip() for cell in cells]
         if (
             not any(cells)
             or tuple(cells) == names
-            or (len(cells) == 1 and cells[0].startswith("#"))
+            or (len(cells) == 1 and cells[0].startswith("#") and not is_audio(cells[0]))
         ):
             continue
         where = f"{name}:{number}"
@@ -177,7 +146,7 @@ def _rows(
         yield where, row
 
 
-def _cells(path: Location, header: Header) -> Iterator[tuple[int, list[str]]]:
+def table_cells(path: Location, header: Header) -> Iterator[tuple[int, list[str]]]:
     body = islice(lines(path, exact=True), header.line, None)
     if not header.quoting:
         for number, line in body:

@@ -8,21 +8,27 @@ its own and the word names a field.
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from msgspec import ValidationError, convert, structs
+from msgspec import ValidationError, convert
 
-from streamload.corpora.common.fields import from_file
-from streamload.corpora.common.paths import AUDIO_SUFFIXES, Paths, is_audio
-from streamload.corpora.common.record import Blob, FieldOption, ReadOptions, Record
+from streamload.corpora.common.fields import PICKLES, from_file
+from streamload.corpora.common.options import NO_COLUMN, FieldOption, ReadOptions
+from streamload.corpora.common.paths import AUDIO_SUFFIXES, Paths, is_audio, warn_of_splits
+from streamload.corpora.common.record import Blob, Record, StoredFeatures
 from streamload.corpora.common.rows import Rows, unusable
-from streamload.corpora.common.tarlists import expand
-from streamload.corpora.common.text import decode_text, parse_object
+from streamload.corpora.common.tarlists import expand, is_tar
+from streamload.corpora.common.text import decode_text, parse_object, without_span
+from streamload.corpora.cues import cue_segments, with_cues_set_aside
 from streamload.corpora.nemo import nemo_labels, nemo_samples
-from streamload.errors import DataError
+from streamload.corpora.own_sets import record_of
+from streamload.errors import CorpusError, DataError
 from streamload.limits import MAX_LINE_BYTES
-from streamload.shards.fields import AUDIO, ArrayField, StoredField, check_field_name
+from streamload.shards import manifest
+from streamload.shards.fields import AUDIO, FEATURES, ArrayField, StoredField, check_field_name
 from streamload.shards.labels import Label
 from streamload.shards.writing import member_suffix
 from streamload.storage.location import Location
@@ -33,6 +39,8 @@ _KNOWN_WORDS = {"audio", "language", *_LABEL_WORDS}  # which never belong to a k
 _LABEL_SUFFIXES = ("txt", "text", "transcript", "json", "cls", "spk", "speaker", "lang")
 _NOT_SAMPLES = {"readme", "license", "licence", "metadata"}
 _ENDS_IN_WORD = re.compile(r"(.*[^/])\.([A-Za-z][A-Za-z0-9_]*)")
+_DOT_AND_WORD = re.compile(r"\.[A-Za-z]")
+_TABLE = re.compile(r"(\.(trans\.txt|tsv|csv|jsonl|stm|rttm)|transcripts?\.txt)$", re.IGNORECASE)
 _KEY = "__key__"
 _MAX_MEMBERS = 256
 
@@ -45,7 +53,10 @@ def scan(tar: Location, options: ReadOptions) -> Iterator[Scanned]:
 
 
 def read_tars(source: Location, options: ReadOptions) -> Iterator[Record]:
-    for tar in expand(source.url, source.remote, options.allow_shell):
+    tars = expand(source.url, source.remote, options.allow_shell)
+    if not is_tar(source.url):
+        warn_of_splits([tar.name for tar in tars], source, options.notes)
+    for tar in tars:
         if tar.is_pipe:
             raise DataError(
                 f"{tar}: converting reads a tar twice, which a pipe cannot do; give a path or URL"
@@ -70,25 +81,30 @@ class _Group(NamedTuple):
 
 class _Reader:
     def __init__(self, tar: Location, options: ReadOptions, with_data: bool) -> None:
-        self._tar, self._with_data, self._fields = tar, with_data, options.fields
+        self._tar, self._with_data, self._options = tar, with_data, options
+        self._fields = [option for option in options.fields if not option.source.startswith("@")]
         self._audio_suffix = (options.audio_column or "").lower()
         self._text_suffix = (options.text_column or "").lower()
-        self._first_dot = "." in self._audio_suffix + self._text_suffix
-        self._named_id = options.id_column
+        self._dotted = [f".{s}" for s in (self._audio_suffix, self._text_suffix) if "." in s]
         self._as_written = not (options.id_column or options.text_column)
-        options = structs.replace(options, id_column=options.id_column or _KEY)
-        self._rows = Rows(options, Paths(tar.parent, tar.parent.url), segments=False)
+        for_rows = replace(options, id_column=options.id_column or _KEY)
+        self._rows = Rows(for_rows, Paths(tar.parent, tar.parent.url), segments=False)
+        self._has_text, self._table = False, ""  # a member that may hold many samples' labels
 
     def samples(self) -> Iterator[Scanned]:
-        found, other = False, ""
+        found, other, before = False, "", ""
         for stem, run in groupby(self._groups(), self._stem):
             while related := list(islice(run, _MAX_MEMBERS // 4)):
                 for group in self._join(stem, related):
                     if scanned := self._sample(group):
-                        found = True
-                        yield scanned
+                        self._warn_if_related(before, group.key)
+                        found, before = True, group.key
+                        self._has_text |= bool(scanned[0].text)
+                        yield from ((one, scanned[1]) for one in cue_segments(scanned[0]))
                     else:
                         other = list(group.members.values())[-1].name
+                        self._note_unused(other)
+        self._check_no_table()
         if other and not found:
             raise DataError(
                 f"{self._tar} holds no audio, only members such as {other}; "
@@ -96,6 +112,41 @@ class _Reader:
                 "with --audio-column, or an array's with --field. "
                 "Pickles (.data, .pyd, .pth) are never loaded"
             )
+
+    def _note_unused(self, name: str) -> None:
+        self._options.notes.unused[f".{name.rpartition('.')[2].lower()} members"] += 1
+        if _TABLE.search(name):
+            self._table = name
+
+    def _check_no_table(self) -> None:
+        """A corpus as published is a tar too, but its transcripts lie in tables."""
+        if not self._table or self._has_text or self._text_suffix == NO_COLUMN:
+            return
+        problem = (
+            f"{self._tar} holds {self._table}, whose labels would go unused; unpack the archive "
+            "first and convert its folder, or take the audio alone with --text-column none"
+        )
+        if not self._options.is_streaming:
+            raise CorpusError(problem)
+        self._options.notes.warnings.add(problem)
+
+    def _warn_if_related(self, before: str, key: str) -> None:
+        """mix.s1.wav and mix.s2.wav are two samples, though they may be meant as one."""
+        stem, _, word = key.rpartition(".")
+        is_related = stem and word[:1].isalpha() and stem in (before, before.rpartition(".")[0])
+        if is_related and not self._audio_suffix:
+            self._options.notes.warnings.add(
+                "neighbouring members whose keys differ only in a last word are taken as "
+                "separate samples; if they are one sample's fields, convert or index with "
+                "--audio-column WORD.SUFFIX and --field WORD"
+            )
+
+    @cached_property
+    def _features(self) -> manifest.FeatureInfo | None:
+        """Of streamload's own tars. Only the manifest beside them tells what their features are."""
+        if self._options.is_streaming or self._tar.is_pipe:
+            return None
+        return manifest.features_of(self._tar.parent / manifest.NAME)
 
     def _groups(self) -> Iterator[_Group]:
         named = ((*self._split(member.name), member) for member in members(self._tar, self._wanted))
@@ -115,7 +166,12 @@ class _Reader:
     def _split(self, name: str) -> tuple[str, str]:
         """(key, suffix), or empty strings for a member that belongs to no sample."""
         folder, slash, base = name.rpartition("/")
-        key, _, suffix = base.partition(".") if self._first_dot else base.rpartition(".")
+        key, _, suffix = base.rpartition(".")
+        if self._dotted:  # the user's suffixes have two words, and so may any other
+            named = next((s for s in self._dotted if base.lower().endswith(s)), None)
+            first_word = _DOT_AND_WORD.search(base)
+            at = len(base) - len(named) if named else first_word.start() if first_word else len(key)
+            key, suffix = base[:at], base[at + 1 :]
         is_hidden = base[:1] == "." or (name.startswith("__") and name.split("/")[0].endswith("__"))
         if not key or not suffix or is_hidden:
             return "", ""
@@ -145,7 +201,7 @@ class _Reader:
             else:
                 for suffix, member in suffixes.items():
                     self._add(joined, suffix, member)
-        if apart and not self._audio_suffix:
+        if apart and not self._audio_suffix and not self._options.is_streaming:
             self._check_unrelated(stem, joined, apart)
         return [joined, *apart] if joined.members else apart
 
@@ -203,7 +259,8 @@ class _Reader:
             ):
                 fields[option] = rest.pop(suffix)
         audio = rest.pop(next(filter(self._is_audio, rest), ""), None)
-        is_labelled = any(map(self._is_label, rest))
+        names = (member.name for member in rest.values())
+        is_labelled = any(map(self._is_label, rest)) and not any(map(_TABLE.search, names))
         if (
             not audio
             and not fields
@@ -217,10 +274,16 @@ class _Reader:
                 record.fields[option.name] = from_file(
                     option, [Blob.in_tar(self._tar, member)], member.name
                 )
-            record.left_out += tuple(filter(_is_data, rest))
         except DataError as error:
             record = unusable(group.key, where, error)
         data = {option.name: member.data for option, member in fields.items()}
+        if record.features:
+            data[FEATURES] = rest.pop("llc" if "llc" in rest else "npy").data
+        for suffix, member in rest.items():
+            if _is_data(suffix) or suffix.rpartition(".")[2] in PICKLES:
+                self._options.notes.unnamed.add(suffix)
+            elif not self._is_label(suffix):
+                self._note_unused(member.name)
         return record, data | ({AUDIO: audio.data} if audio else {})
 
     def _record(
@@ -232,7 +295,12 @@ class _Reader:
         has_fields: bool,
     ) -> Record:
         own_fields = self._own_fields(rest)
-        if audio is None and not has_fields and own_fields is None:
+        features = (
+            None
+            if own_fields and any(o.name == FEATURES for o in own_fields)
+            else self._own_features(rest)
+        )
+        if audio is None and not has_fields and own_fields is None and not features:
             raise DataError(
                 f"the sample has {', '.join(rest)} but no audio; its members must lie side by side "
                 "(pack with tar --sort=name), "
@@ -252,19 +320,22 @@ class _Reader:
         row, blobs = self._labels(rest), (Blob.in_tar(self._tar, audio),) if audio else ()
         if "meta" in row and self._as_written:
             with suppress(ValidationError):
-                own = convert(row, Label)
-                return Record(
-                    own.id,
-                    where,
-                    blobs,
-                    own.text,
-                    own.meta,
-                    turns=own.turns,
-                    recording=own.recording,
-                )
-        if not self._named_id:
+                record = record_of(convert(row, Label), where)
+                record.audio, record.features = blobs, features
+                return record
+        if not self._options.id_column:
             row[_KEY] = group.key
-        return self._rows.record(row, where, blobs, group.key)
+        record = self._rows.record(with_cues_set_aside(row), where, blobs, group.key)
+        record.features = features
+        return record
+
+    def _own_features(self, stored: dict[str, Member]) -> StoredFeatures | None:
+        member = stored.get("llc") or stored.get("npy")
+        if member is None or not (info := self._features):
+            return None
+        return StoredFeatures(
+            Blob.in_tar(self._tar, member), "own", info.frame_shift, info.settings
+        )
 
     def _labels(self, stored: dict[str, Member]) -> dict[str, Any]:
         row: dict[str, Any] = {}
@@ -280,7 +351,7 @@ class _Reader:
                 row = parse_object(decode_text(member.data)) | row
             else:
                 name = suffix if suffix == self._text_suffix else suffix.removesuffix(".txt")
-                row[name] = decode_text(member.data)
+                row[name] = without_span(decode_text(member.data))
         return row
 
 
@@ -293,11 +364,12 @@ def _is_data(suffix: str) -> bool:
 
 
 def _is_source(option: FieldOption, suffix: str) -> bool:
-    """`clean` and `clean.wav` both name the member KEY.clean.wav."""
-    return option.source.lower() in (suffix, suffix.rpartition(".")[0])
+    """`clean`, `clean.` and `clean.wav` all name the member KEY.clean.wav."""
+    word, dot, _ = suffix.rpartition(".")
+    return option.source.lower() in (suffix, word, word + dot)
 
 
 def _option_of(field: StoredField) -> FieldOption:
     if isinstance(field, ArrayField):
         return FieldOption(field.name, member_suffix(field.name, "npy"), field.rate, field.dtype)
-    return FieldOption(field.name, field.name, aligned=field.aligned)
+    return FieldOption(field.name, f"{field.name}.", aligned=field.aligned)

@@ -13,7 +13,6 @@ from streamload.checks import check_choice, check_positive
 from streamload.loading.progress import Fingerprint, to_json
 from streamload.loading.ranks import detect_rank
 from streamload.loading.sources import SourceLike, open_source
-from streamload.pipeline.choosing import Request
 from streamload.pipeline.contents import Contents
 from streamload.pipeline.job import Batch, Job, Tally
 from streamload.pipeline.options import NO_LIMIT, Options, Reading, Sampling
@@ -23,6 +22,7 @@ from streamload.pipeline.work import work
 from streamload.sampling.batching import Budget
 from streamload.sampling.chunks import Chunks
 from streamload.sampling.layout import Layout, Stage
+from streamload.shards.choosing import Request
 from streamload.shards.fields import AUDIO, CORE_FIELDS
 from streamload.units import MICROS
 

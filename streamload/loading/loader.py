@@ -15,8 +15,8 @@ from streamload.loading.dataset import ShardDataset, check_epoch
 from streamload.loading.progress import Progress
 from streamload.loading.stats import bottleneck, is_starved, report
 from streamload.loading.workers import WorkerOptions, Workers
-from streamload.pipeline.choosing import mixed_rates
 from streamload.pipeline.job import Batch, Job, Tally
+from streamload.shards.choosing import mixed_rates
 
 
 class Loader:

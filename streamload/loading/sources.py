@@ -4,13 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from streamload.corpora.common.tarlists import expand, is_tar
+from streamload.corpora.common.tarlists import LIST_SUFFIXES, expand, is_tar
 from streamload.errors import DataError
 from streamload.pipeline.indexed import IndexedSource
 from streamload.pipeline.mix import Mix
 from streamload.pipeline.source import Source
 from streamload.pipeline.unindexed import UnindexedSource
-from streamload.shards import manifest
 from streamload.shards.reading import SetReader
 from streamload.storage.location import Location, PathLike, absolute
 from streamload.storage.remote import Remote
@@ -22,8 +21,7 @@ def open_source(source: SourceLike, storage_options: dict[str, Any] | None) -> S
     remote = Remote(storage_options)
 
     def open_set(name: PathLike) -> SetReader:
-        location = Location(absolute(name), remote)
-        return SetReader(location.parent if location.name == manifest.NAME else location)
+        return SetReader(Location(absolute(name), remote))
 
     if isinstance(source, Mix):
         for name in filter(_names_tars, source.sources):
@@ -45,5 +43,5 @@ def _names_tars(source: PathLike) -> bool:
     """A tar itself, a brace pattern, or a file that lists tars."""
     name = os.fspath(source)
     return not os.path.isdir(name) and (
-        is_tar(name) or "{" in name or Location(name).suffix == "list"
+        is_tar(name) or "{" in name or Location(name).suffix in LIST_SUFFIXES
     )

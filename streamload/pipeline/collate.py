@@ -141,11 +141,20 @@ def _collate_rest(samples: list[dict[str, Any]], padding: dict[str, float]) -> B
     for name in dict.fromkeys(name for sample in samples for name in sample):
         values: list[Any] = [sample.get(name) for sample in samples]
         if all(isinstance(value, np.ndarray | torch.Tensor) and value.ndim for value in values):
-            batch[name] = _pad([torch.as_tensor(value) for value in values], padding.get(name, 0))
+            batch[name] = _pad(list(map(_tensor, values)), padding.get(name, 0))
             batch[f"{name}_lens"] = _counts([len(value) for value in values])
         else:
             batch[name] = values
     return batch
+
+
+def _tensor(values: np.ndarray | torch.Tensor) -> torch.Tensor:
+    """torch has no negative strides, such as those of a reversed array."""
+    return (
+        values
+        if isinstance(values, torch.Tensor)
+        else torch.as_tensor(np.ascontiguousarray(values))
+    )
 
 
 def _pad(tensors: list[torch.Tensor], padding: float) -> torch.Tensor:

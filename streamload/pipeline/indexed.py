@@ -5,12 +5,12 @@ import operator
 from typing import Any
 
 from streamload.hashing import digest
-from streamload.pipeline.choosing import Request, choose_fields
 from streamload.pipeline.indexed_feed import IndexedFeed
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.mix import Mix, quotas_of
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.selection import check_budget, kept_micros
+from streamload.shards.choosing import Request, choose_fields
 from streamload.shards.fields import Field
 from streamload.shards.reading import SetReader
 from streamload.units import MICROS

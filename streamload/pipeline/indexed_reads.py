@@ -53,9 +53,12 @@ class IndexedReads:
             rows = np.sort(rows)
             self.ahead.expect(_ranges(reader.index_file, index, [LABELS], rows), first=True)
             loaded = [field.name for field in self._fields]
-            holds_others = any(name not in loaded for name in reader.fields)
-            if len((ranges := _ranges(reader.tar, index, loaded, rows, holds_others)).offsets):
-                self.ahead.expect(ranges)
+            for tar in (reader.tar, *reader.added):
+                held = [name for name in reader.fields if reader.file_of(name) is tar]
+                if names := [name for name in held if name in loaded]:
+                    ranges = _ranges(tar, index, names, rows, holds_others=names != held)
+                    if len(ranges.offsets):
+                        self.ahead.expect(ranges)
 
     def spec(self, items: np.ndarray, shards: Shards) -> BatchSpec:
         samples = [self._sample(shards[item[SOURCE], item[SHARD]], item) for item in items.tolist()]

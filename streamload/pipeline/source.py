@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from streamload.errors import DataError
-from streamload.pipeline.choosing import Request
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.spec import BatchSpec, Stored
 from streamload.sampling.plan import Plan
+from streamload.shards.choosing import Request
 from streamload.shards.fields import Field
 
 

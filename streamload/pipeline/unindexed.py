@@ -17,12 +17,11 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from streamload.audio.decode import measure
-from streamload.corpora.common.record import ReadOptions
+from streamload.audio.decode import UnknownCodec, measure
+from streamload.corpora.common.options import ReadOptions
 from streamload.corpora.tars import scan
 from streamload.errors import DataError
 from streamload.hashing import digest, permutation
-from streamload.pipeline.choosing import Request, audio_field, check_channels, mixed_rates
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.selection import items_of, nothing_left, select
@@ -31,9 +30,9 @@ from streamload.sampling.batching import Batcher
 from streamload.sampling.items import KEY, NO_ITEMS, ROW, SPEED
 from streamload.sampling.layout import WINDOW_BATCHES
 from streamload.sampling.step_order import leaving_order, worker_phase
+from streamload.shards.choosing import Request, audio_field, check_channels, mixed_rates
 from streamload.shards.fields import AUDIO, FEATURES, AudioField, Field
 from streamload.shards.index import Entry, Index, Payload
-from streamload.shards.labels import Label
 from streamload.shards.reading import name_sample
 from streamload.storage.location import Location
 from streamload.units import to_micros
@@ -233,14 +232,18 @@ class UnindexedFeed:
                 (self._worker, item[ROW], item[KEY]),
             )
             stretch = field.whole(audio.start, audio.frames, audio.rate * speed, audio.channels)
-            specs.append(SampleSpec(tar, row, stored, {AUDIO: stretch}, speed=speed, key=key))
+            seconds = audio.frames / audio.rate
+            specs.append(SampleSpec(tar, row, stored, {AUDIO: stretch}, 0.0, seconds, speed, key))
         return BatchSpec((field,), specs + faults)
 
 
 def _read_tar(tar: Location) -> Generator[_Sample | SampleSpec, None, None]:
-    for row, (record, payloads) in enumerate(scan(tar, ReadOptions())):
-        label = Label(record.id, record.text, record.meta)
-        if record.fields or record.left_out:  # Python shows a warning once
+    options = ReadOptions(is_streaming=True)
+    for row, (record, payloads) in enumerate(scan(tar, options)):
+        label = record.label()
+        while options.notes.warnings:
+            warnings.warn(options.notes.warnings.pop(), stacklevel=1)
+        if record.fields or options.notes.unnamed:  # Python shows a warning once
             warnings.warn(
                 "tars without an index give only `audio`, and these hold further fields; "
                 "run `streamload index` or `streamload convert` to load them",
@@ -256,7 +259,8 @@ def _read_tar(tar: Location) -> Generator[_Sample | SampleSpec, None, None]:
             first, last = record.audio_source().frame_range(frames, rate)
         except DataError as error:
             where = name_sample(tar, row, label)
-            fault = DataError(f"{where}: {error}; mend the tar, or pass on_error='skip'")
+            cause = error.in_a_tar() if isinstance(error, UnknownCodec) else error
+            fault = DataError(f"{where}: {cause}; mend the tar, or pass on_error='skip'")
             yield SampleSpec(tar, row, fault, {})
             continue
         audio = Payload(0, len(data), 0, last - first, first, rate, channels)

@@ -167,7 +167,7 @@ class _Worker:
         candidates = ((spec, next(self.feed.read(spec))) for spec in self.feed.filler_specs(group))
         for spec, read in [known] if known else candidates:
             seconds = planned_seconds(spec, self._options.contents)
-            fits_twice = 2 * seconds <= budget.max_duration and budget.max_items != 1
+            fits_twice = 0 < 2 * seconds <= budget.max_duration and budget.max_items != 1
             count = 2 if fits_twice and not budget.max_tokens else 1
             if batch := self._make(
                 spec._replace(samples=spec.samples * count), [read] * count, True

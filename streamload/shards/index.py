@@ -8,6 +8,7 @@ Batches are planned on all that precedes the labels. An index with no further fi
 import struct
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -16,7 +17,8 @@ from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
 from streamload.shards.fields import AUDIO, CORE_FIELDS, FEATURES
-from streamload.units import to_micros
+from streamload.shards.labels import Label
+from streamload.units import MICROS, to_micros
 
 MAGIC = b"SLIX"
 LABELS = "<labels>"  # not a field, but found and checked like one
@@ -115,6 +117,22 @@ class Index:
 
     def payload(self, name: str, row: int) -> Payload:
         return Payload(*self.payloads(name).item(row))
+
+    def entry(self, row: int) -> Entry:
+        payloads = {name: self.payload(name, row) for name in (*CORE_FIELDS, *self.further)}
+        micros, characters, follows = self.rows[["micros", "characters", "follows"]].item(row)
+        return Entry(micros, characters, payloads, bool(follows))
+
+    def join_parts(self, labels: Sequence[Label]) -> None:
+        """Mark each row whose audio continues that of the row before, in one named recording."""
+        rows = self.rows
+        if any(payloads["rate"].any() for payloads in self.further.values()):
+            return  # a chunk runs on in `audio` alone
+        for row, (before, label) in enumerate(pairwise(labels), 1):
+            if label.recording and label.recording == before.recording:
+                gap = label.offset - before.offset - rows["micros"][row - 1] / MICROS
+                is_alike = all(rows[of][row] == rows[of][row - 1] for of in ("rate", "channels"))
+                rows["follows"][row] = is_alike and abs(gap) < 1e-3
 
     @cached_property
     def weights(self) -> np.ndarray:

@@ -5,6 +5,7 @@ It is written last, so it marks the set as complete.
 
 import functools
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,10 +16,12 @@ from zlib_ng.zlib_ng import crc32
 from streamload.errors import DataError
 from streamload.shards.fields import AUDIO, FEATURES, ArrayField, AudioField, Field, StoredField
 from streamload.shards.index import Index
+from streamload.storage.location import Location
 
 NAME = "manifest.json"
 FORMAT, VERSION = "streamload", 2
 QUANTILES = np.linspace(0, 1, 17)
+_START = re.compile(rb'\s*\{\s*"format"\s*:\s*"streamload"')
 
 
 class FeatureInfo(msgspec.Struct):
@@ -54,6 +57,15 @@ class FieldTotals(msgspec.Struct):
             self.channels = sorted({*self.channels, *other.channels})
 
 
+class AddedTar(msgspec.Struct):
+    """A tar in which `add_fields` stored more fields of a shard's samples."""
+
+    tar: str
+    size: int | None
+    crc: int | None
+    fields: list[str]
+
+
 class Shard(msgspec.Struct, omit_defaults=True):
     tar: str  # relative to the set's folder, or absolute
     index: str
@@ -70,6 +82,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     channels: list[int]
     fields: dict[str, FieldTotals] = {}  # the further ones, in the order of the index's tables
     untimed: int = 0  # the `Index.weights` of the samples that have no duration
+    added: list[AddedTar] = []
 
     @property
     def weight(self) -> int:
@@ -97,6 +110,7 @@ class Manifest(msgspec.Struct):
     fields: list[StoredField] = []  # all but `audio`, and features that `features` describes
     count: int | None = None  # of shards; version 1 has neither this nor a checksum
     checksum: int | None = None
+    origin: str | None = None  # the folder in which the set was made, if its tars lie outside
 
     def stored_fields(self) -> dict[str, Field]:
         features = [self.features.field()] if self.features else []
@@ -162,11 +176,14 @@ def _start_checksum(features: FeatureInfo | None, fields: Sequence[Field]) -> in
 
 def _add_shard(checksum: int, shard: Shard) -> int:
     """File names are left out, so that they can be mended after a move. CRCs guard the files."""
-    return crc32(msgspec.json.encode(msgspec.structs.astuple(shard)[2:]), checksum)
+    return crc32(msgspec.json.encode(msgspec.structs.astuple(shard)[2:-1]), checksum)
 
 
 def encode_manifest(
-    shards: Sequence[Shard], features: FeatureInfo | None, fields: Iterable[Field] = ()
+    shards: Sequence[Shard],
+    features: FeatureInfo | None,
+    fields: Iterable[Field] = (),
+    origin: str | None = None,
 ) -> bytes:
     """JSON with one shard to a line."""
     fields = sorted(fields, key=lambda field: field.name)
@@ -179,8 +196,25 @@ def encode_manifest(
             "fields": [f.stored() for f in fields],
         }
         | {"count": len(shards), "checksum": checksum}
+        | ({"origin": origin} if origin else {})
     )
     return head[:-1] + b',"shards":[\n' + b",\n".join(map(msgspec.json.encode, shards)) + b"\n]}\n"
+
+
+def is_ours(file: Location) -> bool:
+    """Whether a file is there, and starts as our manifests do. Corpora use the name as well."""
+    try:
+        return _START.match(file.read(0, 64)) is not None
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return False
+
+
+def features_of(file: Location) -> FeatureInfo | None:
+    """What a manifest says of stored features, without reading its list of shards."""
+    if not is_ours(file):
+        return None
+    head = file.read(0, 1 << 20).partition(b'"shards"')[0]
+    return decode_manifest(head + b'"shards":[]}').features
 
 
 def decode_manifest(data: bytes) -> Manifest:

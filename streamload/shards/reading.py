@@ -1,7 +1,7 @@
 """Opening a shard set and its shards, and reading from them with every CRC checked."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from streamload.shards import manifest
 from streamload.shards.fields import AudioField, Field
 from streamload.shards.index import LABELS, Index, Payload, head_size
 from streamload.shards.labels import Label, decode_label
+from streamload.shards.paths import TarFinder
 from streamload.storage.location import Location
 from streamload.storage.ranges import File, Span
 
@@ -31,7 +32,8 @@ class SetReader:
     """A shard set's manifest, held as columns so that a million hours take little memory."""
 
     def __init__(self, location: Location) -> None:
-        self.location = location
+        """`location` is the set's folder, or its manifest."""
+        self.location = location = location.parent if location.name == manifest.NAME else location
         file = location / manifest.NAME
         try:
             parsed = manifest.decode_manifest(file.read())
@@ -54,6 +56,7 @@ class SetReader:
         if not parsed.shards:
             raise DataError(f"{file} lists no shards; convert the corpus again")
         self.fields = {name: f for name, f in self.fields.items() if self.field_totals[name].bytes}
+        self._tars = TarFinder(location, parsed.origin)
         self._entries = b"".join(parsed.shards)
         self._ends = np.cumsum([0] + [len(raw) for raw in parsed.shards])
 
@@ -67,7 +70,10 @@ class SetReader:
 
     def shard(self, number: int) -> "ShardReader":
         entry = manifest.decode_shard(self._entries[self._ends[number] : self._ends[number + 1]])
-        return ShardReader(self.location, entry, self.fields)
+        return ShardReader(self.location, entry, self.fields, self._tars)
+
+    def shards(self) -> Iterator["ShardReader"]:
+        return map(self.shard, range(len(self)))
 
 
 def read_now(span: Span) -> bytes | None:
@@ -81,11 +87,21 @@ def read_now(span: Span) -> bytes | None:
 class ShardReader:
     """One tar and its index, which is read on first use. It is cheap to send to another process."""
 
-    def __init__(self, folder: Location, entry: manifest.Shard, fields: dict[str, Field]) -> None:
+    def __init__(
+        self, folder: Location, entry: manifest.Shard, fields: dict[str, Field], tars: TarFinder
+    ) -> None:
         self.entry, self.fields = entry, fields
         tar_version = entry.index_crc if entry.tar_crc is None else entry.tar_crc
-        self.tar = File(folder / entry.tar, tar_version)
+        self.tar = File(tars.find(entry.tar, entry.tar_size), tar_version)
+        self.added = [File(tars.find(tar.tar, tar.size), tar.crc or 0) for tar in entry.added]
         self.index_file = File(folder / entry.index, entry.index_crc)
+        self._files = {LABELS: self.index_file}
+        for tar, file in zip(entry.added, self.added):
+            self._files |= dict.fromkeys(tar.fields, file)
+
+    def file_of(self, name: str) -> File:
+        """The file that holds a field, or the labels."""
+        return self._files.get(name, self.tar)
 
     @cached_property
     def index(self) -> Index:
@@ -101,7 +117,7 @@ class ShardReader:
             ) from None
 
     def span(self, name: str, payload: Payload) -> Span:
-        return self.index_file if name == LABELS else self.tar, payload.offset, payload.size
+        return self._files.get(name, self.tar), payload.offset, payload.size
 
     def read(self, name: str, payload: Payload, read: Read = read_now) -> bytes:
         """The bytes of a field or of labels, if they are what the index promises."""
@@ -126,6 +142,13 @@ class ShardReader:
             (data[offset - first : offset - first + size], crc) for offset, size, crc in places
         )
         return [decode_label(line) if crc32(line) == crc else None for line, crc in lines]
+
+    def whole_labels(self) -> list[Label]:
+        """The labels of every row. Damage is an error."""
+        labels = self.labels()
+        for row in (row for row, label in enumerate(labels) if label is None):
+            raise DataError(f"{self.name_sample(row)}: its labels are damaged; {REPAIR}")
+        return list(filter(None, labels))
 
     def decode(self, name: str, row: int, read: Read = read_now) -> np.ndarray:
         """A whole field of one sample as it is stored. Audio is (frames, channels)."""

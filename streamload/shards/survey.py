@@ -26,6 +26,14 @@ class Sample(NamedTuple):
     def micros(self) -> int:
         return int(self.shard.index.rows["micros"][self.row])
 
+    def labels(self) -> dict[str, Any]:
+        """`id`, `text`, `meta` and `duration`, and any `recording`, `offset` and `turns`."""
+        labels = self.label.view(self.micros)
+        if self.label.turns is not None:
+            recording, offset = self.label.recording or self.label.id, self.label.offset
+            labels |= {"recording": recording, "offset": offset, "turns": self.label.turns}
+        return labels
+
     def fields(self) -> dict[str, dict[str, Any]]:
         """The shape of each field that the sample has, with its rate. Audio is (channels, T)."""
         found: dict[str, dict[str, Any]] = {}
@@ -97,13 +105,26 @@ def _describe(field: Field, totals: FieldTotals) -> dict[str, Any]:
 
 
 def samples_of(shard: ShardReader) -> list[Sample]:
-    return [Sample(shard, row, label) for row, label in enumerate(shard.labels()) if label]
+    return [Sample(shard, row, label) for row, label in enumerate(shard.whole_labels())]
 
 
-def find(shards: SetReader, sample_id: str) -> Sample:
-    for number in range(len(shards)):
-        for sample in samples_of(shards.shard(number)):
-            if sample.label.id == sample_id:
-                return sample
-    example = samples_of(shards.shard(0))[0].label.id
-    raise DataError(f"{shards.location} has no sample {sample_id!r}; its ids look like {example!r}")
+def hours_by(shards: SetReader, key: str) -> dict[str, dict[str, Any]]:
+    """The samples and hours for each value of one label, with the most hours first."""
+    samples, micros, keys = Counter[str](), Counter[str](), {"id", "text", "recording"}
+    for shard in shards.shards():
+        for label, length in zip(shard.whole_labels(), shard.index.rows["micros"].tolist()):
+            keys.update(label.meta)
+            own = {"id": label.id, "text": label.text, "recording": label.recording}
+            value = label.meta.get(key, own.get(key))
+            name = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+            samples[name] += 1
+            micros[name] += length
+    if key not in keys:
+        raise DataError(
+            f"no sample of {shards.location} has a label {key!r}; "
+            f"choose from {', '.join(sorted(keys)):.300}"
+        )
+    return {
+        name: {"samples": samples[name], "hours": total / MICROS / 3600}
+        for name, total in micros.most_common()
+    }

@@ -8,7 +8,7 @@ from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
 from streamload.shards.reading import SetReader, ShardReader, name_sample
-from streamload.storage.ranges import Span
+from streamload.storage.ranges import File, Span
 
 _INDEX_NAME = re.compile(r"shard-\d{6,}\.idx")
 
@@ -24,38 +24,45 @@ def unlisted_shards(shards: SetReader) -> list[str]:
 
 def find_faults(shard: ShardReader, decode: bool) -> list[str]:
     """A line for each fault. With `decode`, every field is decoded as well as checked."""
-    if not shard.tar.location.exists():
-        samples = shard.entry.samples
-        return [f"{shard.tar.location}: the file is missing, and with it {samples} samples"]
-    try:
-        with shard.tar.location.open() as file:
-            return list(_faults(shard, _Walk(file), decode))
-    except DataError as error:
-        return [str(error)]
+    entry = shard.entry
+    tars = [(shard.tar, entry.tar_size, entry.tar_crc)]
+    tars += [(file, tar.size, tar.crc) for file, tar in zip(shard.added, entry.added)]
+    faults: list[str] = []
+    for tar, size, crc in tars:
+        if not tar.location.exists():
+            faults.append(
+                f"{tar.location}: the file is missing, and with it {entry.samples} samples"
+            )
+            continue
+        try:
+            with tar.location.open() as file:
+                walk = _Walk(file)
+                found = list(_faults(shard, tar, walk, decode))
+                if not found and size is not None and walk.finish(size) != (size, crc):
+                    found = [
+                        f"{tar.location}: the samples are intact, "
+                        "but the tar is damaged between or after them"
+                    ]
+        except DataError as error:
+            found = [str(error)]
+        faults += found
+    return list(dict.fromkeys(faults))
 
 
-def _faults(shard: ShardReader, tar: "_Walk", decode: bool) -> Iterator[str]:
-    whole = True
+def _faults(shard: ShardReader, tar: File, walk: "_Walk", decode: bool) -> Iterator[str]:
+    names = [name for name in shard.fields if shard.file_of(name) is tar]
     for row, label in enumerate(shard.labels()):
-        payloads = {name: shard.index.payload(name, row) for name in shard.fields}
+        payloads = {name: shard.index.payload(name, row) for name in names}
         try:
             for name, payload in sorted(payloads.items(), key=lambda pair: pair[1].offset):
                 if payload.size and decode:
-                    shard.decode(name, row, tar.read)
+                    shard.decode(name, row, walk.read)
                 elif payload.size:
-                    shard.read(name, payload, tar.read)
-            if label is None:
+                    shard.read(name, payload, walk.read)
+            if label is None and tar is shard.tar:
                 raise DataError(f"its labels in {shard.index_file.location} are damaged")
         except DataError as error:
-            whole = False
-            yield f"{name_sample(shard.tar.location, row, label)}: {error}"
-    if whole and shard.entry.tar_size is not None:
-        tar.advance(shard.entry.tar_size + 1)
-        if (tar.size, tar.crc) != (shard.entry.tar_size, shard.entry.tar_crc):
-            yield (
-                f"{shard.tar.location}: the samples are intact, "
-                "but the tar is damaged between or after them"
-            )
+            yield f"{name_sample(tar.location, row, label)}: {error}"
 
 
 class _Walk:
@@ -72,10 +79,15 @@ class _Walk:
             data = self._file.read(size)
             self._file.seek(self.size)
             return data
-        self.advance(offset)
+        self._advance(offset)
         return self._take(size)
 
-    def advance(self, offset: int) -> None:
+    def finish(self, expected: int) -> tuple[int, int]:
+        """The file's size and CRC, reading no more than one byte past the size expected."""
+        self._advance(expected + 1)
+        return self.size, self.crc
+
+    def _advance(self, offset: int) -> None:
         while self.size < offset and self._take(min(offset - self.size, 1 << 22)):
             pass
 

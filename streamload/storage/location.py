@@ -1,6 +1,7 @@
 """`Location`: a path or URL that can be read and written, and that prints without credentials."""
 
 import contextlib
+import errno
 import fnmatch
 import glob
 import io
@@ -58,6 +59,8 @@ class Location:
         if name.startswith("/") or _SCHEME.match(name):
             return self.at(name)
         path, query = self._without_query()
+        while self.is_remote and name.startswith("../"):  # which no server resolves
+            path, name = posixpath.dirname(path.rstrip("/")), name[3:]
         return self.at(posixpath.join(path, name) + query)
 
     @property
@@ -109,9 +112,9 @@ class Location:
             raise DataError(f"{self} cannot be read: {error.strerror}") from None
 
     def size(self) -> int | None:
-        """The size of a local file or stored object, or None if there is none."""
+        """The size of the file, or None if there is none."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return self._ask_store("size") if self.is_remote else os.path.getsize(self.url)
+            return self.remote.size(self.url) if self.is_remote else os.path.getsize(self.url)
         return None
 
     def exists(self) -> bool:
@@ -133,6 +136,11 @@ class Location:
             return _sorted_naturally([posixpath.basename(path.rstrip("/")) for path in paths])
         return []
 
+    def folder_names(self) -> set[str]:
+        """The names in this folder of an object store that are folders themselves."""
+        entries = (entry for entry in self._ask_store("ls", True) if entry["type"] == "directory")
+        return {posixpath.basename(entry["name"].rstrip("/")) for entry in entries}
+
     @property
     def is_glob(self) -> bool:
         return glob.has_magic(self.url) and not is_http(self.url) and not os.path.exists(self.url)
@@ -151,7 +159,7 @@ class Location:
     def create(self) -> Iterator[IO[bytes]]:
         """A file for writing, which appears whole or not at all."""
         if self.is_remote:
-            with tempfile.NamedTemporaryFile() as spool:
+            with naming_a_full_disk(tempfile.gettempdir()), tempfile.NamedTemporaryFile() as spool:
                 yield spool
                 spool.flush()
                 self.remote.call(self.url, "put_file", spool.name, self.url)
@@ -159,7 +167,7 @@ class Location:
         os.makedirs(self.parent.url, exist_ok=True)
         unfinished = f"{self.url}.{uuid.uuid4().hex[:8]}.unfinished"
         try:
-            with open(unfinished, "wb", buffering=1 << 20) as file:
+            with naming_a_full_disk(self.url), open(unfinished, "wb", buffering=1 << 20) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -177,6 +185,18 @@ class Location:
 
     def _ask_store(self, method: str, *arguments: Any) -> Any:
         return self.remote.call(self.url, method, self.url, *arguments)
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(path: str) -> Iterator[None]:
+    """The error of a failed write does not say which file it was for."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or error.filename:
+            raise
+        remedy = "make room there, or for temporary files set TMPDIR, and run the command again"
+        raise OSError(error.errno, f"{error.strerror}; {remedy}", path) from None
 
 
 def absolute(path: PathLike) -> str:

@@ -2,6 +2,8 @@
 
 import base64
 import http.client
+import importlib
+import io
 import itertools
 import os
 import re
@@ -56,6 +58,21 @@ class Remote:
                 "name its files"
             )
         return self._attempt(url, lambda: getattr(self._filesystem(url), method)(*arguments))
+
+    def size(self, url: str) -> int:
+        if not is_http(url):
+            return self.call(url, "size", url)
+
+        def ask() -> int:
+            with self._respond(url, 0, 1) or io.BytesIO() as response:
+                sent = getattr(response, "headers", {"Content-Range": "/0"}).get(
+                    "Content-Range", ""
+                )
+            if not (total := sent.rpartition("/")[2]).isdecimal():
+                raise StorageError("the server ignores Range requests, or does not tell sizes")
+            return int(total)
+
+        return self._attempt(url, ask)
 
     def read(self, url: str, offset: int, size: int | None) -> bytes:
         """`size` bytes, or all up to the end. Fewer only where the file ends."""
@@ -133,14 +150,11 @@ class Remote:
             )
 
     def _filesystem(self, url: str) -> Any:
-        import fsspec
-
         protocol = url.partition("://")[0]
         key = os.getpid(), protocol
         if key not in self._filesystems:
             try:
-                self._filesystems[key] = fsspec.filesystem(
-                    protocol,
+                self._filesystems[key] = _client_class(protocol)(
                     skip_instance_cache=True,
                     use_listings_cache=False,
                     **_with_defaults(protocol, self._options),
@@ -161,8 +175,8 @@ class Remote:
             stop = min(start + _STORE_PIECE, end)
             try:
                 piece = filesystem.cat_file(url, start=start, end=stop, **limit)
-            except OSError as error:
-                # Stores answer a range past the end with an error of their own.
+            except Exception as error:
+                # Each store answers a range past the end with an error of its own.
                 if isinstance(error, TimeoutError) or start < filesystem.info(url, **limit)["size"]:
                     raise
                 return
@@ -179,17 +193,8 @@ class Remote:
     ) -> Iterator[bytes]:
         # Not fsspec's client: it drops a half-received body, and takes a whole file for the range
         # that it asked for.
-        try:
-            response = self._opener.open(self._request(url, offset, size), timeout=self._timeout)
-        except urllib.error.HTTPError as error:
-            error.close()
-            if error.code == 416:
-                return
-            if error.code in (404, 410):
-                raise FileNotFoundError from None
-            raise (OSError if error.code >= 500 or error.code in (408, 429) else StorageError)(
-                str(error)
-            ) from None
+        if not (response := self._respond(url, offset, size)):
+            return
         with response:
             sent = re.match(r"bytes (\d+)-(\d+)", response.headers.get("Content-Range", ""))
             if (int(sent[1]) if sent else 0) != offset:
@@ -209,6 +214,20 @@ class Remote:
             if left and promised is not None:
                 raise http.client.IncompleteRead(b"", left)
 
+    def _respond(self, url: str, offset: int, size: int | None) -> Any:
+        """The response to a ranged request, or None if the range lies past the end."""
+        try:
+            return self._opener.open(self._request(url, offset, size), timeout=self._timeout)
+        except urllib.error.HTTPError as error:
+            error.close()
+            if error.code == 416:
+                return None
+            if error.code in (404, 410):
+                raise FileNotFoundError from None
+            raise (OSError if error.code >= 500 or error.code in (408, 429) else StorageError)(
+                str(error)
+            ) from None
+
     def _request(self, url: str, offset: int, size: int | None) -> urllib.request.Request:
         parts = urllib.parse.urlsplit(url)
         plain = parts._replace(
@@ -227,6 +246,12 @@ class Remote:
                 name, value
             )  # credentials do not follow a redirect to another host
         return request
+
+
+def _client_class(protocol: str) -> Any:
+    if _EXTRAS.get(protocol) == "gs":  # gcsfs's default class uses gRPC, which crashes after a fork
+        return importlib.import_module("gcsfs.core").GCSFileSystem
+    return importlib.import_module("fsspec").get_filesystem_class(protocol)
 
 
 def _with_defaults(protocol: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from streamload.storage.unzip import unzipped
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
+# Sound hardly compresses, so a large member that is many times its archive is none.
+_LARGE_MEMBER, _MAX_EXPANSION = 256 << 20, 50
 _MAX_PADDING = 64 << 20
 
 
@@ -33,13 +35,13 @@ def members(tar: Location, wanted: Callable[[str, int], bool]) -> Iterator[Membe
     with _pipe(tar) if tar.is_pipe else tar.open() as file, unzipped(file, tar) as stream:
         try:
             seekable = not tar.is_pipe and stream.seekable()
-            yield from _parse(stream, wanted, seekable, zipped=stream is not file)
+            yield from _parse(stream, wanted, seekable, tar if stream is not file else None)
         except DataError as error:
             raise DataError(f"{tar}: {error}") from None
 
 
 def _parse(
-    stream: IO[bytes], wanted: Callable[[str, int], bool], seekable: bool, zipped: bool
+    stream: IO[bytes], wanted: Callable[[str, int], bool], seekable: bool, zipped: Location | None
 ) -> Iterator[Member]:
     at, last = 0, "at its start"
     extended: dict[bytes, bytes] = {}
@@ -76,6 +78,16 @@ def _parse(
             raise DataError(
                 f"{name} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it"
             )
+        if (
+            zipped
+            and size > _LARGE_MEMBER
+            and not zipped.is_pipe
+            and size > _MAX_EXPANSION * (zipped.size() or size)
+        ):
+            raise DataError(
+                f"{name} would unpack to {size:,} bytes, over {_MAX_EXPANSION} times the whole "
+                "archive; if it is sound, unpack the archive first"
+            )
         offset, at, last, extended, data = at, at + left, f"in or after {name}", {}, b""
         regular = kind in b"07\0"
         if regular and wanted(name, size):
@@ -86,7 +98,7 @@ def _parse(
         while left:
             left -= len(take(min(left, 1 << 20)))
         if regular or kind in b"12":
-            yield Member(name, offset, size, data, not regular, zipped)
+            yield Member(name, offset, size, data, not regular, bool(zipped))
     rest, padding = take(_BLOCK), 0
     while rest and padding < _MAX_PADDING:  # reading to the end also has gzip check its CRC
         if rest.count(0) < len(rest):

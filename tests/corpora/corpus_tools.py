@@ -8,8 +8,8 @@ import numpy as np
 import soundfile
 
 from streamload.converting.opener import Opener
-from streamload.corpora.common.record import ReadOptions
-from streamload.corpora.detect import read_corpus
+from streamload.corpora.common.options import ReadOptions
+from streamload.corpora.readers import read_corpus
 from streamload.storage.remote import Remote
 
 RATE = 16000

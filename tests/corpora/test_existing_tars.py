@@ -8,7 +8,7 @@ import webdataset
 from corpus_tools import encoded, holds, noise, pack, put, read, sound
 
 from streamload.corpora.common import tarlists
-from streamload.corpora.common.record import ReadOptions
+from streamload.corpora.common.options import ReadOptions
 from streamload.corpora.tars import scan
 from streamload.errors import DataError
 from streamload.storage.location import Location

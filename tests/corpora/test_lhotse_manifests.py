@@ -5,6 +5,7 @@ from corpus_tools import RATE, features, holds, noise, put, read, sound
 from lhotse import AudioSource, CutSet, Fbank, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 from lhotse.features.io import LilcomChunkyWriter, LilcomFilesWriter, NumpyFilesWriter
 
+import streamload
 from streamload.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array_wrap__")
@@ -67,10 +68,26 @@ def test_transforms_agree_with_lhotse(cuts, tmp_path, change):
 
 
 def test_what_is_not_supported_is_named(cuts, tmp_path):
-    cut = cuts[0]
-    odd = CutSet([cut.pad(duration=13), cut.perturb_tempo(1.1)])
-    for record, name in zip(saved(odd, tmp_path), ["MixedCut", "Tempo"], strict=True):
-        assert name in record.problem
+    (record,) = saved(CutSet([cuts[0].perturb_tempo(1.1)]), tmp_path)
+    assert "Tempo" in record.problem
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda a, b: a.pad(duration=2.5),
+        lambda a, b: a.pad(duration=2.5, direction="both"),
+        lambda a, b: a.append(b),
+        lambda a, b: a.mix(b.drop_supervisions(), offset_other_by=0.25, snr=10),
+        lambda a, b: a.pad(duration=2, direction="left").mix(b.drop_supervisions(), snr=-3),
+    ],
+)
+def test_padded_and_mixed_cuts_agree_with_lhotse(cuts, tmp_path, change):
+    first, second, _ = cuts.trim_to_supervisions().to_eager()
+    cut = change(first, second)
+    (record,) = saved(CutSet([cut]), tmp_path)
+    assert record.text == " ".join(one.text for one in cut.supervisions)
+    np.testing.assert_allclose(sound(record).samples, cut.load_audio().T, atol=1e-5)
 
 
 @pytest.mark.parametrize("source", ["", "x_recordings_dev.jsonl.gz", "x_supervisions_dev.jsonl.gz"])
@@ -135,3 +152,12 @@ def test_shar(cuts, tmp_path, codec):
         read(folder)
     with pytest.raises(DataError, match=r"recording\.000001\.\* is missing"):
         read(folder / "cuts.000001.jsonl.gz")
+
+
+def test_features_taken_over_accept_their_own_rate(cuts, tmp_path):
+    cuts.compute_and_store_features(Fbank(), tmp_path / "feats").to_file(tmp_path / "cuts.jsonl")
+    streamload.convert(tmp_path / "cuts.jsonl", tmp_path / "out", audio="none")
+    (batch,) = streamload.Loader(streamload.ShardDataset(tmp_path / "out", max_duration=20, sample_rate=RATE), 0)
+    assert batch["features"].shape == (1, 1200, 80)
+    with pytest.raises(DataError, match="cannot be resampled"):
+        streamload.ShardDataset(tmp_path / "out", max_duration=20, sample_rate=8000)

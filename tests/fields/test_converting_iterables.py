@@ -148,7 +148,7 @@ def test_misuse_is_explained(tmp_path):
     for make in (lambda: Audio(np.zeros(9)), lambda: Audio("a.wav", rate=RATE), lambda: Array([1], rate=0)):
         with pytest.raises(ValueError, match="rate"):
             make()
-    with pytest.raises(DataError, match="takes the path of one corpus"):
+    with pytest.raises(DataError, match="takes one corpus"):
         streamload.convert(["a.jsonl", "b.jsonl"], tmp_path)
     with pytest.raises(ValueError, match="name their own fields"):
         streamload.convert([GOOD], tmp_path, text_column="words")

@@ -182,9 +182,10 @@ def test_pairs_in_a_tar_are_never_taken_for_unrelated_samples(tmp_path):
     }
     tar = pack(tmp_path / "a.tar", members)
     advice = "with --audio-column noisy.wav --field clean; if each .* with --audio-column wav"
-    for read in (lambda: streamload.convert(tar, tmp_path / "out"), lambda: list(loader(tar))):
-        with pytest.raises(DataError, match=advice):
-            read()
+    with pytest.raises(DataError, match=advice):
+        streamload.convert(tar, tmp_path / "out")
+    with pytest.warns(UserWarning, match="taken as separate samples"):  # a loader has no options to settle it
+        assert sum(len(batch["id"]) for batch in loader(tar)) == 6
     assert_same(converted(tar, tmp_path / "pairs", "clean", audio_column="noisy.wav"), only("audio", "clean"))
     assert converted(tar, tmp_path / "both", "clean", "noisy")["u0"].keys() == {"clean", "noisy"}
     assert len(converted(tar, tmp_path / "apart", audio_column="wav")) == 6
@@ -279,3 +280,31 @@ def test_a_lhotse_array_with_time_on_its_last_axis(tmp_path):
     CutSet([cut.truncate(offset=1).with_id("a")]).to_file(tmp_path / "cuts.jsonl")
     found = converted(tmp_path / "cuts.jsonl", tmp_path / "out", "codes")["a"]
     assert np.array_equal(found["codes"], codes.T[50:]) and len(found["audio"]) == RATE
+
+
+def test_a_dotted_audio_suffix_leaves_dots_in_keys(tmp_path):
+    members = {f"a_sp{speed}.{name}.wav": encoded(noise(0)) for speed in (0.9, 1.1) for name in ("noisy", "clean")}
+    made = converted(pack(tmp_path / "a.tar", members), tmp_path / "out", "clean", audio_column="noisy.wav")
+    assert {id: set(fields) for id, fields in made.items()} == {f"a_sp{s}": {"audio", "clean"} for s in (0.9, 1.1)}
+
+
+def test_numbered_sources_of_a_mixture_draw_a_warning(tmp_path):
+    tar = pack(tmp_path / "a.tar", {f"mix.s{n}.wav": encoded(noise(n)) for n in (1, 2)})
+    with pytest.warns(UserWarning, match="taken as separate samples"):
+        streamload.convert(tar, tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("ignore:the audio or arrays under")
+@pytest.mark.parametrize("command", [streamload.convert, streamload.index])
+def test_a_wrong_audio_column_is_no_way_to_lose_the_audio(tmp_path, command):
+    tar = pack(tmp_path / "a.tar", {f"a.{name}.wav": encoded(noise(0)) for name in ("noisy", "clean")})
+    with pytest.raises(DataError, match=r"--audio-column: no sample.* has 'nosy\.wav'"):
+        command(tar, tmp_path / "out", audio_column="nosy.wav", fields=["clean"])
+
+
+def test_a_field_may_be_named_like_a_suffix(tmp_path):
+    sample = {"id": "a", "audio": encoded(noise(0)), "wav": streamload.Audio(encoded(noise(1)))}
+    streamload.convert([sample], tmp_path / "first")
+    streamload.index(tmp_path / "first/shard-000000.tar", tmp_path / "again")
+    got = streamload.ShardSet(tmp_path / "again")["a"]
+    assert np.array_equal(got["audio"], noise(0)[:, 0]) and np.array_equal(got["wav"], noise(1)[:, 0])

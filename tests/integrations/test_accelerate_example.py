@@ -118,3 +118,15 @@ def test_the_example_normalises_each_clip_before_padding(ranks):
             assert padded == wanted + [-100] * (len(padded) - len(wanted))
             checked += 1
     assert checked == len(NAMES)
+
+
+def test_the_pseudo_labelling_example(tmp_path):
+    main = runpy.run_path(str(ROOT / "examples" / "pseudo_label.py"))["main"]
+    save_tiny_model(tmp_path / "tiny")
+    arguments = [str(make_shards(tmp_path, DURATIONS)), str(tmp_path / "out"), "--model", str(tmp_path / "tiny")]
+    main([*arguments, "--min-confidence", "0"])
+    confidence = {sample["id"]: sample["meta"]["confidence"] for sample in streamload.ShardSet(tmp_path / "out/all")}
+    limit = float(np.median(list(confidence.values())))
+    main([*arguments, "--min-confidence", repr(limit)])
+    kept = sorted(ids(loader(tmp_path / "out/confident")))
+    assert sorted(confidence) == NAMES and kept == [name for name in NAMES if confidence[name] >= limit] != NAMES

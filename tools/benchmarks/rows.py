@@ -24,15 +24,21 @@ def _lay_out(path):
     from streamload.converting.layout import Layout
     from streamload.converting.prepare import Recipe
     from streamload.converting.spool import Spool
-    from streamload.corpora.common.record import ReadOptions
-    from streamload.corpora.detect import read_corpus
+    from streamload.corpora.common.options import ReadOptions
+    from streamload.corpora.readers import read_corpus
     from streamload.storage.location import Location
     from streamload.storage.remote import Remote
 
     began, recipe = time.perf_counter(), Recipe("copy", None, "lilcom", None, None, 0)
     with tempfile.TemporaryFile(buffering=1 << 20) as lines:
         layout = Layout(
-            read_corpus(path, ReadOptions(), Remote()), recipe, None, lines, Spool(Location(path).parent, None), print
+            read_corpus(path, ReadOptions(), Remote()),
+            recipe,
+            None,
+            lines,
+            Spool(Location(path).parent, None),
+            print,
+            ReadOptions(),
         )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return {"Seconds": time.perf_counter() - began, "Peak, MB": peak, "Shards": len(layout)}

@@ -8,8 +8,9 @@ import numpy as np
 from msgspec import structs
 
 from streamload.audio.arrays import as_dtype, narrowed, save_npy
+from streamload.corpora.common.options import FieldOption
 from streamload.corpora.common.paths import is_audio
-from streamload.corpora.common.record import Blob, FieldOption, FieldSource, Inline, Record
+from streamload.corpora.common.record import Blob, FieldSource, Inline, Record
 from streamload.corpora.common.text import lines, parse_object
 from streamload.errors import DataError
 from streamload.shards.fields import AUDIO, check_field_name
@@ -20,7 +21,7 @@ SYNTAX = "NAME[=SOURCE][,rate=HZ][,dtype=TYPE][,unaligned]"
 _SETTING = re.compile(r"(.*),\s*(unaligned|(?:rate|dtype)=[^,]*)")
 _NUMBERS = re.compile(r"\[.*\]|[-+\d.,;eE\s]+", re.DOTALL)
 _BETWEEN_NUMBERS = re.compile(r",\s+|[;\s]+")
-_PICKLES = ("pt", "pth", "pkl", "pickle", "pyd", "npz")
+PICKLES = ("pt", "pth", "pkl", "pickle", "pyd", "npz")
 
 
 def parse_field_options(texts: str | Sequence[str]) -> tuple[FieldOption, ...]:
@@ -59,7 +60,7 @@ def _parse_option(text: str) -> FieldOption:
 def from_file(option: FieldOption, blobs: Sequence[Blob], name: str = "") -> FieldSource:
     """A field that lies in files. Their `name`, by default the path, tells arrays from audio."""
     suffix = suffix_of(name or Location(blobs[0].path).name)
-    if blobs[0].kind != "command" and suffix in _PICKLES:
+    if blobs[0].kind != "command" and suffix in PICKLES:
         raise DataError(
             f"{option.name} is a .{suffix} file, which is never loaded; save it as .npy"
         )
@@ -111,13 +112,16 @@ def _parse_numbers(text: str) -> Any:
 
 def cut_like(source: FieldSource, record: Record) -> FieldSource:
     """Aligned audio spans the same recording as the record's own, so a segment cuts it too."""
-    return structs.replace(source, start=record.start, end=record.end) if source.aligned else source
+    if not source.aligned:
+        return source
+    return structs.replace(source, start=record.start, end=record.end, in_samples=record.in_samples)
 
 
 def names_a_file(value: Any) -> bool:
     """Whether a value that would be kept as a mere label looks like a field's file."""
+    value = value[0] if type(value) is list and value else value
     value = value.get("path") if type(value) is dict else value
-    return type(value) is str and (is_audio(value) or value.endswith(".npy"))
+    return type(value) is str and (is_audio(value) or suffix_of(value) in ("npy", *PICKLES))
 
 
 def with_label_file(

@@ -1,10 +1,12 @@
 """File names: what they say of a file, where relative ones start, and the ids made from them."""
 
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from streamload.errors import DataError
+from streamload.corpora.common.options import Notes
+from streamload.errors import CorpusError
 from streamload.storage.location import Location, absolute
 
 AUDIO_SUFFIXES = frozenset(
@@ -26,7 +28,14 @@ AUDIO_SUFFIXES = frozenset(
         "amr",
     )
 ) | {"aif", "aiff", "au", "caf", "w64", "wv", "ape"}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
 _CHECKED_ROWS = 200
+_ROOT_VARIABLE = re.compile(r"(\$\w+|\$?\{\w+\})/")  # SpeechBrain's $data_root/ or {data_root}/
 
 
 def is_audio(name: str) -> bool:
@@ -42,7 +51,8 @@ def walk(folder: Location, above: tuple[str, ...] = ()) -> Iterator[tuple[Locati
     """Each folder from this one down, with its files' names. Links are followed, not in circles."""
     names = visible_names(folder)
     if folder.is_remote:
-        inner = [name for name in names if "." not in name]
+        known = folder.folder_names()
+        inner = [name for name in names if name in known]
     else:
         real = os.path.realpath(folder.url)
         if real in above:
@@ -57,6 +67,25 @@ def walk(folder: Location, above: tuple[str, ...] = ()) -> Iterator[tuple[Locati
 
 def files_below(folder: Location) -> Iterator[Location]:
     return (inner / name for inner, names in walk(folder) for name in names)
+
+
+def files_with_suffix(path: Location, suffix: str) -> list[Location]:
+    """The file itself, or those below a folder that have the suffix or are named so."""
+    if not path.is_folder():
+        return [path]
+    return [file for file in files_below(path) if suffix in (file.name, file.suffix)]
+
+
+def split_of(name: str) -> str | None:
+    """The split that a path names, by the words that Hugging Face's datasets knows."""
+    found = _SPLIT.search(name.lower())
+    return found and _SPLITS[found[1]]
+
+
+def warn_of_splits(names: Iterable[str], folder: Location, notes: Notes) -> None:
+    if len(splits := set(map(split_of, names)) - {None}) > 1:
+        listed = " and ".join(sorted(map(str, splits)))
+        notes.warnings.add(f"{folder} holds the splits {listed}, which all go into one set")
 
 
 class Paths:
@@ -87,6 +116,9 @@ class Paths:
             self._check(path)
         return self._prefix + path if self._prefix else (self._root / path).url
 
+    def locate(self, path: str) -> Location:
+        return self._home.at(self.resolve(path))
+
     def id(self, path: str) -> str:
         """A name for the file that stays the same when the corpus folder is moved."""
         if path[0] not in "/~" and "://" not in path:
@@ -111,19 +143,20 @@ class Paths:
         chosen = os.path.join(self._found, path)
         for place in places:
             if self._found not in places or not os.path.samefile(chosen, os.path.join(place, path)):
-                raise AmbiguousPaths(
+                raise CorpusError(
                     f"relative paths such as {path!r} lead to files both from {self._found} and "
                     f"from {place}; "
                     "say where they start with --audio-root"
                 )
 
 
-class AmbiguousPaths(DataError):
-    """A fault of the whole manifest, though it shows in one row."""
-
-
 def _tidy(path: str) -> str:
-    return path.replace("\\", "/").removeprefix("./")
+    path = path.replace("\\", "/").removeprefix("./")
+    return (
+        path[found.end() :]
+        if path[:1] in ("$", "{") and (found := _ROOT_VARIABLE.match(path))
+        else path
+    )
 
 
 @lru_cache(maxsize=4096)

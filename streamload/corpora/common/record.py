@@ -11,19 +11,22 @@ import msgspec
 from msgspec import Struct
 
 from streamload.errors import DataError
-from streamload.shards.labels import Turn
+from streamload.shards.labels import Label, Turn
 from streamload.storage.location import Location
 from streamload.storage.tarstream import Member
 
 MAX_OVERSHOOT = 0.5  # seconds by which a segment may pass the end of its recording
-FEATURE_STORAGE = ("lilcom", "lilcom_chunky", "npy", "kaldi")  # the kinds that can be read
+FEATURE_STORAGE = ("lilcom", "lilcom_chunky", "npy", "kaldi", "own")  # the kinds that can be read
 
 
 class Blob(Struct, frozen=True, array_like=True, omit_defaults=True):
-    """Where some encoded bytes lie. "samples" is a WAV that is only a vehicle, and never copied."""
+    """Where some encoded bytes lie. "samples" is a WAV that is only a vehicle, and never copied.
+
+    "checked" is a payload of a shard set, whose CRC is in `block`.
+    """
 
     path: str  # an absolute path, a URL, the shell command, or "" for the conversion's spool
-    kind: Literal["file", "ark", "gzip", "parquet", "command", "samples"] = "file"
+    kind: Literal["file", "ark", "gzip", "parquet", "command", "samples", "checked"] = "file"
     offset: int = (
         0  # in the file; in the decompressed stream for gzip; the row in its group for parquet
     )
@@ -42,7 +45,7 @@ class Inline(Blob, frozen=True):
     data: bytes = b""
 
 
-Effects = tuple[tuple[Literal["speed", "resample", "volume", "mix"], float], ...]
+Effects = tuple[tuple[Literal["speed", "resample", "volume", "mix", "limit"], float], ...]
 
 
 class StoredFeatures(Struct, frozen=True, array_like=True):
@@ -84,13 +87,17 @@ class FieldSource(Struct, frozen=True, array_like=True):
     end: float | None = None
     channels: tuple[int, ...] | None = None
     effects: Effects = ()
+    in_samples: bool = False
+    tracks: tuple["Track", ...] = ()
 
     def frame_range(self, frames: int, rate: int) -> tuple[int, int]:
         """The first frame and the one after the last, in a recording of `frames` frames."""
-        start, end, length = self.start, self.end, frames / rate
+        unit, length = rate if self.in_samples else 1, frames / rate
+        start, end = self.start / unit, None if self.end is None else self.end / unit
         if end is not None and end > length + MAX_OVERSHOOT + 1e-6:
             raise DataError(
-                f"the segment ends at {end:g} s, but the audio lasts {length:g} s; mend the times"
+                f"the segment ends at {end:g} s, but the audio lasts {length:g} s; "
+                "mend the times, or if they are not seconds, give their unit with --time-unit"
             )
         first = _round(min(start, length) * rate)
         stop = frames if end is None else min(frames, first + _round((end - start) * rate))
@@ -100,6 +107,15 @@ class FieldSource(Struct, frozen=True, array_like=True):
                 "mend the times"
             )
         return first, stop
+
+
+class Track(Struct, frozen=True, array_like=True):
+    """One sound in a mixture."""
+
+    source: FieldSource
+    offset: float  # seconds into the mixture
+    snr: float | None  # decibels below the reference track; None keeps its level
+    is_reference: bool
 
 
 class Record(Struct, array_like=True):
@@ -120,7 +136,9 @@ class Record(Struct, array_like=True):
         None  # why this row cannot be used. It stops the run, or is skipped and listed.
     )
     fields: dict[str, FieldSource] = {}  # the further ones
-    left_out: tuple[str, ...] = ()  # columns or members that look like fields, but were not named
+    in_samples: bool = False  # whether `start` and `end` count samples in place of seconds
+    offset: float | None = None  # if the audio is already a part of `recording`: where that starts
+    tracks: tuple[Track, ...] = ()  # if the audio is their mixture, which lasts until `end`
 
     def audio_source(self) -> FieldSource:
         return FieldSource(
@@ -130,16 +148,25 @@ class Record(Struct, array_like=True):
             end=self.end,
             channels=self.channels,
             effects=self.effects,
+            in_samples=self.in_samples,
+            tracks=self.tracks,
         )
+
+    def label(self) -> Label:
+        offset = self.start if self.offset is None else self.offset
+        offset = offset if self.recording else 0.0
+        return Label(self.id, self.text, self.meta, self.recording, offset, self.turns)
 
     def blobs(self) -> tuple[Blob, ...]:
         """All that is read for this record."""
         features = (self.features.blob,) if self.features else ()
-        return *self.audio, *features, *(b for source in self.fields.values() for b in source.blobs)
+        others = (*self.fields.values(), *(track.source for track in self.tracks))
+        return *self.audio, *features, *(blob for source in others for blob in source.blobs)
 
     def encode(self) -> bytes:
-        """A line of JSON, without `left_out`, and without `fields` if there are none."""
-        return _encode(msgspec.structs.astuple(self)[: -1 if self.fields else -2]) + b"\n"
+        """A line of JSON. It ends after `problem` if nothing that follows is set."""
+        values = msgspec.structs.astuple(self)
+        return _encode(values[:-4] if values[-4:] == ({}, False, None, ()) else values) + b"\n"
 
 
 _encode = msgspec.json.Encoder().encode
@@ -149,27 +176,3 @@ decode_record = msgspec.json.Decoder(Record).decode
 def _round(value: float) -> int:
     """Halves go up, as in Lhotse, whatever error the value carries."""
     return math.floor(value + 0.5 + 1e-6)
-
-
-class FieldOption(Struct, frozen=True):
-    """One value of `--field`."""
-
-    name: str
-    source: str  # a column, tar suffix, Kaldi file or custom field; with @, a file of frame labels
-    rate: float | None = None
-    dtype: str | None = None
-    aligned: bool = True
-
-
-class ReadOptions(Struct, frozen=True, kw_only=True):
-    format: str | None = None  # None: detect it
-    audio_column: str | None = None
-    text_column: str | None = None
-    id_column: str | None = None
-    audio_root: str | None = (
-        None  # where relative paths start, and where RTTM recordings are sought
-    )
-    rttm: str | None = None
-    uem: str | None = None
-    allow_shell: bool = False
-    fields: tuple[FieldOption, ...] = ()

@@ -1,93 +1,36 @@
-"""A row with named fields, from JSON, a table or parquet, as a `Record`."""
+"""A row with named columns, from JSON, a table or parquet, as a `Record`."""
 
 import re
-from collections.abc import Collection, Iterable
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from streamload.corpora.common import fields
-from streamload.corpora.common.paths import AmbiguousPaths, Paths
-from streamload.corpora.common.record import Blob, FieldOption, FieldSource, ReadOptions, Record
-from streamload.corpora.common.text import check_span, seconds
-from streamload.errors import DataError
-
-# In order of preference. Case, spaces, hyphens and underscores do not count.
-AUDIO_NAMES = (
-    *(
-        "audiofilepath",
-        "wav",
-        "audio",
-        "audiopath",
-        "audiofile",
-        "audiofilename",
-        "wavpath",
-        "wavfile",
-        "wavfilename",
-    ),
-    *("path", "filepath", "filename", "file"),
+from streamload.corpora.common.columns import (
+    AUDIO_NAMES,
+    ID_NAMES,
+    Columns,
+    columns,
+    find,
+    fold,
+    no_column,
 )
-TEXT_NAMES = (
-    "text",
-    "txt",
-    "sentence",
-    "transcript",
-    "transcription",
-    "wrd",
-    "normalizedtext",
-    "textnormalized",
-)
-ID_NAMES = ("id", "key", "uttid", "utt", "utteranceid", "segmentid")
-SPEAKER_NAMES = ("speaker", "speakerid", "spk", "spkid", "clientid")
-_WATCHED_ROWS = 200  # in which further columns of files are looked for
-_FILLERS = re.compile(r"[\s_-]")
+from streamload.corpora.common.options import NO_COLUMN, USE_AN_ITERABLE, FieldOption, ReadOptions
+from streamload.corpora.common.paths import Paths, is_audio
+from streamload.corpora.common.record import Blob, FieldSource, Record
+from streamload.corpora.common.text import lines
+from streamload.corpora.common.times import Times
+from streamload.errors import CorpusError, DataError
+from streamload.storage.location import Location
 
-
-class Columns(NamedTuple):
-    """Which of a row's fields plays which part."""
-
-    audio: str | None
-    text: str | None
-    id: str | None
-    speaker: str | None
-    start: str | None
-    end: str | None
-    duration: str | None
-
-
-def fold(name: str) -> str:
-    return _FILLERS.sub("", name).lower()
-
-
-@lru_cache(maxsize=1024)
-def columns(names: tuple[str, ...], audio: str | None, text: str | None, id: str | None) -> Columns:
-    folded = {fold(name): name for name in reversed(names)}
-
-    def pick(wanted: str | None, usual: Iterable[str]) -> str | None:
-        if wanted:
-            return wanted if wanted in names else folded.get(fold(wanted))
-        return next((folded[name] for name in usual if name in folded), None)
-
-    return Columns(
-        pick(audio, [*AUDIO_NAMES, *(name for name in folded if name.endswith("filename"))]),
-        pick(text, TEXT_NAMES),
-        pick(id, ID_NAMES),
-        pick(None, SPEAKER_NAMES),
-        pick(None, ("offset", "start", "starttime")),
-        pick(None, ("end", "endtime")),
-        pick(None, ("duration",)),
-    )
-
-
-def field_column(option: FieldOption, names: Collection[str]) -> str | None:
-    if option.source in names:
-        return option.source
-    return next((name for name in names if fold(name) == fold(option.source)), None)
+_WATCHED_ROWS = 200  # whose columns are noted, and searched for files that were not named
+_BYTES_OR_SAMPLES = re.compile(r"(.+\.\w+):(\d+):(\d+)")  # fairseq's path:offset:length
+_TEXT_FILE = re.compile(r"\S+\.(?:txt|lab)", re.IGNORECASE)
+_DECIMAL_COMMAS = re.compile(r"(\s*-?\d+(,\d+)?)+")
 
 
 def unusable(id: str, where: str, error: Exception | str) -> Record:
-    """The record of a faulty row. A fault of the whole manifest is raised instead."""
-    if isinstance(error, AmbiguousPaths):
-        raise DataError(f"{where}: {error}") from None
+    """The record of a faulty row. A fault of the whole corpus is raised instead."""
+    if isinstance(error, CorpusError):
+        raise CorpusError(error if where in str(error) else f"{where}: {error}") from None
     return Record(id or where.rpartition("/")[2], where, problem=str(error))
 
 
@@ -95,16 +38,11 @@ def segment_id(name: str, start: float, end: float | None) -> str:
     return f"{name}@{start:.10g}" if end is None else f"{name}@{start:.10g}-{end:.10g}"
 
 
-def no_column(part: str, wanted: str | None, names: Iterable[str]) -> str:
-    what = f"no field {wanted!r}" if wanted else f"no field for the {part}"
-    return f"there is {what} among {', '.join(names):.300}; name the right one with --{part}-column"
-
-
 class Rows:
     """Turns the rows of one file into records. Columns that play no part become `meta`.
 
-    `segments` says whether a start and an end cut the audio; in some formats they only tell where a
-    clip came from.
+    `segments` says whether a start and an end cut the audio. In some formats they only tell where
+    a clip came from.
     """
 
     def __init__(
@@ -115,72 +53,143 @@ class Rows:
         segments: bool = True,
         decimal_comma: bool = False,
     ) -> None:
-        self._seconds = partial(seconds, decimal_comma=decimal_comma)
-        self._named = options.audio_column, options.text_column, options.id_column
-        self._paths, self._segments = paths, segments
-        self._fields, self._to_watch = options.fields, _WATCHED_ROWS
+        self._named, self._fields, self._notes = options.named, options.fields, options.notes
+        self._paths, self._times = paths, Times(options, segments, decimal_comma)
+        self._decimal_comma, self._to_watch = decimal_comma, _WATCHED_ROWS
         self.transcribed = False  # once a row has a transcript, all must
 
     def record(
         self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] | None = None, name: str = ""
     ) -> Record:
-        """Use up `row`.
-
-        If `audio` is given, the row need not name a file, and `name` stands in for a missing id.
-        """
-        record = Record("", where, meta=row)
-        values = {
-            option: row.pop(column)
-            for option in self._fields
-            if (column := field_column(option, row))
-        }
-        found = columns(tuple(row), *self._named)
+        """Use up `row`. With `audio` it need not name a file, and `name` stands in for an id."""
+        record, values = Record("", where, meta=row), self._take_fields(row)
+        found = columns(tuple(row), self._named)
         try:
+            if self._to_watch:
+                self._note_roles(found, row, audio is not None)
             if found.id is not None:
-                record.id = _string(row.pop(found.id), "id").strip()
-            elif self._named[2]:
-                raise DataError(no_column("id", self._named[2], row))
-            if audio is not None:
-                record.audio = audio
-            elif self._fields and row.get(found.audio or "") is None:  # such a sample has no audio
-                row.pop(found.audio or "", None)
-                name = name or where.rpartition("/")[2]
-            elif found.audio is None:
-                raise DataError(no_column("audio", self._named[0], row))
+                record.id = _string(row[found.id], "id").strip()
             else:
-                files = _files(row.pop(found.audio, record.id))
-                record.audio = tuple([Blob(self._paths.resolve(file)) for file in files])
-                name = record.id or self._paths.id(files[0])
-            if found.text is not None:
-                record.text = _string(row.pop(found.text, record.id), "transcript")
-                self.transcribed = True
-            elif self._named[1]:
-                raise DataError(no_column("text", self._named[1], row))
-            elif self.transcribed:
-                raise DataError(
-                    "other samples have a transcript, but this one has none; "
-                    "add one, which may be empty"
-                )
-            if found.speaker not in (None, "speaker") and found.speaker in row:
-                same = fold(found.speaker) == "speaker"
-                row["speaker"] = row.pop(found.speaker) if same else row[found.speaker]
-            self._times(record, row, found)
+                self._check_not_named("id", row)
+            if found.speaker is not None:
+                speaker = row[found.speaker]
+                if fold(found.speaker) == "speaker":
+                    del row[found.speaker]
+                row["speaker"] = speaker
+            else:
+                self._check_not_named("speaker", row)
+            self._times.apply(record, row, found)
+            if audio is None:
+                name = self._set_audio(record, row, found) or name or where.rpartition("/")[2]
+            else:
+                record.audio = audio
+            self._set_text(record, row, found)
+            self._set_channel(record, row, found)
+            row.pop(found.id or "", None)
             for option, value in values.items():
                 if source := self._field(option, value):
                     record.fields[option.name] = fields.cut_like(source, record)
         except DataError as error:
             return unusable(record.id or name, where, error)
         if not record.id:
-            record.id = (
-                segment_id(name, record.start, record.end) if record.start or record.end else name
-            )
-        if self._to_watch:
-            self._to_watch -= 1
-            unnamed = (key for key, value in row.items() if fields.names_a_file(value))
-            record.left_out = tuple(
-                key for key in unnamed if fold(key) not in (*AUDIO_NAMES, *ID_NAMES)
-            )
+            is_segment = record.start or record.end
+            record.id = segment_id(name, record.start, record.end) if is_segment else name
         return record
+
+    def _take_fields(self, row: dict[str, Any]) -> dict[FieldOption, Any]:
+        if not self._fields:
+            return {}
+        present = {
+            option: column for option in self._fields if (column := find(option.source, row))
+        }
+        values = {column: row.pop(column) for column in set(present.values())}
+        return {option: values[column] for option, column in present.items()}
+
+    def _note_roles(self, found: Columns, row: dict[str, Any], has_audio: bool) -> None:
+        self._to_watch -= 1
+        roles = {"audio": None if has_audio else found.audio, "text": found.text, "id": found.id}
+        for role, column in (roles | {"speaker": found.speaker, "channel": found.channel}).items():
+            if column:
+                self._notes.roles.setdefault(role, column)
+        for key, value in row.items():
+            if (
+                key not in found
+                and fold(key) not in (*AUDIO_NAMES, *ID_NAMES)
+                and fields.names_a_file(value)
+            ):
+                self._notes.unnamed.add(key)
+
+    def _check_not_named(self, part: str, row: dict[str, Any]) -> None:
+        if (named := getattr(self._named, part)) not in (None, NO_COLUMN):
+            raise DataError(no_column(part, named, row))
+
+    def _set_audio(self, record: Record, row: dict[str, Any], found: Columns) -> str:
+        """Returns a name for the file. With further fields, a sample need not have one."""
+        value = row.pop(found.audio) if found.audio else None
+        if self._fields and value in (None, ""):
+            return ""
+        if found.audio is None:
+            raise DataError(no_column("audio", self._named.audio, row))
+        if isinstance(value, dict) and "file" in value and "start" in value:  # SpeechBrain's
+            start, stop = (
+                _whole_number(value.get(key, value["start"]), key) for key in ("start", "stop")
+            )
+            record.in_samples, record.start, record.end = (
+                True,
+                start,
+                stop if stop != start else None,
+            )
+        files = _files(value)
+        if files[0][-1].isdigit() and (span := _BYTES_OR_SAMPLES.fullmatch(files[0])):
+            path, offset, length = self._paths.resolve(span[1]), int(span[2]), int(span[3])
+            if not is_audio(span[1]):  # bytes of an uncompressed zip
+                record.audio = (Blob(path, "file", offset, length),)
+                return self._paths.id(files[0])
+            record.in_samples, record.start, record.end = True, offset, offset + length
+            files = [span[1]]
+        record.audio = tuple([Blob(self._paths.resolve(file)) for file in files])
+        return record.id or self._paths.id(files[0])
+
+    def _set_text(self, record: Record, row: dict[str, Any], found: Columns) -> None:
+        column = found.text
+        if column is None and not self._named.text and type(row.get("words")) is str:
+            column = self._notes.roles["text"] = "words"  # SpeechBrain's; elsewhere it is a list
+        if column is not None:
+            record.text, self.transcribed = _string(row.pop(column, record.id), "transcript"), True
+            if record.text[-4:-3] == "." or column.lower().endswith(("path", "file")):
+                record.text = self._read_if_file(record.text, column)
+        elif self._named.text != NO_COLUMN:
+            self._check_not_named("text", row)
+            if self.transcribed:
+                raise DataError(
+                    "other samples have a transcript, but this one has none; "
+                    "add one, which may be empty"
+                )
+            for key in filter(lambda key: _holds_segments(row[key]), row):
+                raise CorpusError(
+                    f"{key!r} holds transcribed segments, which are not read from inside a row; "
+                    "pass --text-column none to store whole files without text. "
+                    f"Or {USE_AN_ITERABLE}"
+                )
+
+    def _read_if_file(self, text: str, column: str) -> str:
+        """A column such as NeMo's text_filepath names the file with the transcript."""
+        is_certain = column.lower().endswith(("path", "file"))
+        if not text or not (is_certain or _TEXT_FILE.fullmatch(text)):
+            return text
+        file: Location = self._paths.locate(text)
+        if not is_certain and not file.exists():
+            return text
+        return " ".join(line for _, line in lines(file))
+
+    def _set_channel(self, record: Record, row: dict[str, Any], found: Columns) -> None:
+        if found.channel is None:
+            self._check_not_named("channel", row)
+        elif (value := row[found.channel]) not in (None, ""):
+            letter = str(value).strip().upper()
+            record.channels = (
+                "AB".index(letter) if letter in ("A", "B") else _whole_number(value, "channel"),
+            )
 
     def _field(self, option: FieldOption, value: Any) -> FieldSource | None:
         """A cell holds a path, a path for each channel, numbers, or nothing."""
@@ -188,41 +197,19 @@ class Rows:
             return None
         if isinstance(value, Blob):
             return fields.from_file(option, [value])
-        is_path = isinstance(value, str) and not fields.holds_numbers(value)
-        if (
-            is_path
-            or isinstance(value, dict)
-            or (isinstance(value, list) and value and isinstance(value[0], str))
-        ):
-            return fields.from_file(
-                option, [Blob(self._paths.resolve(file)) for file in _files(value)]
-            )
-        return fields.from_values(option, value)
-
-    def _times(self, record: Record, row: dict[str, Any], found: Columns) -> None:
-        duration = row.pop(found.duration, None) if found.duration else None
-        start = row.pop(found.start, None) if found.start and self._segments else None
-        end = row.pop(found.end, None) if found.end and self._segments else None
-        if start in (None, "") and end in (None, ""):
-            record.claimed = self._claim(duration)
-            return
-        record.start = 0.0 if found.start is None else self._seconds(start, "start")
-        if end not in (None, ""):
-            record.end = None if (stop := self._seconds(end, "end")) == -1 else stop
-        elif duration not in (None, "") and (
-            length := self._seconds(duration, "duration")
-        ):  # NeMo's 0 means all
-            record.end = record.start + length
-        check_span(record.start, record.end)
-        record.claimed = None if record.end is None else record.end - record.start
-
-    def _claim(self, duration: Any) -> float | None:
-        """A duration that cuts nothing is only a hint, so a faulty one is no reason to stop."""
-        try:
-            claimed = 0 if duration is None else self._seconds(duration, "duration")
-        except DataError:
-            return None
-        return claimed if claimed > 0 else None
+        if isinstance(value, list) and value and isinstance(value[0], str):
+            if not all(isinstance(item, str) and not fields.holds_numbers(item) for item in value):
+                return fields.from_values(option, " ".join(map(str, value)))
+        elif isinstance(value, str) and fields.holds_numbers(value):
+            if self._decimal_comma and "," in value and _DECIMAL_COMMAS.fullmatch(value):
+                raise DataError(
+                    f"the commas in {option.name} {value!r:.40} could mark decimals or part "
+                    "numbers; write decimal points, and part numbers with spaces"
+                )
+            return fields.from_values(option, value)
+        elif not isinstance(value, str | dict):
+            return fields.from_values(option, value)
+        return fields.from_file(option, [Blob(self._paths.resolve(file)) for file in _files(value)])
 
 
 def _string(value: Any, part: str) -> str:
@@ -230,15 +217,25 @@ def _string(value: Any, part: str) -> str:
         return value
     if isinstance(value, dict | list):
         raise DataError(
-            f"the {part} is {value!r:.60}, not a string; mend it, or name another field"
+            f"the {part} is {value!r:.60}, not a string; name another field. Or {USE_AN_ITERABLE}"
         )
     return "" if value is None else str(value)
 
 
+def _whole_number(value: Any, part: str) -> int:
+    if not (text := str(value).strip().removesuffix(".0")).isdecimal():
+        raise DataError(f"the {part} {value!r:.40} is not a whole number from 0; mend it")
+    return int(text)
+
+
+def _holds_segments(value: Any) -> bool:
+    return type(value) is list and bool(value) and type(value[0]) is dict and "text" in value[0]
+
+
 def _files(value: Any) -> list[str]:
-    """A path, {"path": ...}, or a list of paths with one channel or more each."""
+    """A path, {"path": ...}, {"file": ...}, or a list of paths with one channel or more each."""
     if isinstance(value, dict):
-        value = value.get("path")
+        value = value.get("path") or value.get("file") or value.get("files")
     if type(value) is str and (value := value.strip()):
         return [value]
     if isinstance(value, list) and value and all(isinstance(item, str) and item for item in value):

@@ -36,7 +36,7 @@ def expand(
     """The files and `pipe:` commands that a tar, pattern, folder, list file or list stands for."""
     patterns = [source] if isinstance(source, str | os.PathLike) else source
     tars: list[Location] = []
-    for name in (name for pattern in patterns for name in _names(os.fspath(pattern))):
+    for name in (name for pattern in patterns for name in expand_braces(os.fspath(pattern))):
         if name.startswith("pipe:"):
             tars.append(Location(name))
         else:
@@ -50,7 +50,8 @@ def expand(
     return tars
 
 
-def _names(pattern: str) -> list[str]:
+def expand_braces(pattern: str) -> list[str]:
+    """The names that a pattern such as a-{0..9}.tar::b.tar stands for."""
     if os.path.exists(pattern):
         return [pattern]
     parts = _SEPARATOR.split(_NEMO_RANGE.sub(r"{\1}", pattern))
@@ -63,7 +64,7 @@ def _names(pattern: str) -> list[str]:
     except ValueError:
         raise DataError(f"the braces in {Location(pattern)} do not match") from None
     if len(names) > _MAX_TARS:
-        raise DataError(f"{Location(pattern)} names more than {_MAX_TARS:,} tars; check its range")
+        raise DataError(f"{Location(pattern)} names more than {_MAX_TARS:,} files; check its range")
     return names
 
 
@@ -101,7 +102,7 @@ def _in_list(path: Location, allow_shell: bool) -> Iterator[Location]:
         if line.startswith("#"):
             continue
         try:
-            for tar in map(Location, _names(line) if is_tar(line) else [line]):
+            for tar in map(Location, expand_braces(line) if is_tar(line) else [line]):
                 if tar.is_pipe and not allow_shell:
                     raise DataError(
                         "this is a shell command; if you trust the list, "

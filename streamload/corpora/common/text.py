@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from streamload.corpora.common.options import USE_AN_ITERABLE
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location
@@ -16,6 +17,8 @@ from streamload.storage.unzip import unzipped
 
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _RESAVE = "save the file as UTF-8 (for example with iconv -f cp1252 -t utf-8)"
+_SAMPLE_SPAN = re.compile(r"0 +[1-9]\d{3,} +(?=\D)")
+_TIME_SPAN = re.compile(r"(\d+\.\d+)\s+(\d+\.\d+)\s+(?=\D)")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 # Python writes NaN and Infinity, though JSON has neither. They become None.
@@ -54,9 +57,23 @@ def lines(path: Location, *, exact: bool = False) -> Iterator[tuple[int, str]]:
 def decode_text(data: bytes) -> str:
     """A transcript that fills a file or tar member."""
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").strip()
+        return (
+            data.decode(json.detect_encoding(data)).lstrip("\ufeff").replace("\r\n", "\n").strip()
+        )
     except UnicodeError:
         raise DataError(f"the transcript is not UTF-8 text; {_RESAVE}") from None
+
+
+def without_span(text: str) -> str:
+    """A transcript without the span of samples that TIMIT puts before its sentence."""
+    if found := _SAMPLE_SPAN.match(text):
+        return text[found.end() :]
+    if (found := _TIME_SPAN.match(text)) and float(found[1]) < float(found[2]):
+        raise DataError(
+            f"the transcript starts with what may be times, {found[0].strip()!r}, "
+            f"which are not read there; {USE_AN_ITERABLE}"
+        )
+    return text
 
 
 def parse_object(text: str) -> dict[str, Any]:

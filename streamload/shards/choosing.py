@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamload.checks import check_channel, check_positive
+from streamload.checks import check_channel, check_sample_rate
 from streamload.errors import DataError
 from streamload.shards.fields import (
     AUDIO,
@@ -30,15 +30,16 @@ class Request:
     load: str | tuple[str, ...] | None
     sample_rate: int | Mapping[str, int] | None  # for all audio fields, or by name
     channel: int | str | Mapping[str, int | str] | None
-    computes_features: bool
-    cuts_chunks: bool
-    needs_audio: bool  # whether an option works on the field `audio` itself
-    changes_speed: bool  # these two work on any aligned audio
-    changes_level: bool
+    computes_features: bool = False
+    cuts_chunks: bool = False
+    needs_audio: bool = False  # whether an option works on the field `audio` itself
+    changes_speed: bool = False  # these two work on any aligned audio
+    changes_level: bool = False
 
     def __post_init__(self) -> None:
         for rate in _values(self.sample_rate):
-            check_positive(sample_rate=rate)
+            if rate is not None:
+                check_sample_rate(rate)
         for channel in _values(self.channel):
             check_channel(channel, ("all", "mix"))
         if self.load == FEATURES and self.works_on_sound:
@@ -127,7 +128,8 @@ def _check_stored_features(
             "compute them with features=Fbank()"
         )
     rate = _for_field(request.sample_rate, FEATURES)
-    if AUDIO not in names and rate not in (None, info.settings.get("sample_rate")):
+    made_at = info.settings.get("sample_rate", info.settings.get("sampling_rate"))  # as in Lhotse
+    if AUDIO not in names and rate not in (None, made_at):
         raise DataError(
             f"{where}: stored features cannot be resampled; drop sample_rate=, or pass load='audio'"
         )

@@ -1,0 +1,87 @@
+"""Files whose headers show that audio is missing, or would be lost. Decoders pass over both."""
+
+import re
+
+from streamload.audio.wav import parse_wav
+from streamload.errors import DataError
+
+_HEADER_BYTES = 64  # by which some programs overstate a size
+_SPHERE_NUMBER = re.compile(rb"(sample_count|channel_count|sample_n_bytes) -i (\d+)")
+_FLAC_FRAME = re.compile(rb"\xff[\xf8\xf9]")
+FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+
+
+def cut_short(detail: str) -> DataError:
+    return DataError(
+        f"the audio is cut short: {detail}; fetch the file again, or if its text fits what is "
+        "there, write it anew with ffmpeg"
+    )
+
+
+def check_not_cut(data: bytes) -> None:
+    """For WAV, AIFF, SPHERE and Ogg."""
+    stated, present = _sizes(data)
+    if stated > present + _HEADER_BYTES and not _is_placeholder(stated):
+        raise cut_short(f"its header states {stated:,} bytes, and {present:,} are there")
+
+
+def _sizes(data: bytes) -> tuple[int, int]:
+    if wav := parse_wav(data):
+        return wav.stated, wav.size
+    if data[:4] == b"FORM":
+        return int.from_bytes(data[4:8], "big"), len(data) - 8
+    if data[:7] == b"NIST_1A" and b"embedded-" not in data[:1024]:  # which is compressed
+        numbers = {name: int(value) for name, value in _SPHERE_NUMBER.findall(data[:1024])}
+        # Some programs count the samples of all channels, so one channel is all that is certain.
+        return numbers.get(b"sample_count", 0) * numbers.get(b"sample_n_bytes", 0), len(data) - 1024
+    if data[:4] == b"OggS" and len(page := data[data.rfind(b"OggS\0") :]) > 27:
+        end = len(data) - len(page) + 27 + page[26] + sum(page[27 : 27 + page[26]])
+        return end, len(data)
+    return 0, 0
+
+
+def _is_placeholder(size: int) -> bool:
+    """A program that writes to a pipe states about 2 GB (sox, arecord) or 4 GB (ffmpeg)."""
+    return any(abs(size - limit) <= 1 << 17 for limit in (1 << 31, 1 << 32))
+
+
+def check_one_flac_stream(data: bytes) -> None:
+    """Each frame states its rate, channels and depth. A decoder takes all to be like the first."""
+    at, is_last = 4, False
+    while not is_last and at < len(data):
+        is_last, at = data[at] >= 128, at + 4 + int.from_bytes(data[at + 1 : at + 4], "big")
+    usual, before = _format(data[at : at + 4].ljust(4, b"\0")), None
+    is_mixed = FLAC_START.search(data, at) is not None
+    for found in _FLAC_FRAME.finditer(data, at, len(data) - 16):
+        header = data[found.start() : found.start() + 16]
+        if (format := _format(header)) != usual and (number := _frame_number(header)) is not None:
+            # Compressed bytes may look like one header, but hardly like two that count on.
+            step = 65535 if header[1] & 1 else 1  # the number counts samples, or frames
+            is_mixed |= bool(before and before[0] == format and 0 < number - before[1] <= step)
+            before = format, number
+    if is_mixed:
+        raise DataError(
+            "the FLAC stream changes its rate or channels midway, or is several files joined, "
+            "so a part would be lost; write it anew with ffmpeg -i IN.flac OUT.flac"
+        )
+
+
+def _format(header: bytes) -> tuple[int, int, int]:
+    layout = header[3] >> 4
+    return header[2] & 15, 2 if layout > 7 else layout + 1, header[3] & 15
+
+
+def _frame_number(header: bytes) -> int | None:
+    """None if the header's CRC is wrong. The number is coded as UTF-8 codes a character."""
+    length = max(1, 8 - (header[4] ^ 255).bit_length())
+    number = header[4] & (127 if length == 1 else 127 >> length)
+    for byte in header[5 : 4 + length]:
+        number = number << 6 | byte & 63
+    block_bytes = {6: 1, 7: 2}.get(header[2] >> 4, 0)
+    rate_bytes = {12: 1, 13: 2, 14: 2}.get(header[2] & 15, 0)
+    crc = 0
+    for byte in header[: 5 + length + block_bytes + rate_bytes]:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc << 1 ^ 0x107) if crc & 128 else crc << 1
+    return None if crc else number

@@ -1,0 +1,253 @@
+"""`add_fields`: more fields or labels for a set, computed by the user's function."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from streamload.checks import check_positive
+from streamload.converting.batches import batches_of
+from streamload.converting.fields import duration
+from streamload.converting.folder import (
+    claim_for_indexes,
+    complete,
+    is_same_folder,
+    locked,
+    shards_of_part,
+)
+from streamload.converting.jobs import run_jobs
+from streamload.converting.opener import Opener
+from streamload.converting.output import Receipt, Summary, receipt_name, seconds
+from streamload.converting.prepare import Member, Recipe, further_members
+from streamload.corpora.common.paths import Paths
+from streamload.corpora.iterable import record_of_dict
+from streamload.errors import DataError
+from streamload.hashing import digest
+from streamload.shards.choosing import Request, choose_fields
+from streamload.shards.fields import AUDIO, AudioField, Field, StoredField, add_field
+from streamload.shards.index import Entry, Index
+from streamload.shards.labels import Label, encode_label
+from streamload.shards.manifest import AddedTar
+from streamload.shards.reading import SetReader, ShardReader
+from streamload.shards.writing import Encoded, TarWriter
+from streamload.storage.location import Location, PathLike
+
+Compute = Callable[[dict[str, Any]], Any]
+
+_AS_GIVEN = Recipe("copy", None, "lilcom", None, None, None)
+
+
+def add_fields(
+    shards: PathLike,
+    out: PathLike,
+    compute: Compute,
+    *,
+    max_duration: float = 200.0,
+    load: str | Sequence[str] | None = None,
+    sample_rate: int | Mapping[str, int] | None = None,
+    channel: int | str | Mapping[str, int | str] | None = None,
+    part: tuple[int, int] | None = None,
+    finish: bool = False,
+    overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Write a set that shares the tars of `shards`, with what `compute` adds to each sample.
+
+    >>> def tokenise(batch):
+    ...     codes, lens = codec(batch["audio"].cuda(), batch["audio_lens"])
+    ...     return {"codes": [Array(c[:n], rate=75) for c, n in zip(codes, lens)]}
+    >>> add_fields("shards/train", "shards/tokens", tokenise, sample_rate=24000)
+
+    After a kill, the same call goes on with the shards that are missing. Returns a summary, as
+    `convert` does.
+
+    Args:
+        shards: The set's folder or URL. It stays as it is, and the new set needs its tars.
+        out: The folder for the new indexes, and for tars with the new fields.
+        compute: Gets a batch with `id`, `text`, `meta`, and each field padded, with its `_lens`.
+            It returns a dict of lists or a list of dicts, with one entry for each sample. An
+            `Array` or `Audio` is a new field, `text` replaces the transcript, and other plain
+            values go to `meta`. It runs in this process.
+        max_duration: Seconds of padded audio in a batch. A longer sample comes alone.
+        load, sample_rate, channel: What the batches hold, as in `ShardDataset`.
+        part: (I, N) makes only the Ith of N shares of the shards, such as one for each GPU.
+        finish: Complete the set once every part has run. `compute` is not called.
+        overwrite: Replace what `out` holds, and take over nothing from an earlier run.
+        storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
+        progress: Show a progress bar.
+    """
+    check_positive(max_duration=max_duration)
+    source, folder = (
+        SetReader(Location.of(shards, storage_options)),
+        Location.of(out, storage_options),
+    )
+    names = load if load is None or isinstance(load, str) else tuple(load)
+    request = Request(load=names, sample_rate=sample_rate, channel=channel)
+    numbers = shards_of_part(part, finish, len(source))
+    for tar in (tar.location for shard in source.shards() for tar in shard.added):
+        if is_same_folder(tar.parent, folder):
+            raise DataError(f"{tar} would be both read and replaced; choose another folder")
+    fields = () if finish else request.check(choose_fields([source], request))
+    adder = _Adder(source, folder, compute, fields, max_duration)
+    with locked(folder, shared=bool(part)):
+        claim_for_indexes(folder, overwrite, [source.location])
+        done = {} if overwrite and not finish else {n: r for n in numbers if (r := adder.find(n))}
+        missing = [number for number in numbers if number not in done]
+        if finish and missing:
+            raise DataError(
+                f"{folder} cannot be finished: {len(missing)} of {len(source)} shards are missing, "
+                f"such as number {missing[0]}; "
+                "run every part, or call add_fields without part and finish"
+            )
+        made = run_jobs(
+            adder.make,
+            missing,
+            len(missing),
+            seconds=seconds,
+            jobs=1,
+            progress=progress,
+            one_thread=False,
+        )
+        receipts = [receipt for _, receipt in sorted((done | dict(zip(missing, made))).items())]
+        if not part:
+            complete(folder, receipts, [], owns_tars=False)
+    return Summary.of(receipts, 0, reused=len(done))
+
+
+@dataclass(frozen=True)
+class _Adder:
+    source: SetReader
+    out: Location
+    compute: Compute
+    loaded: Sequence[Field]
+    max_duration: float
+
+    def find(self, number: int) -> Receipt | None:
+        """The receipt of an earlier run, if that had the same shard and its files are in place."""
+        try:
+            receipt = msgspec.json.decode((self.out / receipt_name(number)).read(), type=Receipt)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+        if not receipt.shard or receipt.inputs != _inputs(self.source.shard(number)):
+            return None
+        sizes = {receipt.shard.index: receipt.index_size} | {
+            t.tar: t.size for t in receipt.shard.added
+        }
+        return (
+            receipt
+            if all((self.out / name).size() == size for name, size in sizes.items())
+            else None
+        )
+
+    def make(self, number: int) -> Receipt:
+        shard, tar = self.source.shard(number), self.out / f"added-{number:06d}.tar"
+        labels = shard.whole_labels()
+        (self.out / receipt_name(number)).remove()
+        new_members: dict[int, list[Member]] = {}
+        for rows, batch in batches_of(shard, labels, self.loaded, self.max_duration):
+            for row, values in zip(rows, _per_sample(self.compute(batch), len(rows))):
+                new_members[row] = self._take(
+                    values, labels[row], f"{shard.tar.location}, sample {row} ({labels[row].id!r})"
+                )
+
+        fields: dict[str, StoredField] = {}
+        entries = [
+            _entry(shard, row, labels[row], new_members[row], fields) for row in range(len(labels))
+        ]
+        encoded, added = list(map(encode_label, labels)), []
+        if fields:
+            with tar.create() as file:
+                writer = TarWriter(file)
+                for row, members in sorted(new_members.items()):
+                    stored = {m.field.name: m.stored for m in members if m.stored}
+                    writer.add(
+                        Encoded(
+                            labels[row].id,
+                            encoded[row],
+                            stored,
+                            entries[row],
+                            [m.field for m in members],
+                        )
+                    )
+                writer.finish()
+            entries, added = (
+                writer.entries,
+                [AddedTar(tar.name, writer.size, writer.crc, sorted(fields))],
+            )
+        index = Index.of(entries)
+        if any(isinstance(field, AudioField) for field in fields.values()):
+            index.rows["follows"] = 0  # a chunk runs on into the next part in `audio` alone
+        receipt = Receipt(_inputs(shard), features=self.source.features)
+        receipt.fields = [*self.source.listed_fields, *fields.values()]
+        receipt.write_derived_index(self.out, number, shard, index, encoded, added)
+        (self.out / receipt_name(number)).write(msgspec.json.encode(receipt))
+        return receipt
+
+    def _take(self, values: Mapping[str, Any], label: Label, where: str) -> list[Member]:
+        """Put one sample's new labels into `label`, and encode its new fields."""
+        values = {key: value for key, value in values.items() if value is not None}
+        record = record_of_dict(values, label.id, where, Paths(Location(os.getcwd()), os.getcwd()))
+        try:
+            if record.problem:
+                raise DataError(record.problem)
+            if record.id != label.id:
+                raise DataError(
+                    f"the id {record.id!r} belongs to another sample; keep the batch's order"
+                )
+            for name in values.keys() & {AUDIO, *self.source.fields}:
+                raise DataError(f"{name!r} is taken, and no field is replaced; choose another name")
+            label.text = record.text if "text" in values else label.text
+            label.turns = (
+                label.turns
+                if record.turns is None
+                else [(label.offset + a, label.offset + b, who) for a, b, who in record.turns]
+            )
+            label.meta = label.meta | record.meta
+            with contextlib.closing(Opener(self.out.remote)) as opener:
+                return list(further_members(record, opener, _AS_GIVEN))
+        except DataError as error:
+            raise DataError(f"{where}: compute gave something unusable: {error}") from None
+
+
+def _inputs(shard: ShardReader) -> str:
+    return f"{digest(shard.entry.index_crc, shard.tar.location.url):016x}"
+
+
+def _per_sample(result: Any, count: int) -> list[Mapping[str, Any]]:
+    """A dict of lists, or a list of dicts, as a dict for each sample."""
+    with contextlib.suppress(TypeError):
+        if isinstance(result, Mapping):
+            if all(
+                len(column) == count and not isinstance(column, str) for column in result.values()
+            ):
+                return [{key: column[at] for key, column in result.items()} for at in range(count)]
+        elif len(samples := list(result)) == count and all(isinstance(s, Mapping) for s in samples):
+            return samples
+    raise DataError(
+        f"compute gave {result!r:.80} for a batch of {count}; it returns a dict of lists or a list "
+        "of dicts, with one entry for each sample"
+    )
+
+
+def _entry(
+    shard: ShardReader, row: int, label: Label, members: list[Member], known: dict[str, StoredField]
+) -> Entry:
+    """A row with its new fields, which must agree with its length and with those `known`."""
+    entry = shard.index.entry(row)
+    old = [
+        (shard.fields[name], payload) for name, payload in entry.payloads.items() if payload.size
+    ]
+    if entry.payloads[AUDIO].rate:  # which is the clock even if only its features are stored
+        old = [(AudioField(name=AUDIO), entry.payloads[AUDIO])]
+    try:
+        micros = duration([*old, *((member.field, member.payload) for member in members)])
+        for member in members:
+            add_field(known, member.field)
+    except DataError as error:
+        raise DataError(f"{shard.name_sample(row)}: {error}") from None
+    payloads = entry.payloads | {member.field.name: member.payload for member in members}
+    return Entry(micros, len(label.text), payloads, entry.follows)

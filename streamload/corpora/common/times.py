@@ -1,0 +1,166 @@
+"""The stretch of audio that a row describes. A time that is only half understood stops the run."""
+
+from functools import lru_cache
+from typing import Any
+
+from streamload.corpora.common.columns import (
+    END_LIKE,
+    LENGTH_LIKE,
+    START_LIKE,
+    Columns,
+    fold,
+    no_column,
+    unit_in_name,
+)
+from streamload.corpora.common.options import NO_COLUMN, ReadOptions
+from streamload.corpora.common.record import Record
+from streamload.corpora.common.text import check_span, seconds
+from streamload.errors import CorpusError, DataError
+
+_EMPTY = (None, "")
+_FEWEST_SAMPLES = 400  # a start and a stop that are closer than this hardly count samples
+SAY_HOW_TO_CUT = (
+    "name the columns that cut the audio with --start-column and --end-column, and their unit "
+    "with --time-unit; or pass --start-column none if each file is already one sample"
+)
+
+
+class Times:
+    """Reads the times of one file's rows.
+
+    Without `segments`, times only tell where a clip came from, unless the user names them.
+    """
+
+    def __init__(self, options: ReadOptions, segments: bool, decimal_comma: bool) -> None:
+        self._named, self._unit, self._notes = options.named, options.time_unit, options.notes
+        is_asked = options.start_column or options.end_column or options.time_unit
+        self._cuts = options.start_column != NO_COLUMN and bool(segments or is_asked)
+        self._decimal_comma = decimal_comma
+        self._seen: dict[bool, str] = {}  # a row with a start (True), and one with an empty start
+
+    def apply(self, record: Record, row: dict[str, Any], found: Columns) -> None:
+        """Set the record's stretch, and take the columns that gave it out of the row."""
+        duration = row.pop(found.duration, None) if found.duration else None
+        if not self._cuts:
+            record.claimed = self._claim(duration)
+            return
+        start_column, end_column, unit = found.start, found.end, self._unit
+        for part, named, column in (
+            ("start", self._named.start, start_column),
+            ("end", self._named.end, end_column),
+        ):
+            if named not in (None, NO_COLUMN) and column is None:
+                raise DataError(no_column(part, named, row))
+        if start_column and not end_column and (stop := _speechbrain_stop(row, found)):
+            end_column, unit = stop, unit or "samples"
+        start, end = (
+            row.pop(column, None) if column else None for column in (start_column, end_column)
+        )
+        has_length = end not in _EMPTY or duration not in _EMPTY
+        self._check_strays(row, record.where, lacks_end=start not in _EMPTY and not has_length)
+        if start_column and end in _EMPTY:
+            self._check_starts_agree(start_column, start, record.where)
+        if start in _EMPTY and end in _EMPTY:
+            record.claimed = self._claim(duration)
+            return
+        if not start_column and not self._named.end:
+            raise CorpusError(f"{record.where}: {end_column!r} has no start; {SAY_HOW_TO_CUT}")
+        if start_column:
+            self._check_starts_agree(start_column, start, record.where)
+        if end in _EMPTY and duration not in _EMPTY:
+            end_column, end = found.duration, duration
+        self._cut(record, (start_column, start), (end_column, end), unit)
+
+    def _cut(
+        self,
+        record: Record,
+        start: tuple[str | None, Any],
+        end: tuple[str | None, Any],
+        unit: str | None,
+    ) -> None:
+        """`start` and `end` are each a column with its value. The end may be a length."""
+        units = {
+            unit or unit_in_name(name) or "s"
+            for name, value in (start, end)
+            if name and value not in _EMPTY
+        }
+        if len(units) > 1 or "frames" in units:
+            raise CorpusError(
+                f"{record.where}: the unit of {start[0]!r} and {end[0]!r} is not clear; "
+                "give it with --time-unit, which takes s, ms or samples"
+            )
+        unit = units.pop()
+        self._notes.roles.setdefault(
+            "stretch", f"{start[0] or 0} to {end[0] or 'the end'}, in {unit}"
+        )
+        scale = 1000 if unit == "ms" else 1
+        record.in_samples = unit == "samples"
+        record.start = seconds(start[1], "start", self._decimal_comma) / scale if start[0] else 0.0
+        if end[0] and end[1] not in _EMPTY:
+            is_length = _is_length(end[0])
+            value = seconds(end[1], "duration" if is_length else "end", self._decimal_comma)
+            # NeMo's duration of 0, Kaldi's end of -1 and SpeechBrain's stop at the start mean
+            # "all".
+            if is_length and value:
+                record.end = record.start + value / scale
+            elif (
+                not is_length and value != -1 and not (record.in_samples and value == record.start)
+            ):
+                record.end = value / scale
+        check_span(record.start, record.end)
+        record.claimed = None if record.end is None else record.end - record.start
+
+    def _check_strays(self, row: dict[str, Any], where: str, lacks_end: bool) -> None:
+        if self._named.start and not lacks_end:  # the user has chosen among the times
+            return
+        for name in _time_like(tuple(row), lacks_end):
+            if is_time(row[name]):
+                raise CorpusError(
+                    f"{where}: {name!r} looks like a time, but would go unused; {SAY_HOW_TO_CUT}"
+                )
+
+    def _check_starts_agree(self, column: str, start: Any, where: str) -> None:
+        """An empty start is no sign of a whole file, in a manifest whose other rows have one."""
+        self._seen.setdefault(start not in _EMPTY, where)
+        if len(self._seen) == 2 and (start in _EMPTY or self._seen[True] == where):
+            other = self._seen[True]
+            problem = f"is empty or not a number, though {other} has one; write 0 if it is 0"
+            if start in _EMPTY:
+                raise DataError(f"the {column} {problem}")
+            raise CorpusError(f"{self._seen[False]}: the {column} {problem}")
+
+    def _claim(self, duration: Any) -> float | None:
+        """A duration that cuts nothing is only a hint, so a faulty one is no reason to stop."""
+        try:
+            claimed = 0 if duration is None else seconds(duration, "duration", self._decimal_comma)
+        except DataError:
+            return None
+        return claimed if claimed > 0 else None
+
+
+def is_time(value: Any) -> bool:
+    """A number, or text such as 1.5, 1,5 or 00:01:30."""
+    if isinstance(value, str):
+        return value.strip().translate({ord(mark): None for mark in ".,:"}).isdecimal()
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _speechbrain_stop(row: dict[str, Any], found: Columns) -> str | None:
+    """SpeechBrain's rows have an id, a duration in seconds, and `start` and `stop` in samples."""
+    if "stop" not in row or found.start != "start" or not found.duration or not found.id:
+        return None
+    start, stop = (str(row[name]).strip() for name in ("start", "stop"))
+    if not start.isdecimal() or not stop.isdecimal():
+        return None
+    return "stop" if start == stop or int(stop) - int(start) >= _FEWEST_SAMPLES else None
+
+
+@lru_cache(maxsize=1024)
+def _is_length(name: str) -> bool:
+    return LENGTH_LIKE.fullmatch(fold(name)) is not None
+
+
+@lru_cache(maxsize=1024)
+def _time_like(names: tuple[str, ...], with_lengths: bool) -> list[str]:
+    patterns = (START_LIKE, END_LIKE, LENGTH_LIKE) if with_lengths else (START_LIKE, END_LIKE)
+    return [name for name in names if any(pattern.fullmatch(fold(name)) for pattern in patterns)]
