@@ -134,7 +134,7 @@ def test_no_audio_from_before_the_resume_point_is_read(shards, monkeypatch):
     _, states = with_states(loader(shards, max_duration=3))
     announced, read, expect, fetch = set(), [], ReadAhead.expect, ReadAhead.read
 
-    def spy_expect(self, ranges, first):
+    def spy_expect(self, ranges, first=False):
         if ranges.file.location.suffix == "tar":
             announced.update((ranges.file, offset) for offset in ranges.offsets.tolist())
         expect(self, ranges, first)

@@ -286,9 +286,11 @@ def test_a_write_that_finds_no_room_names_its_file(tmp_path):
         ("a.tsv", 'utt0000\t"he said ""no"", twice"\t\n\t\t\n'),
         ("a.tsv", 'Corrections\nNote\tID\tText\nchecked\tutt0000\the said "no", twice\n'),
         ("a.csv", 'id,text\nutt0000,"he said ""no"", twice"\n'),
+        ("a.csv", 'text,id\nsome words,a\nmore words,b\n"he said ""no"", twice",utt0000\n'),
         ("a.csv", '"utt0000";"he said ""no"", twice"\n'),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*Note goes unused")
 def test_corrections_as_people_save_them(shards, tmp_path, capsys, name, content):
     (tmp_path / name).write_text(content)
     run(capsys, "relabel", shards, tmp_path / "out", "--text", tmp_path / name)
@@ -300,6 +302,7 @@ def test_corrections_as_people_save_them(shards, tmp_path, capsys, name, content
     [
         ("", "holds no transcripts"),
         ("utt0000 a\nutt0000 b\n", ":2: the id 'utt0000' is listed twice"),
+        ("id,text,\nutt0000\n", ":2: the row has 1 of 3 columns"),
         ("utt0000\ta\tchecked\n", ":1: there are more than 2 columns"),
         ('utt0000\t"two\nlines"\n', ":2: a quoted text runs over several lines"),
     ],

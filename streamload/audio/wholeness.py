@@ -19,7 +19,7 @@ def cut_short(detail: str) -> DataError:
 
 
 def check_not_cut(data: bytes) -> None:
-    """For WAV, AIFF, SPHERE and Ogg."""
+    """For WAV and its kin, AIFF, AU, SPHERE and Ogg."""
     stated, present = _sizes(data)
     if stated > present + _HEADER_BYTES and not _is_placeholder(stated):
         raise cut_short(f"its header states {stated:,} bytes, and {present:,} are there")
@@ -28,12 +28,21 @@ def check_not_cut(data: bytes) -> None:
 def _sizes(data: bytes) -> tuple[int, int]:
     if wav := parse_wav(data):
         return wav.stated, wav.size
-    if data[:4] == b"FORM":
+    if data[:4] in (b"RF64", b"riff"):  # the second is Wave64
+        at = 20 if data[:4] == b"RF64" else 16
+        return int.from_bytes(data[at : at + 8], "little", signed=True), len(data)
+    if data[:4] == b".snd":
+        return int.from_bytes(data[8:12], "big"), len(data) - int.from_bytes(data[4:8], "big")
+    if data[:4] in (b"FORM", b"RIFX"):
         return int.from_bytes(data[4:8], "big"), len(data) - 8
     if data[:7] == b"NIST_1A" and b"embedded-" not in data[:1024]:  # which is compressed
         numbers = {name: int(value) for name, value in _SPHERE_NUMBER.findall(data[:1024])}
-        # Some programs count the samples of all channels, so one channel is all that is certain.
-        return numbers.get(b"sample_count", 0) * numbers.get(b"sample_n_bytes", 0), len(data) - 1024
+        one_channel = numbers.get(b"sample_count", 0) * numbers.get(b"sample_n_bytes", 0)
+        present = len(data) - 1024
+        counts_all_channels = one_channel == present  # as some programs do
+        return one_channel * (
+            1 if counts_all_channels else numbers.get(b"channel_count", 1)
+        ), present
     if data[:4] == b"OggS" and len(page := data[data.rfind(b"OggS\0") :]) > 27:
         end = len(data) - len(page) + 27 + page[26] + sum(page[27 : 27 + page[26]])
         return end, len(data)
@@ -42,7 +51,7 @@ def _sizes(data: bytes) -> tuple[int, int]:
 
 def _is_placeholder(size: int) -> bool:
     """A program that writes to a pipe states about 2 GB (sox, arecord) or 4 GB (ffmpeg)."""
-    return any(abs(size - limit) <= 1 << 17 for limit in (1 << 31, 1 << 32))
+    return size >= 1 << 62 or any(abs(size - limit) <= 1 << 17 for limit in (1 << 31, 1 << 32))
 
 
 def check_one_flac_stream(data: bytes) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from streamload.audio.arrays import save_npy
 from streamload.audio.decode import Sound, decode
 from streamload.audio.encode import encode_audio
+from streamload.corpora.common.columns import is_time_like
 from streamload.errors import DataError
 from streamload.shards.fields import AUDIO, AudioField
 from streamload.shards.survey import Sample
@@ -45,7 +46,8 @@ def _write_files(sample: Sample, key: str, out: Location) -> dict[str, Any]:
         file.write(data)
         row["audio_filepath" if name == AUDIO else name] = file.name
     meta = row.pop("meta")
-    return row | {f"meta_{key}" if key in row else key: value for key, value in meta.items()}
+    taken = {key for key in meta if key in row or is_time_like(key)}  # a time would cut the file
+    return row | {f"meta_{key}" if key in taken else key: value for key, value in meta.items()}
 
 
 def sound_of(sample: Sample, name: str) -> Sound:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from streamload.corpora.common.options import ReadOptions
+from streamload.corpora.common.options import NO_COLUMN, ReadOptions
 from streamload.corpora.common.paths import Paths
 from streamload.corpora.common.record import Blob, Record
 from streamload.corpora.common.rows import unusable
@@ -17,7 +17,8 @@ _OTHER_LABELS = ("ltr", "phn", "km")
 
 
 def is_fairseq(head: list[str]) -> bool:
-    return len(head) > 1 and "\t" not in head[0] and all(map(_ROW.fullmatch, head[1:]))
+    rows = sum(bool(_ROW.fullmatch(line)) for line in head[1:])
+    return "\t" not in head[0] and 2 * rows >= len(head)
 
 
 def read_fairseq(source: Location, options: ReadOptions) -> Iterator[Record]:
@@ -30,7 +31,11 @@ def read_fairseq(source: Location, options: ReadOptions) -> Iterator[Record]:
     suffix = options.text_column or "wrd"
     file = source.parent / f"{stem}.{suffix}"
     # An empty line is an empty transcript, so none may be passed over.
-    texts = lines(file, exact=True) if options.text_column or file.exists() else None
+    texts = (
+        lines(file, exact=True)
+        if suffix != NO_COLUMN and (options.text_column or file.exists())
+        else None
+    )
     named = {suffix, *(option.source.rpartition(".")[2] for option in options.fields)}
     for other in set(_OTHER_LABELS) - named:
         if (source.parent / f"{stem}.{other}").exists():

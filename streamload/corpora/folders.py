@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
+from streamload.corpora.common.label_files import ANNOTATIONS, may_hold_labels, says_something_of
 from streamload.corpora.common.options import USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.common.paths import is_audio, visible_names, walk, warn_of_splits
 from streamload.corpora.common.record import Blob, Record
 from streamload.corpora.common.rows import unusable
-from streamload.corpora.common.text import lines, without_span
+from streamload.corpora.common.text import lines, read_transcript
 from streamload.corpora.kaldi import entries
 from streamload.errors import DataError
 from streamload.storage.location import Location, suffix_of
@@ -18,10 +19,7 @@ from streamload.storage.location import Location, suffix_of
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _BESIDE = (".txt", ".normalized.txt", ".lab")
 _LIST = ".trans.txt"
-_LABEL_SUFFIXES = (
-    *("txt", "lab", "csv", "tsv", "json", "jsonl", "stm", "rttm", "ctm", "trn", "trs"),
-    *("srt", "vtt", "textgrid"),
-)
+_TEXT_KEY = re.compile(r'"(text|transcript|transcription|sentence)"\s*:')
 _SURVEYED_STEMS, _SURVEYED_FILES, _PREVIEWED_FOLDERS = 1_000_000, 200, 100
 
 
@@ -62,7 +60,7 @@ def _survey(folders: Iterable[tuple[Location, list[str]]], check_labels: bool) -
             return True
         if len(stems) < _SURVEYED_STEMS:
             stems.update(name.rpartition(".")[0] for name in names if is_audio(name))
-        labels = (name for name in names if suffix_of(name) in _LABEL_SUFFIXES)
+        labels = filter(may_hold_labels, names)
         others += [folder / name for name in islice(labels, 5 * (len(others) < _SURVEYED_FILES))]
     for file in others if check_labels else ():
         if file.name not in METADATA_NAMES and _describes(file, stems):
@@ -75,21 +73,16 @@ def _survey(folders: Iterable[tuple[Location, list[str]]], check_labels: bool) -
 
 
 def _describes(file: Location, stems: set[str]) -> bool:
-    """Whether a file is named after a recording, or has a line that says something of one."""
-    if file.suffix in ("stm", "rttm") or (
-        file.name.partition(".")[0] in stems and file.suffix != "json"
-    ):
+    """Whether a file is the transcript of a recording, or has a line that says something of one."""
+    stem = file.name.partition(".")[0]
+    is_named_after = stem in stems or f"{stem}_mic1" in stems  # as in VCTK
+    if file.suffix in ("stm", "rttm") or (is_named_after and file.suffix in ("txt", *ANNOTATIONS)):
         return True
     with suppress(DataError):
-        for _, line in islice(lines(file), 50):
-            words = re.findall(r"[^\s,;|\"']+", line)
-            named = (word.rpartition("/")[2] for word in words)
-            is_about = any(
-                not name.isdecimal() and (name in stems or name.rpartition(".")[0] in stems)
-                for name in named
-            )
-            if is_about and len(words) > 1:
-                return True
+        head = [line for _, line in islice(lines(file), 50)]
+        if is_named_after:
+            return file.suffix == "json" and any(map(_TEXT_KEY.search, head))
+        return says_something_of(head, stems)
     return False
 
 
@@ -133,7 +126,7 @@ def _read_one(
         record = Record(prefix + own, str(path), (Blob(path.url),))
         if beside := _beside(name, texts):
             try:
-                record.text = without_span(" ".join(text for _, text in lines(folder / beside)))
+                record.text = read_transcript(folder / beside)
             except DataError as error:
                 record.problem = str(error)
         elif transcribed:

@@ -19,6 +19,7 @@ _HELD_OUT = re.compile(r"DEV|TEST")
 def read_gigaspeech(source: Location, options: ReadOptions) -> Iterator[Record]:
     options = replace(options, id_column=options.id_column or "sid")
     rows = Rows(options, Paths(source.parent, options.audio_root))
+    rows.transcribed = True
     wanted = _plain(options.subset or "")
     seen: set[str] = set()
     for where, recording in objects(source):

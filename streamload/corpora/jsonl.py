@@ -19,7 +19,9 @@ def read_jsonl(
     paths = Paths(source.parent, options.audio_root)
     rows = Rows(options, paths, segments=segments)
     first = (row for _, row in islice(objects(source, options.named), 100) if isinstance(row, dict))
-    rows.transcribed = any(columns(tuple(row), Named()).text for row in first)
+    rows.transcribed = any(
+        columns(tuple(row), Named()).text or type(row.get("words")) is str for row in first
+    )
     for where, row in objects(source, options.named):
         if isinstance(row, Record):
             yield row

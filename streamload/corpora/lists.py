@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from statistics import mean
 
@@ -29,11 +29,17 @@ _FLEURS = (
 )
 _FLEURS_ROW = re.compile(r"\d+\t\d+\.wav(\t[^\t]*){3}\t\d+\t[A-Z]+")
 _JUDGED_ROWS = 200
-_SPEAKER = re.compile(r"[A-Za-z0-9_.-]{1,32}")
+_SPEAKER = re.compile(
+    r"^(?=.*(_|[A-Za-z]\d{3}|[A-Za-z]{3}-?\d))[A-Za-z0-9_.-]{1,32}$"
+)  # such as p225
+_SENTENCE = re.compile(r"(\S+\s+){3}\S|[,?!\u3002\uff0c]|\s.*\.$|[\u3040-\u9fff]{6}")
+_WORDS = re.compile(r"\s|[^\0-\x7f]")
+_PHONEMES = re.compile(r"[\u0250-\u02d0]")
+_NUMBERED_SPEAKER = re.compile(r"(spk|speaker)[_-]?\w+", re.IGNORECASE)
 
 
 def is_fleurs(head: list[str]) -> bool:
-    return all(map(_FLEURS_ROW.fullmatch, head))
+    return 2 * sum(bool(_FLEURS_ROW.fullmatch(line)) for line in head) > len(head)
 
 
 def read_list(source: Location, options: ReadOptions) -> Iterator[Record]:
@@ -81,7 +87,7 @@ def _header(path: Location, options: ReadOptions) -> Header:
                 options.columns or _LJSPEECH,
                 delimiter in ",;" or line[0] == '"',
             )
-            if options.columns or options.text_column:
+            if options.columns or options.text_column not in (None, "text"):
                 return header
             rows = [cells for _, cells in islice(table_cells(path, header), _JUDGED_ROWS)]
             return header._replace(names=_judge_columns(rows, f"{path}:{number}"))
@@ -90,31 +96,33 @@ def _header(path: Location, options: ReadOptions) -> Header:
 
 def _judge_columns(rows: list[list[str]], where: str) -> tuple[str, ...]:
     """Three columns are `id|text|normalized text` in LJSpeech, and `id|speaker|text` in Piper."""
-    rows = [[cell.strip() for cell in row] for row in rows]
-    triples = [(row[1], row[2]) for row in rows if len(row) > 2 and row[2]]
-    if 2 * len(triples) <= sum(len(row) > 1 for row in rows):
-        return _LJSPEECH
-    if 2 * sum(any(row[3:]) for row in rows) <= len(triples):
-        seconds, thirds = zip(*triples)
-        alike = mean(
-            difflib.SequenceMatcher(None, a[:200].lower(), b[:200].lower()).ratio()
-            for a, b in triples
-        )
+    rows = [[cell.strip() for cell in row] for row in rows if len(row) > 1]
+    triples = [row for row in rows if len(row) > 2 and row[2]]
+    if 2 * len(triples) <= len(rows):
+        if not all(_NUMBERED_SPEAKER.fullmatch(row[1]) for row in rows):
+            return _LJSPEECH
+    elif 2 * sum(any(row[3:]) for row in rows) <= len(triples):
+        files, seconds, thirds = zip(*(row[:3] for row in triples))
         repeats = 2 * len(set(seconds)) <= len(set(thirds))
-        are_names = all(map(_SPEAKER.fullmatch, seconds))
-        has_numbers = all(re.search(r"[\d_]", second) for second in seconds)
-        are_sentences = 2 * sum(" " in third or not third.isascii() for third in thirds) > len(
-            thirds
-        )
-        start_alike = all(a.lower().split()[:1] == b.lower().split()[:1] for a, b in triples)
-        if (alike > 0.5 or (start_alike and not are_names)) and not repeats:
+        is_sentence, is_label = _mostly(_SENTENCE, seconds), _mostly(_SPEAKER, seconds)
+        has_reading = _are_alike(seconds, thirds) or (_mostly(_PHONEMES, thirds) and not is_label)
+        if not repeats and (is_sentence or has_reading):
             return _LJSPEECH
-        if are_names and (repeats or (has_numbers and are_sentences)):
+        # A number may be a text, and the third column its reading: 7|21|twenty one.
+        is_vits = all(map(is_audio, files)) and all(map(str.isdecimal, seconds))
+        names_a_speaker = repeats or ((is_vits or is_label) and _mostly(_WORDS, thirds))
+        if names_a_speaker and not is_sentence:
             return "id", "speaker", "text"
-        is_longer = sum(map(len, seconds)) > sum(map(len, thirds))
-        if not are_names and not repeats and (is_longer or not "".join(seconds).isascii()):
-            return _LJSPEECH
     raise DataError(
         f"{where}: the list has no header, and its rows do not show which column is the "
         "transcript; name them all, as in --columns id,speaker,text or --columns audio,text,lang"
     )
+
+
+def _are_alike(texts: Sequence[str], others: Sequence[str]) -> bool:
+    pairs = [(a[:200].lower(), b[:200].lower()) for a, b in zip(texts, others)]
+    return mean(difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs) > 0.5
+
+
+def _mostly(pattern: re.Pattern[str], cells: Sequence[str]) -> bool:
+    return 2 * sum(bool(pattern.search(cell)) for cell in cells) > len(cells)

@@ -17,7 +17,10 @@ def read_mls(source: Location, options: ReadOptions) -> Iterator[Record]:
     suffix = ""
     for id, number, text in entries(path):
         where, parts = f"{path}:{number}", id.split("_")
-        if len(parts) != 3:
+        if "\t" in text:
+            yield unusable(id, where, "the line has a third column; keep only the id and its text")
+            continue
+        if len(parts) != 3 or not all(map(str.isalnum, parts)):
             yield unusable(id, where, f"the id is not MLS's SPEAKER_BOOK_NUMBER; {USE_AN_ITERABLE}")
             continue
         stem = f"{parts[0]}/{parts[1]}/{id}"

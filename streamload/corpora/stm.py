@@ -24,6 +24,7 @@ def read_stm(source: Location, options: ReadOptions) -> Iterator[Record]:
     folder = source if source.is_folder() else source.parent
     recordings = Recordings(folder.parent if folder.name == "stm" else folder, options)
     for path in files_with_suffix(source, "stm"):
+        ids: set[str] = set()
         for number, line in lines(path):
             if line.startswith(";"):
                 continue
@@ -31,7 +32,11 @@ def read_stm(source: Location, options: ReadOptions) -> Iterator[Record]:
                 options.notes.unused[f"segments marked {_GAP}"] += 1
                 continue
             try:
-                yield _record(line, f"{path}:{number}", recordings)
+                record = _record(line, f"{path}:{number}", recordings)
+                if record.id in ids:  # two speakers at once
+                    record.id += f"/{record.meta['speaker']}"
+                ids.add(record.id)
+                yield record
             except DataError as error:
                 yield unusable("", f"{path}:{number}", error)
     if unused := recordings.count_unused():

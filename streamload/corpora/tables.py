@@ -12,6 +12,7 @@ from streamload.corpora.common.paths import Paths, is_audio
 from streamload.corpora.common.record import Record
 from streamload.corpora.common.rows import Rows, unusable
 from streamload.corpora.common.text import lines
+from streamload.corpora.rttm import with_turns
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location
@@ -60,15 +61,15 @@ def find_header(path: Location, options: ReadOptions) -> Header | None:
 def read_table(
     source: Location, options: ReadOptions, *, segments: bool = True
 ) -> Iterator[Record]:
-    header = _header(source, options)
-    rows = Rows(
-        options,
-        Paths(source.parent, options.audio_root),
-        segments=segments,
-        decimal_comma=header.delimiter == ";",
-    )
+    header, paths = _header(source, options), Paths(source.parent, options.audio_root)
+    rows = Rows(options, paths, segments=segments, decimal_comma=header.delimiter == ";")
     for where, row in table_rows(source, header, options):
-        yield row if isinstance(row, Record) else rows.record(row, where)
+        if isinstance(row, Record):
+            yield row
+        elif row.get("rttm_filepath"):
+            yield from with_turns(rows.record(row, where), paths)
+        else:
+            yield rows.record(row, where)
 
 
 def read_common_voice(source: Location, options: ReadOptions) -> Iterator[Record]:

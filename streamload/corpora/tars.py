@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from msgspec import ValidationError, convert
 
 from streamload.corpora.common.fields import PICKLES, from_file
-from streamload.corpora.common.options import NO_COLUMN, FieldOption, ReadOptions
+from streamload.corpora.common.label_files import may_hold_labels
+from streamload.corpora.common.options import FieldOption, ReadOptions
 from streamload.corpora.common.paths import AUDIO_SUFFIXES, Paths, is_audio, warn_of_splits
 from streamload.corpora.common.record import Blob, Record, StoredFeatures
 from streamload.corpora.common.rows import Rows, unusable
@@ -25,7 +26,8 @@ from streamload.corpora.common.text import decode_text, parse_object, without_sp
 from streamload.corpora.cues import cue_segments, with_cues_set_aside
 from streamload.corpora.nemo import nemo_labels, nemo_samples
 from streamload.corpora.own_sets import record_of
-from streamload.errors import CorpusError, DataError
+from streamload.corpora.tar_leftovers import Leftovers
+from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.shards import manifest
 from streamload.shards.fields import AUDIO, FEATURES, ArrayField, StoredField, check_field_name
@@ -40,7 +42,7 @@ _LABEL_SUFFIXES = ("txt", "text", "transcript", "json", "cls", "spk", "speaker",
 _NOT_SAMPLES = {"readme", "license", "licence", "metadata"}
 _ENDS_IN_WORD = re.compile(r"(.*[^/])\.([A-Za-z][A-Za-z0-9_]*)")
 _DOT_AND_WORD = re.compile(r"\.[A-Za-z]")
-_TABLE = re.compile(r"(\.(trans\.txt|tsv|csv|jsonl|stm|rttm)|transcripts?\.txt)$", re.IGNORECASE)
+_TABLE = re.compile(r"(\.trans|transcripts?|prompts)\.txt$", re.IGNORECASE)  # no sample's own text
 _KEY = "__key__"
 _MAX_MEMBERS = 256
 
@@ -89,56 +91,28 @@ class _Reader:
         self._as_written = not (options.id_column or options.text_column)
         for_rows = replace(options, id_column=options.id_column or _KEY)
         self._rows = Rows(for_rows, Paths(tar.parent, tar.parent.url), segments=False)
-        self._has_text, self._table = False, ""  # a member that may hold many samples' labels
+        self._leftovers = Leftovers(tar, options)
 
     def samples(self) -> Iterator[Scanned]:
-        found, other, before = False, "", ""
+        found, other = False, ""
         for stem, run in groupby(self._groups(), self._stem):
             while related := list(islice(run, _MAX_MEMBERS // 4)):
                 for group in self._join(stem, related):
                     if scanned := self._sample(group):
-                        self._warn_if_related(before, group.key)
-                        found, before = True, group.key
-                        self._has_text |= bool(scanned[0].text)
+                        found = True
+                        self._leftovers.note_sample(group.key, bool(scanned[0].text))
                         yield from ((one, scanned[1]) for one in cue_segments(scanned[0]))
                     else:
-                        other = list(group.members.values())[-1].name
-                        self._note_unused(other)
-        self._check_no_table()
+                        for member in group.members.values():
+                            other = member.name
+                            self._leftovers.note_unused(member)
+        self._leftovers.check()
         if other and not found:
             raise DataError(
                 f"{self._tar} holds no audio, only members such as {other}; "
                 "name the audio's suffix "
                 "with --audio-column, or an array's with --field. "
                 "Pickles (.data, .pyd, .pth) are never loaded"
-            )
-
-    def _note_unused(self, name: str) -> None:
-        self._options.notes.unused[f".{name.rpartition('.')[2].lower()} members"] += 1
-        if _TABLE.search(name):
-            self._table = name
-
-    def _check_no_table(self) -> None:
-        """A corpus as published is a tar too, but its transcripts lie in tables."""
-        if not self._table or self._has_text or self._text_suffix == NO_COLUMN:
-            return
-        problem = (
-            f"{self._tar} holds {self._table}, whose labels would go unused; unpack the archive "
-            "first and convert its folder, or take the audio alone with --text-column none"
-        )
-        if not self._options.is_streaming:
-            raise CorpusError(problem)
-        self._options.notes.warnings.add(problem)
-
-    def _warn_if_related(self, before: str, key: str) -> None:
-        """mix.s1.wav and mix.s2.wav are two samples, though they may be meant as one."""
-        stem, _, word = key.rpartition(".")
-        is_related = stem and word[:1].isalpha() and stem in (before, before.rpartition(".")[0])
-        if is_related and not self._audio_suffix:
-            self._options.notes.warnings.add(
-                "neighbouring members whose keys differ only in a last word are taken as "
-                "separate samples; if they are one sample's fields, convert or index with "
-                "--audio-column WORD.SUFFIX and --field WORD"
             )
 
     @cached_property
@@ -149,12 +123,19 @@ class _Reader:
         return manifest.features_of(self._tar.parent / manifest.NAME)
 
     def _groups(self) -> Iterator[_Group]:
-        named = ((*self._split(member.name), member) for member in members(self._tar, self._wanted))
-        for key, run in groupby((item for item in named if item[0]), key=lambda item: item[0]):
+        for key, run in groupby(self._named_members(), key=lambda item: item[0]):
             group = _Group(key, {})
             for _, suffix, member in run:
                 self._add(group, suffix, member)
             yield group
+
+    def _named_members(self) -> Iterator[tuple[str, str, Member]]:
+        for member in members(self._tar, self._wanted):
+            key, suffix = self._split(member.name)
+            if key:
+                yield key, suffix, member
+            elif "." not in member.name.rpartition("/")[2]:
+                self._leftovers.note_unused(member)
 
     def _add(self, group: _Group, suffix: str, member: Member) -> None:
         if suffix in group.members or len(group.members) == _MAX_MEMBERS:
@@ -231,6 +212,12 @@ class _Reader:
         suffix = self._split(name)[1]
         if self._is_label(suffix) and not self._is_audio(suffix):
             return size <= MAX_LINE_BYTES
+        if (
+            size <= MAX_LINE_BYTES
+            and not _is_data(suffix)
+            and may_hold_labels(name.rpartition("/")[2])
+        ):
+            return True
         is_named = any(
             _is_source(option, name.lower().partition(".")[2]) for option in self._fields
         )
@@ -283,7 +270,7 @@ class _Reader:
             if _is_data(suffix) or suffix.rpartition(".")[2] in PICKLES:
                 self._options.notes.unnamed.add(suffix)
             elif not self._is_label(suffix):
-                self._note_unused(member.name)
+                self._leftovers.note_unused(member, suffix)
         return record, data | ({AUDIO: audio.data} if audio else {})
 
     def _record(

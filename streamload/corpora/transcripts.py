@@ -2,6 +2,7 @@
 
 import csv
 import re
+import warnings
 from collections.abc import Iterator
 
 from streamload.corpora.common.columns import columns
@@ -22,6 +23,11 @@ def read_transcripts(file: Location) -> dict[str, str]:
         found = columns(tuple(cells), Named())
         if found.id and found.text:
             id_at, text_at, width = cells.index(found.id), cells.index(found.text), len(cells)
+            if others := [name for name in cells if name and name not in (found.id, found.text)]:
+                warnings.warn(
+                    f"{file}: the text is {found.text!r}, and {', '.join(others)} goes unused",
+                    stacklevel=2,
+                )
             del rows[: at + 1]
             break
     texts: dict[str, str] = {}
@@ -30,6 +36,10 @@ def read_transcripts(file: Location) -> dict[str, str]:
             raise DataError(
                 f"{file}:{number}: there are more than {width} columns, so the text is not clear; "
                 "quote the text, or add a header that names the columns id and text"
+            )
+        if width > 2 and len(cells) <= max(id_at, text_at):
+            raise DataError(
+                f"{file}:{number}: the row has {len(cells)} of {width} columns; mend it"
             )
         cells += [""] * width
         if cells[id_at] in texts:
@@ -44,21 +54,15 @@ def _rows(file: Location) -> Iterator[tuple[int, list[str]]]:
     """A tab ends the id if there is one, so ids may hold spaces."""
     numbered = list(lines(file, exact=True))
     head = [line.strip() for _, line in numbered[:50] if line.strip()]
-    # A separator that follows the first word of most lines is no part of the text.
-    for separator in ",;|" if not any("\t" in line for line in head) else "":
-        follows_id = re.compile(rf'("[^"]*"|[^\s,;|]*)\s?[{separator}]')
-        if 2 * sum(bool(follows_id.match(line)) for line in head) > len(head):
-            reader = csv.reader(
-                (line for _, line in numbered),
-                delimiter=separator,
-                skipinitialspace=True,
-                strict=True,
-            )
-            try:
-                yield from ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-            except csv.Error as error:
-                raise DataError(f"{file}:{reader.line_num}: {error}; mend its quotes") from None
-            return
+    if separator := _separator(head):
+        reader = csv.reader(
+            (line for _, line in numbered), delimiter=separator, skipinitialspace=True, strict=True
+        )
+        try:
+            yield from ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        except csv.Error as error:
+            raise DataError(f"{file}:{reader.line_num}: {error}; mend its quotes") from None
+        return
     is_open = False
     for number, line in numbered:
         if "\t" in line:
@@ -70,7 +74,27 @@ def _rows(file: Location) -> Iterator[tuple[int, list[str]]]:
                 f"{file}:{number}: a quoted text runs over several lines; put it on one"
             )
         else:
-            yield number, line.strip().split(None, 1)
+            cells = line.strip().split(None, 1)  # only doubled quotes show a spreadsheet here
+            yield number, [_unquoted(cell) if '""' in cell else cell for cell in cells]
+
+
+def _separator(head: list[str]) -> str | None:
+    """A comma, semicolon or | that parts a header, or follows the first word of most lines."""
+    if any("\t" in line for line in head):
+        return None
+    for separator in ",;|":
+        follows_id = re.compile(rf'("[^"]*"|[^\s,;|]*)[{separator}]')
+        splits = (line.replace('"', "").split(separator) for line in head[:_TITLE_ROWS])
+        if any(map(_is_header, splits)) or 2 * sum(
+            bool(follows_id.match(line)) for line in head
+        ) > len(head):
+            return separator
+    return None
+
+
+def _is_header(cells: list[str]) -> bool:
+    found = columns(tuple(cells), Named())
+    return bool(found.id and found.text)
 
 
 def _unquoted(cell: str) -> str:

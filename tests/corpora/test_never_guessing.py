@@ -111,7 +111,7 @@ def test_times_that_only_the_audio_shows_to_be_cuts(corpus):
 
 def test_speechbrain(corpus):
     rows = "".join(f"c{a},4.0,$data_root/long.wav,{a * RATE},{b * RATE},s1,{text}\n" for text, a, b in SPANS)
-    source = put(corpus / "t.csv", "ID,duration,wav,start,stop,spk_id,wrd\n" + rows)
+    source = put(corpus / "t.csv", "ID,duration,wav,start,Stop,spk_id,wrd\n" + rows)
     assert assert_two(source, audio_root=corpus)["meta"]["speaker"] == "s1"
     wav = {"file": "{data_root}/long.wav"}
     rows = {f"c{a}": {"wav": wav | {"start": a * RATE, "stop": b * RATE}, "words": text} for text, a, b in SPANS}
@@ -159,6 +159,18 @@ def test_a_list_that_does_not_show_its_text(corpus):
     source = put(corpus / "list.txt", "".join(f"{n}.wav|ann|EN|{text}\n" for n, text in enumerate(TWO)))
     refused(source, "--columns")
     assert assert_two(source, columns="audio,speaker,lang,text")["meta"] == {"speaker": "ann", "lang": "EN"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("list.txt", "long.wav|spk_1|\n", "--columns"),
+        ("sb.json", json.dumps({"a": {"wav": "long.wav"}, "b": {"wav": "long.wav", "words": "b"}}), "has none"),
+        ("transcripts.txt", "1_2_3\ta\tchecked\n", "third column"),
+    ],
+)
+def test_a_text_that_is_not_where_it_should_be(corpus, name, content, message):
+    refused(put(corpus / name, content), message, audio_root=corpus)
 
 
 def test_a_named_speaker(corpus):
@@ -308,11 +320,12 @@ def one_file(corpus, name, data):
     return put(corpus / "m.jsonl", [{"wav": put(corpus / name, data).name, "text": "a"}])
 
 
-@pytest.mark.parametrize("format", ["WAV", "AIFF", "NIST", "OGG", "MP3"])
+@pytest.mark.parametrize("format", ["WAV", "RF64", "W64", "AU", "AIFF", "NIST", "OGG", "MP3"])
 def test_audio_that_is_cut_short(corpus, ffmpeg, format):
-    data = encoded(LONG, format)
+    data = encoded(np.stack([LONG, LONG], 1), format)
+    assert converted(one_file(corpus, "whole", data))["a"]["duration"] == 4
     source = one_file(corpus, "cut", data[: len(data) * 2 // 3])
-    refused(source, "cut short.*ffmpeg")
+    refused(source, "cut short.*ffmpeg", overwrite=True)
     subprocess.run([ffmpeg, "-v", "quiet", "-i", corpus / "cut", corpus / "anew.wav"], check=True)
     assert 1 < converted(one_file(corpus, "cut", (corpus / "anew.wav").read_bytes()))["a"]["duration"] < 3
 
@@ -374,3 +387,81 @@ def test_a_huge_member_of_a_small_archive_is_refused_unread(corpus):
         member.size = 260 << 20
         tar.addfile(member, zeros)
     refused(corpus / "a.tar.gz", "a.tar.gz: .*a.wav.*unpack")
+
+
+@pytest.mark.parametrize(
+    ("rows", "text"),
+    [
+        (["José|Buenos días a todos", "María|Hasta luego", "José|Muchas gracias"], None),
+        (["张三|今天天气很好啊", "李四|我们明天见面吧"], None),
+        (["Mary Smith|Hello", "John Doe|Yes"], None),
+        (["21|twenty one", "32|thirty two"], None),
+        (["A1|A one", "B52|B fifty two"], None),
+        (["张三|今天天气很好啊", "张三|我们明天见面吧"], "今天天气很好啊"),
+        (["p225|Hello there", "p226|Good morning"], "Hello there"),
+        (["Hello there|h\u0259l\u02c8o\u028a", "Good day|\u0261\u028ad de\u026a"], "Hello there"),
+        (["今天天气很好啊|jin1 tian1", "我们明天见面吧|wo3 men5"], "今天天气很好啊"),
+    ],
+)
+@pytest.mark.parametrize("column", [None, "text"])
+def test_three_columns_are_read_only_where_the_text_is_clear(corpus, rows, text, column):
+    clips(corpus, "wavs/0.wav", "wavs/1.wav")
+    source = put(corpus / "metadata.csv", "".join(f"{n}|{row}\n" for n, row in enumerate(rows)))
+    if text is None:
+        refused(source, "--columns", text_column=column)
+    else:
+        assert converted(source, text_column=column)[text]["id"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (
+            [{"start_ms": 1000, "duration": 1.5}],
+            {"start_column": "start_ms", "time_unit": "ms"},
+            "seems to be in seconds",
+        ),
+        ([{"start": 0, "end": 1}, {"start": 1, "end": None}], {}, "write -1 for the file's end"),
+        ([{"offset": 1, "duration": None}, {"offset": 2, "duration": 1}], {}, "write 0 for the file's end"),
+        ([{"offset": 1, "num_samples": RATE}], {}, "'num_samples' looks like a time"),
+        ([{"audio": {"path": "long.wav", "start": 1, "end": 2}}], {}, "times inside 'audio'"),
+        ([{"audio": {"file": "long.wav", "start": 1, "end": 2}}], {}, "times inside 'audio'"),
+        ([{"timestamp": [1, 2]}], {}, "not read from a list"),
+        ([{"id": "a", "duration": 1.0, "start": 1000, "stop": 2000}], {}, "--time-unit"),
+        ([{"text": "txt/absent.txt"}], {}, "absent.txt does not exist"),
+    ],
+)
+def test_what_is_only_half_understood(corpus, rows, options, message):
+    refused(put(corpus / "m.jsonl", [{"audio": "long.wav", "text": "a"} | row for row in rows]), message, **options)
+
+
+LABELS = {"text": "long a", "etc/PROMPTS": "mfc/long A", "etc/txt.done.data": '( long "A." )', "long.trn": "a"}
+NO_LABELS = {"README.txt": "long recordings", "md5sums.txt": "1f long.wav", "long.csv": "0.1,220", "info.csv": "a,b"}
+
+
+@pytest.mark.parametrize("name", [*LABELS, *NO_LABELS])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_other_files_stop_the_run_only_if_they_hold_labels(corpus, name, is_packed):
+    content = (LABELS | NO_LABELS)[name].encode()
+    if is_packed:
+        source = pack(corpus.parent / "a.tar", {"long.wav": encoded(LONG), name: content})
+    else:
+        source, _ = corpus, put(corpus / name, content)
+    if name in LABELS:
+        refused(source, "would go unused")
+    elif (name, is_packed) != ("md5sums.txt", True):  # in a tar, that is a sample's text without its audio
+        assert len(streamload.convert(source, "out").left_out) == 1
+    else:
+        refused(source, "has txt but no audio")
+
+
+def test_speakers_at_the_same_time_have_their_own_ids(corpus):
+    assert converted(put(corpus / "long.stm", "long 1 ann 1 2 a\nlong 1 bob 1 2 b\n"))["b"]["id"] == "long@1-2/bob"
+    put(corpus / "call.wav", np.stack(list(TWO.values()), 1))
+    rows = [{"wav": "call.wav", "channel": channel, "text": text} for channel, text in enumerate(TWO)]
+    assert_two(put(corpus / "m.jsonl", rows), channel_column="channel")
+
+
+def test_timed_labels_are_no_transcript(corpus):
+    put(corpus / "long.lab", "0 1000000 sil\n1000000 3000000 a\n")
+    refused(corpus, "list of timed labels")

@@ -32,7 +32,7 @@ def _time_like(words: str) -> re.Pattern[str]:
 
 START_LIKE = _time_like("start|begin|beg|onset|offset|from|t0|tmin")
 END_LIKE = _time_like("end|stop|finish|until|to|t1|tmax")
-LENGTH_LIKE = _time_like("duration|dur|length|len")
+LENGTH_LIKE = _time_like("duration|dur|length|len|n(?:um)?(?=samples|frames)")
 _FILLERS = re.compile(r"[\s_()\[\]-]")
 
 
@@ -90,6 +90,10 @@ def unit_in_name(name: str) -> str | None:
     unit = (found and found[1]) or ("samples" if found and "sample" in found[0] else "")
     kinds = {"sam": "samples", "m": "ms", "f": "frames", "s": "s"}
     return next((kind for start, kind in kinds.items() if unit.startswith(start)), None)
+
+
+def is_time_like(name: str) -> bool:
+    return any(pattern.fullmatch(fold(name)) for pattern in (START_LIKE, END_LIKE))
 
 
 def no_column(part: str, wanted: str | None, names: Iterable[str]) -> str:

@@ -97,6 +97,7 @@ class Paths:
     """
 
     def __init__(self, folder: Location, root: str | None, others: Sequence[str] = ()) -> None:
+        self.folder = folder
         self._home = folder.at(absolute(root)) if root else folder
         is_settled = root or folder.is_remote
         places = [self._home.url] if is_settled else [folder.url, *others, os.getcwd()]

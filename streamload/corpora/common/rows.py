@@ -11,19 +11,22 @@ from streamload.corpora.common.columns import (
     columns,
     find,
     fold,
+    is_time_like,
     no_column,
 )
 from streamload.corpora.common.options import NO_COLUMN, USE_AN_ITERABLE, FieldOption, ReadOptions
 from streamload.corpora.common.paths import Paths, is_audio
 from streamload.corpora.common.record import Blob, FieldSource, Record
-from streamload.corpora.common.text import lines
+from streamload.corpora.common.text import read_transcript
 from streamload.corpora.common.times import Times
 from streamload.errors import CorpusError, DataError
-from streamload.storage.location import Location
 
 _WATCHED_ROWS = 200  # whose columns are noted, and searched for files that were not named
 _BYTES_OR_SAMPLES = re.compile(r"(.+\.\w+):(\d+):(\d+)")  # fairseq's path:offset:length
 _TEXT_FILE = re.compile(r"\S+\.(?:txt|lab)", re.IGNORECASE)
+_FILE_COLUMN = re.compile(
+    r"(text|txt|trans[a-z]*|lab[a-z]*)[ _-]?(file[ _-]?)?(file|path|name)", re.I
+)
 _DECIMAL_COMMAS = re.compile(r"(\s*-?\d+(,\d+)?)+")
 
 
@@ -94,6 +97,7 @@ class Rows:
         if not record.id:
             is_segment = record.start or record.end
             record.id = segment_id(name, record.start, record.end) if is_segment else name
+            record.id += f"/{record.channels[0]}" if record.channels else ""
         return record
 
     def _take_fields(self, row: dict[str, Any]) -> dict[FieldOption, Any]:
@@ -130,10 +134,14 @@ class Rows:
             return ""
         if found.audio is None:
             raise DataError(no_column("audio", self._named.audio, row))
-        if isinstance(value, dict) and "file" in value and "start" in value:  # SpeechBrain's
-            start, stop = (
-                _whole_number(value.get(key, value["start"]), key) for key in ("start", "stop")
-            )
+        times = {key for key in value if is_time_like(key)} if isinstance(value, dict) else None
+        if isinstance(value, dict) and times and self._named.start != NO_COLUMN:
+            if "file" not in value or times != {"start", "stop"}:  # as SpeechBrain has them
+                raise CorpusError(
+                    f"the times inside {found.audio!r} are not read; pass --start-column none to "
+                    f"store whole files. Or {USE_AN_ITERABLE}"
+                )
+            start, stop = (_whole_number(value[key], key) for key in ("start", "stop"))
             record.in_samples, record.start, record.end = (
                 True,
                 start,
@@ -156,8 +164,9 @@ class Rows:
             column = self._notes.roles["text"] = "words"  # SpeechBrain's; elsewhere it is a list
         if column is not None:
             record.text, self.transcribed = _string(row.pop(column, record.id), "transcript"), True
-            if record.text[-4:-3] == "." or column.lower().endswith(("path", "file")):
-                record.text = self._read_if_file(record.text, column)
+            is_path = _FILE_COLUMN.fullmatch(column) or _TEXT_FILE.fullmatch(record.text)
+            if record.text and is_path:
+                record.text = self._read_text(record.text)
         elif self._named.text != NO_COLUMN:
             self._check_not_named("text", row)
             if self.transcribed:
@@ -172,15 +181,12 @@ class Rows:
                     f"Or {USE_AN_ITERABLE}"
                 )
 
-    def _read_if_file(self, text: str, column: str) -> str:
+    def _read_text(self, path: str) -> str:
         """A column such as NeMo's text_filepath names the file with the transcript."""
-        is_certain = column.lower().endswith(("path", "file"))
-        if not text or not (is_certain or _TEXT_FILE.fullmatch(text)):
-            return text
-        file: Location = self._paths.locate(text)
-        if not is_certain and not file.exists():
-            return text
-        return " ".join(line for _, line in lines(file))
+        file = self._paths.locate(path)
+        if not file.exists():  # --audio-root need not hold the transcripts
+            file = self._paths.folder / path
+        return read_transcript(file)
 
     def _set_channel(self, record: Record, row: dict[str, Any], found: Columns) -> None:
         if found.channel is None:

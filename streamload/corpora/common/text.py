@@ -19,6 +19,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _RESAVE = "save the file as UTF-8 (for example with iconv -f cp1252 -t utf-8)"
 _SAMPLE_SPAN = re.compile(r"0 +[1-9]\d{3,} +(?=\D)")
 _TIME_SPAN = re.compile(r"(\d+\.\d+)\s+(\d+\.\d+)\s+(?=\D)")
+_TIMED_LINES = re.compile(r"([\d.]+[ \t]+[\d.]+[ \t]+\S.*(\n|$)){2}")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 # Python writes NaN and Infinity, though JSON has neither. They become None.
@@ -64,8 +65,17 @@ def decode_text(data: bytes) -> str:
         raise DataError(f"the transcript is not UTF-8 text; {_RESAVE}") from None
 
 
+def read_transcript(path: Location) -> str:
+    """A file with one transcript, on one line or several."""
+    return without_span("\n".join(line for _, line in lines(path))).replace("\n", " ")
+
+
 def without_span(text: str) -> str:
     """A transcript without the span of samples that TIMIT puts before its sentence."""
+    if _TIMED_LINES.match(text):
+        raise DataError(
+            f"the transcript is a list of timed labels, which is not read; {USE_AN_ITERABLE}"
+        )
     if found := _SAMPLE_SPAN.match(text):
         return text[found.end() :]
     if (found := _TIME_SPAN.match(text)) and float(found[1]) < float(found[2]):

@@ -8,17 +8,20 @@ from streamload.corpora.common.columns import (
     LENGTH_LIKE,
     START_LIKE,
     Columns,
+    find,
     fold,
     no_column,
     unit_in_name,
 )
-from streamload.corpora.common.options import NO_COLUMN, ReadOptions
+from streamload.corpora.common.options import NO_COLUMN, USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.common.record import Record
 from streamload.corpora.common.text import check_span, seconds
 from streamload.errors import CorpusError, DataError
 
 _EMPTY = (None, "")
 _FEWEST_SAMPLES = 400  # a start and a stop that are closer than this hardly count samples
+_SHORTEST = {"ms": 40, "samples": _FEWEST_SAMPLES}  # of lengths that are credible in these units
+_SPAN_NAMES = ("timestamp", "timestamps", "span", "interval", "segment", "times")
 SAY_HOW_TO_CUT = (
     "name the columns that cut the audio with --start-column and --end-column, and their unit "
     "with --time-unit; or pass --start-column none if each file is already one sample"
@@ -36,7 +39,8 @@ class Times:
         is_asked = options.start_column or options.end_column or options.time_unit
         self._cuts = options.start_column != NO_COLUMN and bool(segments or is_asked)
         self._decimal_comma = decimal_comma
-        self._seen: dict[bool, str] = {}  # a row with a start (True), and one with an empty start
+        self._with_value: dict[str, str] = {}  # the first row that has a start, and an end
+        self._without_value: dict[str, str] = {}
 
     def apply(self, record: Record, row: dict[str, Any], found: Columns) -> None:
         """Set the record's stretch, and take the columns that gave it out of the row."""
@@ -51,22 +55,28 @@ class Times:
         ):
             if named not in (None, NO_COLUMN) and column is None:
                 raise DataError(no_column(part, named, row))
-        if start_column and not end_column and (stop := _speechbrain_stop(row, found)):
+        if start_column and not end_column and (stop := _speechbrain_stop(row, found, duration)):
             end_column, unit = stop, unit or "samples"
         start, end = (
             row.pop(column, None) if column else None for column in (start_column, end_column)
         )
         has_length = end not in _EMPTY or duration not in _EMPTY
         self._check_strays(row, record.where, lacks_end=start not in _EMPTY and not has_length)
-        if start_column and end in _EMPTY:
-            self._check_starts_agree(start_column, start, record.where)
+        if start_column:
+            self._check_agrees("start", start_column, start not in _EMPTY, record.where)
+        # NeMo writes a whole file as an offset of 0 with a duration of null.
+        is_open = not end_column and str(start).strip() in ("0", "0.0")
+        if (
+            start not in _EMPTY
+            and (column := end_column or found.duration)
+            and (has_length or not is_open)
+        ):
+            self._check_agrees("end", column, has_length, record.where)
         if start in _EMPTY and end in _EMPTY:
             record.claimed = self._claim(duration)
             return
         if not start_column and not self._named.end:
             raise CorpusError(f"{record.where}: {end_column!r} has no start; {SAY_HOW_TO_CUT}")
-        if start_column:
-            self._check_starts_agree(start_column, start, record.where)
         if end in _EMPTY and duration not in _EMPTY:
             end_column, end = found.duration, duration
         self._cut(record, (start_column, start), (end_column, end), unit)
@@ -101,6 +111,11 @@ class Times:
             value = seconds(end[1], "duration" if is_length else "end", self._decimal_comma)
             # NeMo's duration of 0, Kaldi's end of -1 and SpeechBrain's stop at the start mean
             # "all".
+            if is_length and not unit_in_name(end[0]) and 0 < value < _SHORTEST.get(unit, 0):
+                raise CorpusError(
+                    f"{record.where}: the {end[0]} {value:g} seems to be in seconds, but the start "
+                    f"is in {unit}; give both in one unit. Or {USE_AN_ITERABLE}"
+                )
             if is_length and value:
                 record.end = record.start + value / scale
             elif (
@@ -114,20 +129,31 @@ class Times:
         if self._named.start and not lacks_end:  # the user has chosen among the times
             return
         for name in _time_like(tuple(row), lacks_end):
-            if is_time(row[name]):
+            if fold(name) in _SPAN_NAMES:
+                if type(span := row[name]) is list and len(span) == 2 and all(map(is_time, span)):
+                    raise CorpusError(
+                        f"{where}: {name!r} looks like a start and an end, "
+                        "which are not read from a "
+                        f"list; pass --start-column none to store whole files. Or {USE_AN_ITERABLE}"
+                    )
+            elif is_time(row[name]):
                 raise CorpusError(
                     f"{where}: {name!r} looks like a time, but would go unused; {SAY_HOW_TO_CUT}"
                 )
 
-    def _check_starts_agree(self, column: str, start: Any, where: str) -> None:
-        """An empty start is no sign of a whole file, in a manifest whose other rows have one."""
-        self._seen.setdefault(start not in _EMPTY, where)
-        if len(self._seen) == 2 and (start in _EMPTY or self._seen[True] == where):
-            other = self._seen[True]
-            problem = f"is empty or not a number, though {other} has one; write 0 if it is 0"
-            if start in _EMPTY:
-                raise DataError(f"the {column} {problem}")
-            raise CorpusError(f"{self._seen[False]}: the {column} {problem}")
+    def _check_agrees(self, part: str, column: str, has_value: bool, where: str) -> None:
+        """An empty time is no sign of a file's edge, in a manifest whose other rows have one."""
+        (self._with_value if has_value else self._without_value).setdefault(part, where)
+        if part not in self._with_value or part not in self._without_value:
+            return
+        other = self._with_value[part]
+        edge = 0 if part == "start" or _is_length(column) else -1
+        remedy = f"write {edge} for the file's {part}"
+        problem = f"the {column} is empty or not a number, though {other} has one; {remedy}"
+        if not has_value:
+            raise DataError(problem)
+        if other == where:
+            raise CorpusError(f"{self._without_value[part]}: {problem}")
 
     def _claim(self, duration: Any) -> float | None:
         """A duration that cuts nothing is only a hint, so a faulty one is no reason to stop."""
@@ -145,14 +171,22 @@ def is_time(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _speechbrain_stop(row: dict[str, Any], found: Columns) -> str | None:
+def _speechbrain_stop(row: dict[str, Any], found: Columns, duration: Any) -> str | None:
     """SpeechBrain's rows have an id, a duration in seconds, and `start` and `stop` in samples."""
-    if "stop" not in row or found.start != "start" or not found.duration or not found.id:
+    column = find("stop", row)
+    if not column or fold(found.start or "") != "start" or not found.duration or not found.id:
         return None
-    start, stop = (str(row[name]).strip() for name in ("start", "stop"))
+    start, stop = (
+        str(row[name or ""]).strip().removesuffix(".0") for name in (found.start, column)
+    )
     if not start.isdecimal() or not stop.isdecimal():
         return None
-    return "stop" if start == stop or int(stop) - int(start) >= _FEWEST_SAMPLES else None
+    if (
+        is_time(duration)
+        and abs(int(stop) - int(start) - 1000 * seconds(duration, "duration", True)) < 10
+    ):
+        return None  # they count milliseconds
+    return column if start == stop or int(stop) - int(start) >= _FEWEST_SAMPLES else None
 
 
 @lru_cache(maxsize=1024)
@@ -163,4 +197,8 @@ def _is_length(name: str) -> bool:
 @lru_cache(maxsize=1024)
 def _time_like(names: tuple[str, ...], with_lengths: bool) -> list[str]:
     patterns = (START_LIKE, END_LIKE, LENGTH_LIKE) if with_lengths else (START_LIKE, END_LIKE)
-    return [name for name in names if any(pattern.fullmatch(fold(name)) for pattern in patterns)]
+    return [
+        name
+        for name in names
+        if fold(name) in _SPAN_NAMES or any(pattern.fullmatch(fold(name)) for pattern in patterns)
+    ]
