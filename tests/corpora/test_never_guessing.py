@@ -436,6 +436,7 @@ def test_what_is_only_half_understood(corpus, rows, options, message):
 
 
 LABELS = {"text": "long a", "etc/PROMPTS": "mfc/long A", "etc/txt.done.data": '( long "A." )', "long.trn": "a"}
+LABELS["lists/dev.tsv"] = "ann\tlong.mp3\ta"
 NO_LABELS = {"README.txt": "long recordings", "md5sums.txt": "1f long.wav", "long.csv": "0.1,220", "info.csv": "a,b"}
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from itertools import islice
 
+from streamload.corpora.common.paths import is_audio
 from streamload.storage.location import suffix_of
 
 ANNOTATIONS = ("lab", "stm", "rttm", "ctm", "trn", "trs", "srt", "vtt", "textgrid")
@@ -27,9 +28,7 @@ def says_something_of(lines: Iterable[str], stems: Collection[str]) -> bool:
     """
     for line in islice(lines, _LINES):
         names = [word.rpartition("/")[2] for word in _WORD.findall(line)]
-        is_named = any(
-            name.rpartition(".")[0] in stems and not name[-1].isdigit() for name in names if name
-        )
+        is_named = any(is_audio(name) and name.rpartition(".")[0] in stems for name in names)
         has_an_id = any(
             name in stems and not (name.isalpha() or name.isdecimal()) for name in names
         )
