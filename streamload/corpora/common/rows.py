@@ -72,14 +72,14 @@ class Rows:
                 self._note_roles(found, row, audio is not None)
             if found.id is not None:
                 record.id = _string(row[found.id], "id").strip()
-            else:
+            elif self._named.id:
                 self._check_not_named("id", row)
             if found.speaker is not None:
                 speaker = row[found.speaker]
                 if fold(found.speaker) == "speaker":
                     del row[found.speaker]
                 row["speaker"] = speaker
-            else:
+            elif self._named.speaker:
                 self._check_not_named("speaker", row)
             self._times.apply(record, row, found)
             if audio is None:
@@ -87,7 +87,8 @@ class Rows:
             else:
                 record.audio = audio
             self._set_text(record, row, found)
-            self._set_channel(record, row, found)
+            if self._named.channel:
+                self._set_channel(record, row, found)
             row.pop(found.id or "", None)
             for option, value in values.items():
                 if source := self._field(option, value):

@@ -49,6 +49,10 @@ class Times:
             record.claimed = self._claim(duration)
             return
         start_column, end_column, unit = found.start, found.end, self._unit
+        if not (start_column or end_column or self._named.start or self._named.end):
+            self._check_strays(row, record.where, lacks_end=False)
+            record.claimed = self._claim(duration)
+            return
         for part, named, column in (
             ("start", self._named.start, start_column),
             ("end", self._named.end, end_column),
