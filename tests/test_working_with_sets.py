@@ -146,6 +146,14 @@ def test_a_relabelled_set_converts_with_its_new_labels(shards, tmp_path):
         streamload.relabel(shards, tmp_path / "same", lambda s: {"id": "x"})
 
 
+@pytest.mark.parametrize("options", [{}, {"features": "fbank", "audio": "none"}])
+def test_a_set_is_never_converted_over_itself(tmp_path, options):
+    own = make_shards(tmp_path, lengths(3), **options)
+    with pytest.raises(DataError, match="both read and replaced"):
+        streamload.convert(own, own, overwrite=True)
+    assert streamload.verify(own, jobs=1) == []
+
+
 def test_merge_joins_without_writing_audio(shards, tmp_path, capsys):
     more = make_shards(tmp_path, lengths(3), "new")
     assert "203 samples" in run(capsys, "merge", shards, more, tmp_path / "all")

@@ -81,10 +81,8 @@ def add_fields(
         progress: Show a progress bar.
     """
     check_positive(max_duration=max_duration)
-    source, folder = (
-        SetReader(Location.of(shards, storage_options)),
-        Location.of(out, storage_options),
-    )
+    source = SetReader(Location.of(shards, storage_options))
+    folder = Location.of(out, storage_options)
     names = load if load is None or isinstance(load, str) else tuple(load)
     request = Request(load=names, sample_rate=sample_rate, channel=channel)
     numbers = shards_of_part(part, finish, len(source))
@@ -134,83 +132,67 @@ class _Adder:
             return None
         if not receipt.shard or receipt.inputs != _inputs(self.source.shard(number)):
             return None
-        sizes = {receipt.shard.index: receipt.index_size} | {
-            t.tar: t.size for t in receipt.shard.added
-        }
-        return (
-            receipt
-            if all((self.out / name).size() == size for name, size in sizes.items())
-            else None
-        )
+        sizes = {tar.tar: tar.size for tar in receipt.shard.added}
+        sizes[receipt.shard.index] = receipt.index_size
+        is_in_place = all((self.out / name).size() == size for name, size in sizes.items())
+        return receipt if is_in_place else None
 
     def make(self, number: int) -> Receipt:
-        shard, tar = self.source.shard(number), self.out / f"added-{number:06d}.tar"
-        labels = shard.whole_labels()
-        (self.out / receipt_name(number)).remove()
-        new_members: dict[int, list[Member]] = {}
+        shard, receipt_file = self.source.shard(number), self.out / receipt_name(number)
+        receipt_file.remove()
+        labels, fields = shard.whole_labels(), dict[str, StoredField]()
+        by_row: dict[int, Encoded] = {}
         for rows, batch in batches_of(shard, labels, self.loaded, self.max_duration):
             for row, values in zip(rows, _per_sample(self.compute(batch), len(rows))):
-                new_members[row] = self._take(
-                    values, labels[row], f"{shard.tar.location}, sample {row} ({labels[row].id!r})"
-                )
-
-        fields: dict[str, StoredField] = {}
-        entries = [
-            _entry(shard, row, labels[row], new_members[row], fields) for row in range(len(labels))
-        ]
-        encoded, added = list(map(encode_label, labels)), []
+                try:
+                    members = self._take(values, labels[row])
+                    by_row[row] = _encode(shard, row, labels[row], members, fields)
+                except DataError as error:
+                    where = shard.name_sample(row)
+                    raise DataError(f"{where}: compute gave something unusable: {error}") from None
+        samples = [by_row[row] for row in range(len(labels))]
+        entries, added = [sample.entry for sample in samples], []
         if fields:
-            with tar.create() as file:
-                writer = TarWriter(file)
-                for row, members in sorted(new_members.items()):
-                    stored = {m.field.name: m.stored for m in members if m.stored}
-                    writer.add(
-                        Encoded(
-                            labels[row].id,
-                            encoded[row],
-                            stored,
-                            entries[row],
-                            [m.field for m in members],
-                        )
-                    )
-                writer.finish()
-            entries, added = (
-                writer.entries,
-                [AddedTar(tar.name, writer.size, writer.crc, sorted(fields))],
-            )
+            tar = self.out / f"added-{number:06d}.tar"
+            writer = _write_tar(tar, samples)
+            entries = writer.entries
+            added.append(AddedTar(tar.name, writer.size, writer.crc, sorted(fields)))
         index = Index.of(entries)
         if any(isinstance(field, AudioField) for field in fields.values()):
             index.rows["follows"] = 0  # a chunk runs on into the next part in `audio` alone
         receipt = Receipt(_inputs(shard), features=self.source.features)
         receipt.fields = [*self.source.listed_fields, *fields.values()]
+        encoded = [sample.label for sample in samples]
         receipt.write_derived_index(self.out, number, shard, index, encoded, added)
-        (self.out / receipt_name(number)).write(msgspec.json.encode(receipt))
+        receipt_file.write(msgspec.json.encode(receipt))
         return receipt
 
-    def _take(self, values: Mapping[str, Any], label: Label, where: str) -> list[Member]:
+    def _take(self, values: Mapping[str, Any], label: Label) -> list[Member]:
         """Put one sample's new labels into `label`, and encode its new fields."""
         values = {key: value for key, value in values.items() if value is not None}
-        record = record_of_dict(values, label.id, where, Paths(Location(os.getcwd()), os.getcwd()))
-        try:
-            if record.problem:
-                raise DataError(record.problem)
-            if record.id != label.id:
-                raise DataError(
-                    f"the id {record.id!r} belongs to another sample; keep the batch's order"
-                )
-            for name in values.keys() & {AUDIO, *self.source.fields}:
-                raise DataError(f"{name!r} is taken, and no field is replaced; choose another name")
-            label.text = record.text if "text" in values else label.text
-            label.turns = (
-                label.turns
-                if record.turns is None
-                else [(label.offset + a, label.offset + b, who) for a, b, who in record.turns]
-            )
-            label.meta = label.meta | record.meta
-            with contextlib.closing(Opener(self.out.remote)) as opener:
-                return list(further_members(record, opener, _AS_GIVEN))
-        except DataError as error:
-            raise DataError(f"{where}: compute gave something unusable: {error}") from None
+        record = record_of_dict(values, label.id, "", Paths(Location(os.getcwd()), os.getcwd()))
+        if record.problem:
+            raise DataError(record.problem)
+        if record.id != label.id:
+            raise DataError(f"the id {record.id!r} is another sample's; keep the batch's order")
+        for name in values.keys() & {AUDIO, *self.source.fields}:
+            raise DataError(f"{name!r} is taken, and no field is replaced; choose another name")
+        if "text" in values:
+            label.text = record.text
+        if record.turns is not None:
+            label.turns = [(label.offset + a, label.offset + b, who) for a, b, who in record.turns]
+        label.meta = label.meta | record.meta
+        with contextlib.closing(Opener(self.out.remote)) as opener:
+            return list(further_members(record, opener, _AS_GIVEN))
+
+
+def _write_tar(tar: Location, samples: list[Encoded]) -> TarWriter:
+    with tar.create() as file:
+        writer = TarWriter(file)
+        for sample in samples:
+            writer.add(sample)
+        writer.finish()
+    return writer
 
 
 def _inputs(shard: ShardReader) -> str:
@@ -233,21 +215,22 @@ def _per_sample(result: Any, count: int) -> list[Mapping[str, Any]]:
     )
 
 
-def _entry(
+def _encode(
     shard: ShardReader, row: int, label: Label, members: list[Member], known: dict[str, StoredField]
-) -> Entry:
+) -> Encoded:
     """A row with its new fields, which must agree with its length and with those `known`."""
-    entry = shard.index.entry(row)
-    old = [
-        (shard.fields[name], payload) for name, payload in entry.payloads.items() if payload.size
+    old = shard.index.entry(row)
+    clocks = [
+        (shard.fields[name], payload) for name, payload in old.payloads.items() if payload.size
     ]
-    if entry.payloads[AUDIO].rate:  # which is the clock even if only its features are stored
-        old = [(AudioField(name=AUDIO), entry.payloads[AUDIO])]
-    try:
-        micros = duration([*old, *((member.field, member.payload) for member in members)])
-        for member in members:
-            add_field(known, member.field)
-    except DataError as error:
-        raise DataError(f"{shard.name_sample(row)}: {error}") from None
-    payloads = entry.payloads | {member.field.name: member.payload for member in members}
-    return Entry(micros, len(label.text), payloads, entry.follows)
+    if old.payloads[AUDIO].rate:  # which is the clock even if only its features are stored
+        clocks = [(AudioField(name=AUDIO), old.payloads[AUDIO])]
+    micros = duration([*clocks, *((member.field, member.payload) for member in members)])
+    for member in members:
+        add_field(known, member.field)
+    payloads = old.payloads | {member.field.name: member.payload for member in members}
+    stored = {member.field.name: member.stored for member in members if member.stored}
+    entry = Entry(micros, len(label.text), payloads, old.follows)
+    return Encoded(
+        label.id, encode_label(label), stored, entry, [member.field for member in members]
+    )

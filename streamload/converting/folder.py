@@ -84,7 +84,7 @@ def guard_inputs(records: Iterable[Record], out: Location) -> Iterator[Record]:
     """Refuse a corpus that is read from the very tars that the conversion would replace."""
     checked = None
     for record in records:
-        for blob in record.blobs() if record.fields else record.audio[:1]:
+        for blob in record.blobs() if record.fields or record.features else record.audio[:1]:
             if blob.path != checked and blob.path.endswith(".tar"):
                 checked, tar = blob.path, out.at(blob.path)
                 if _OURS.fullmatch(tar.name) and is_same_folder(tar.parent, out):

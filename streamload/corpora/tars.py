@@ -196,10 +196,9 @@ class _Reader:
             advice += [f"--field {word}" for word in words[not has_audio :]]
             raise DataError(
                 f"{self._tar}: {', '.join(f'{stem}.{suffix}' for suffix in suffixes[:4])} may "
-                "belong "
-                f"to the sample {stem!r}. If so, convert or index with {' '.join(advice)}; "
-                "if each is "
-                f"a sample of its own, with --audio-column {suffixes[0].rpartition('.')[2]}"
+                f"belong to the sample {stem!r}. If so, convert or index with {' '.join(advice)}; "
+                "if each is a sample of its own, "
+                f"with --audio-column {suffixes[0].rpartition('.')[2]}"
             )
 
     def _is_audio(self, suffix: str) -> bool:
@@ -282,11 +281,8 @@ class _Reader:
         has_fields: bool,
     ) -> Record:
         own_fields = self._own_fields(rest)
-        features = (
-            None
-            if own_fields and any(o.name == FEATURES for o in own_fields)
-            else self._own_features(rest)
-        )
+        is_described = any(option.name == FEATURES for option in own_fields or ())
+        features = None if is_described else self._own_features(rest)
         if audio is None and not has_fields and own_fields is None and not features:
             raise DataError(
                 f"the sample has {', '.join(rest)} but no audio; its members must lie side by side "

@@ -225,9 +225,8 @@ def test_fleurs(corpus):
 @pytest.mark.parametrize("column", ["none", "wav"])
 def test_ids_that_mostly_repeat_are_not_skipped(corpus, column):
     rows = [{"id": n % 2, "wav": put(corpus / f"{n}.wav", noise(n)).name, "text": str(n)} for n in range(6)]
-    with pytest.raises(DataError, match="--id-column") as error:
+    with pytest.raises(DataError, match=r"--id-column \(none makes ids from file names\)$"):
         streamload.convert(put(corpus / "m.jsonl", rows), "out", on_error="skip")
-    assert "skip" not in str(error.value).rpartition("duplicate id")[2].rpartition(";")[2]
     assert len(converted(corpus / "m.jsonl", id_column=column)) == 6
 
 
