@@ -12,6 +12,7 @@ from streamload.checks import check_positive
 from streamload.converting.batches import batches_of
 from streamload.converting.fields import duration
 from streamload.converting.folder import (
+    check_part,
     claim_for_indexes,
     complete,
     is_same_folder,
@@ -85,7 +86,8 @@ def add_fields(
     folder = Location.of(out, storage_options)
     names = load if load is None or isinstance(load, str) else tuple(load)
     request = Request(load=names, sample_rate=sample_rate, channel=channel)
-    numbers = shards_of_part(part, finish, len(source))
+    check_part(part, finish)
+    numbers = shards_of_part(part, len(source))
     for tar in (tar.location for shard in source.shards() for tar in shard.added):
         if is_same_folder(tar.parent, folder):
             raise DataError(f"{tar} would be both read and replaced; choose another folder")

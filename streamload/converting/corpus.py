@@ -23,7 +23,7 @@ from streamload.converting.opener import Opener
 from streamload.converting.output import Ledger, Receipt, Skip, Summary
 from streamload.converting.prepare import Recipe
 from streamload.converting.preview import preview
-from streamload.converting.shard import ShardTask, check_alike, find_shard, make_shard
+from streamload.converting.shard import ShardTask, check_shards_alike, find_shard, make_shard
 from streamload.converting.spool import Spool
 from streamload.corpora.common.fields import parse_field_options
 from streamload.corpora.common.options import TIME_UNITS, ReadOptions
@@ -135,7 +135,7 @@ def convert(
         check_sample_rate(sample_rate)
     if time_unit is not None:
         check_choice("time_unit", time_unit, TIME_UNITS)
-    folders.shards_of_part(part, finish, 0)
+    folders.check_part(part, finish)
     rate = None if sample_rate is None else int(sample_rate)
     skipping = output.skips_errors(on_error)
     recipe = Recipe(
@@ -204,7 +204,7 @@ class _Run:
         else:
             ledger = folders.claim(self.out, ledger, self.overwrite)
         earlier = dict(enumerate(ledger.receipts))
-        numbers = folders.shards_of_part(self.part, self.finish, len(layout))
+        numbers = folders.shards_of_part(self.part, len(layout))
         task = partial(
             ShardTask,
             recipe=self.recipe,
@@ -231,13 +231,7 @@ class _Run:
         return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
 
     def _complete(self, layout: Layout, receipts: list[Receipt]) -> None:
-        with_speech = [
-            (r.features, r.shard.tar)
-            for r in receipts
-            if r.shard and (r.features or r.shard.audio_bytes)
-        ]
-        for info, tar in with_speech:
-            check_alike(with_speech[0][0], info, tar)
+        check_shards_alike(receipts)
         (self.out / output.LEDGER).write(msgspec.json.encode(Ledger(layout.digest, 1, receipts)))
         folders.complete(self.out, receipts, self.skips, owns_tars=True)
 

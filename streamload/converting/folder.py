@@ -179,10 +179,13 @@ def complete(
     (out / manifest.NAME).write(manifest.encode_manifest(shards, features, fields.values(), origin))
 
 
-def shards_of_part(part: tuple[int, int] | None, finish: bool, count: int) -> range:
-    """The shards of one part of a run. Parts may be numbered from 0 or from 1."""
+def check_part(part: tuple[int, int] | None, finish: bool) -> None:
     if part and (finish or not 0 <= part[0] <= part[1] or not part[1]):
         raise ValueError(
             f"part must be I/N with I from 0 to N-1 or 1 to N, and without finish; got {part}"
         )
+
+
+def shards_of_part(part: tuple[int, int] | None, count: int) -> range:
+    """The shards of one part of a run. Parts may be numbered from 0 or from 1."""
     return range(part[0] % part[1], count, part[1]) if part else range(count)

@@ -17,7 +17,7 @@ from streamload.converting.fields import describe, duration
 from streamload.converting.folder import claim_for_indexes, complete, locked
 from streamload.converting.jobs import run_jobs
 from streamload.converting.output import Receipt, Skip, Summary
-from streamload.converting.shard import check_alike
+from streamload.converting.shard import check_shards_alike
 from streamload.converting.stored_arrays import load_lilcom
 from streamload.corpora.common.fields import parse_field_options
 from streamload.corpora.common.options import Notes, ReadOptions
@@ -94,12 +94,10 @@ def index(
         for result in results:
             options.notes.add(result.notes)
         output.report(options, {field.name for receipt in receipts for field in receipt.fields})
-        made = [(receipt.shard, receipt.features) for receipt in receipts if receipt.shard]
-        if audio_column and made and not any(shard.audio_bytes for shard, _ in made):
+        made = [receipt.shard for receipt in receipts if receipt.shard]
+        if audio_column and made and not any(shard.audio_bytes for shard in made):
             raise DataError(f"--audio-column: no sample has {audio_column!r}; check the name")
-        with_speech = [(info, shard.tar) for shard, info in made if info or shard.audio_bytes]
-        for info, tar in with_speech:
-            check_alike(with_speech[0][0], info, tar)
+        check_shards_alike(receipts)
         skips = [skip for receipt in receipts for skip in receipt.skips]
         complete(folder, receipts, skips, owns_tars=False)
     return Summary.of(receipts, len(skips), left_out=options.notes.left_out())
@@ -134,13 +132,14 @@ def _index_tar(
             entry = _entry(record, data, fields, decode_once)
             if record.features:
                 entry = _with_features(entry, record.features, data[FEATURES], receipt)
-            encoded.append(encode_label(record.label()))
+            label = record.label()
+            encoded.append(encode_label(label))
         except DataError as error:
             cause = error.in_a_tar() if isinstance(error, UnknownCodec) else error
             output.reject(receipt.skips, skipping, Skip(record.id, record.where, str(cause)))
             continue
         entries.append(entry)
-        labels.append(record.label())
+        labels.append(label)
     if entries:
         index = Index.of(entries)
         index.join_parts(labels)

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -120,13 +120,24 @@ def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterato
                 continue
             if record.audio or record.features:
                 if has_speech:
-                    check_alike(receipt.features, features, record.where)
+                    _check_alike(receipt.features, features, record.where)
                 has_speech, receipt.features = True, features
             receipt.fields = list(fields.values())
             yield samples[0].id if record.offset is None else record.recording or "", samples
 
 
-def check_alike(
+def check_shards_alike(receipts: Iterable[Receipt]) -> None:
+    """All shards that hold speech must have the same features, or none."""
+    with_speech = [
+        (receipt.features, receipt.shard.tar)
+        for receipt in receipts
+        if receipt.shard and (receipt.features or receipt.shard.audio_bytes)
+    ]
+    for info, tar in with_speech:
+        _check_alike(with_speech[0][0], info, tar)
+
+
+def _check_alike(
     first: manifest.FeatureInfo | None, other: manifest.FeatureInfo | None, where: str
 ) -> None:
     if first != other:

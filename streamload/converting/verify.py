@@ -30,7 +30,7 @@ def verify(
     source = SetReader(Location.of(shards, storage_options))
     results = run_jobs(
         partial(_check, decode),
-        map(source.shard, range(len(source))),
+        source.shards(),
         len(source),
         seconds=lambda result: result[1],
         jobs=jobs,
