@@ -181,7 +181,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             cache_mb=cache_mb,
         )
         self.pipeline = Pipeline(opened, Options(sampling, contents, reading))
-        self._given_rank = (
+        self.given_rank = (
             None if rank is None or world_size is None else (int(rank), int(world_size))
         )
         self._parent_rank: tuple[int, int] | None = None
@@ -231,7 +231,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         inherited = (
             self._parent_rank if get_worker_info() and self._unpickled_by == os.getpid() else None
         )
-        rank, ranks = self._given_rank or detect_rank(inherited)
+        rank, ranks = self.given_rank or detect_rank(inherited)
         sampling = self.pipeline.options.sampling
         return rank, Layout(ranks, workers, sampling.budget, sampling.buffer_mb)
 
