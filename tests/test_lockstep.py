@@ -126,6 +126,43 @@ def test_stopping_at_the_first_rank_counts_what_was_left(uneven):
     assert [stats["left_over"] for *_, stats in ranks] == [0, 72 - ranks[0][2] - ranks[1][2]]
 
 
+def _two_replicas_of_two(rank, shards):
+    def steps(part, until="last", group=None, **options):
+        own = uneven_loader(shards, 0, rank=part, world_size=2, **options)
+        return streamload.lockstep(own, until=until, group=group)
+
+    def fail_on_the_last_process(sample, rng):
+        return 1 / (rank < 3) and sample
+
+    across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    cases = {"adjacent": steps(rank // 2), "alternating": steps(rank % 2), "group": steps(rank // 2, group=across)}
+    cases["first"] = steps(rank // 2, "first")
+    results = {name: (case.num_batches(), [batch["totals"] for batch in case]) for name, case in cases.items()}
+    with pytest.raises(Exception, match="division by zero" if rank == 3 else "failed on another rank"):
+        list(steps(rank // 2, transforms=[fail_on_the_last_process]))
+    with pytest.raises(streamload.DataError, match="seed is 0 on rank 0 and 1 on rank 3"):
+        list(steps(rank // 2, seed=rank // 3))
+    return results
+
+
+def test_processes_of_one_replica_count_once(uneven):
+    parts = [list(uneven_loader(uneven, 0, rank=rank, world_size=2)) for rank in range(2)]
+    steps = [[batch for batch in step if batch] for step in itertools.zip_longest(*parts)]
+    totals = [
+        {
+            "items": len(ids(step)),
+            "characters": sum(len(text) for batch in step for text in batch["text"]),
+            "audio_lens": sum(int(batch["audio_lens"].sum()) for batch in step),
+        }
+        for step in steps
+    ]
+    fewest = min(map(len, parts))
+    assert fewest < len(steps)
+    for results in run_ranks(_two_replicas_of_two, 4, uneven):
+        assert results["adjacent"] == results["alternating"] == results["group"] == (len(steps), totals)
+        assert results["first"] == (fewest, totals[:fewest])
+
+
 def _validate(rank, shards, workers):
     names, metric = [], torch.zeros((), dtype=torch.float64)
     for batch in streamload.lockstep(loader(shards, workers, shuffle=False)):
@@ -144,13 +181,14 @@ def test_validation_is_the_same_on_any_layout(tmp_path):
         assert [metric for _, metric in results] == [expected] * ranks
 
 
-def _errors(rank, shards, other):
+def _errors(rank, shards, other, fielded):
     def fail(sample, rng):
         return 1 / (rank == 0) and sample
 
     wrong_epoch = loader(shards)
     wrong_epoch.set_epoch(rank)
     cases = [loader(shards, seed=rank), loader(other if rank else shards), loader(shards, rank=0, world_size=2)]
+    cases.append(loader(fielded, load=["audio", "clean"][: 1 + rank]))  # only rank 1's state lists its fields
     messages = []
     for case in [*cases, wrong_epoch, loader(shards, 1, transforms=[fail])]:
         with pytest.raises(Exception) as caught:
@@ -159,9 +197,10 @@ def _errors(rank, shards, other):
     return messages
 
 
-def test_ranks_are_told_of_mismatches_and_of_each_others_errors(shards, uneven):
-    ranks = run_ranks(_errors, 2, shards, uneven)
-    for seed, data, part, epoch, _ in ranks:
+def test_ranks_are_told_of_mismatches_and_of_each_others_errors(shards, uneven, fielded):
+    ranks = run_ranks(_errors, 2, shards, uneven, fielded)
+    for seed, data, part, fields, epoch, _ in ranks:
+        assert "load is None on rank 0 and {'audio'" in fields
         assert "seed is 0 on rank 0 and 1 on rank 1" in seed and "data is '200 samples" in data
         assert "took the parts [0]" in part and "epoch is 0 on rank 0 and 1 on rank 1" in epoch
     assert "another rank" in ranks[0][-1] and "division by zero" in ranks[1][-1]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import asdict
 
 from streamload.checks import check_choice, check_positive
 from streamload.errors import DataError
@@ -33,6 +34,9 @@ class lockstep:
     `totals` holds the step's sums over all ranks: `items`, `characters` and each `*_lens`. Ranks
     agree over a gloo group of their own, one step ahead, so neither the GPU nor other collectives
     wait.
+
+    Processes whose datasets have the same `rank=`, as under tensor parallelism, are one replica of
+    the model, and their batch counts once. `world_size` above is then the dataset's.
 
     Args:
         loader: This rank's loader.
@@ -86,17 +90,20 @@ class lockstep:
 
     def __iter__(self) -> Iterator[Batch]:
         group = self._group()
-        ranks = dist.get_world_size(group) if group else 1
-        needs_filler = ranks > 1 and not self._until_first
+        processes = dist.get_world_size(group) if group else 1
+        needs_filler = processes > 1 and not self._until_first
         with contextlib.closing(self._loader.start_pass(needs_filler)) as current:
+            adds_to_totals = True
             if group:
-                self._compare_ranks(current.job, group)
-            ahead = _Offer(current, group)
+                data_ranks = self._compare_ranks(current.job, group)
+                first_of_replica = data_ranks.index(current.job.rank)
+                adds_to_totals = first_of_replica == dist.get_rank(group)
+            ahead = _Offer(current, group, adds_to_totals)
             while True:
                 offer, (with_data, totals) = ahead, ahead.outcome()
-                if with_data < (ranks if self._until_first else 1):
+                if with_data < (processes if self._until_first else 1):
                     break
-                ahead = _Offer(current, group)
+                ahead = _Offer(current, group, adds_to_totals)
                 batch = offer.batch or copy.deepcopy(current.filler)
                 assert batch
                 batch["totals"] = dict(zip(_sums(batch), totals))
@@ -122,64 +129,68 @@ class lockstep:
             )
         return made[self._timeout]
 
-    def _compare_ranks(self, job: Job, group: Any) -> None:
-        """Refuse to start unless all ranks follow one plan, each as a different rank of it."""
+    def _compare_ranks(self, job: Job, group: Any) -> list[int]:
+        """Refuse to start unless all processes follow one plan and take all its parts between them.
+
+        Returns the rank that each process's dataset has.
+        """
         identity, options = self.dataset.state_fingerprint()
         layout = job.stages[-1].layout
-        mine = (
-            identity
-            | options
-            | {"epoch": job.epoch, "until": self._until_first, "world_size": layout.ranks}
-        )
-        mine |= {
+        mine = {
+            **identity,
+            **options,
+            "epoch": job.epoch,
+            "until": "first" if self._until_first else "last",
+            "world_size": layout.ranks,
             "num_workers": layout.workers,
-            "batch limits": layout.budget,
+            "batch limits": asdict(layout.budget),
             "buffer_mb": layout.buffer_mb,
-        }
-        mine |= {
             "saved place": job.stages if len(job.stages) > 1 else job.stages[0].steps,
             "rank": job.rank,
         }
         views = _gather_json(to_json(mine), group)
+        data_ranks = [view.pop("rank") for view in views]
+        first = views[0]
         for number, view in enumerate(views):
             differences = [
-                f"{name} is {views[0][name]!r} on rank 0 and {value!r} on rank {number}"
-                for name, value in view.items()
-                if name != "rank" and value != views[0][name]
+                f"{name} is {first.get(name)!r} on rank 0 and {view.get(name)!r} on rank {number}"
+                for name in first | view  # some options are listed only where they are set
+                if view.get(name) != first.get(name)
             ]
             if differences:
                 raise DataError(
                     f"ranks would overlap or miss data: {'; '.join(differences)}. Give all the same"
                 )
-        if (found := {view["rank"] for view in views}) != set(range(layout.ranks)):
+        if (found := set(data_ranks)) != set(range(layout.ranks)):
             raise DataError(
                 f"the datasets are split for {layout.ranks} ranks, "
                 f"but the processes took the parts {sorted(found)}; "
                 "correct rank= and world_size=, or leave them out"
             )
+        return data_ranks
 
 
 class _Offer:
     """This rank's next batch, with the exchange that tells whether the others have one."""
 
-    def __init__(self, current: Pass, group: Any) -> None:
+    def __init__(self, current: Pass, group: Any, adds_to_totals: bool) -> None:
         self._message = torch.zeros(2 + _MAX_TOTALS, dtype=torch.int64)
         self._error: Exception | None = None
         self.batch: Batch | None = None
         try:
             self.batch = next(current, None)
-        except (
-            Exception
-        ) as error:  # the other ranks must hear of it, or they would wait for this one
+        except Exception as error:  # the other ranks must hear of it, or they would wait
             self._error = error
             self._message[_FAILED] = 1
         if self.batch:
-            sums = list(_sums(self.batch).values())
-            self._message[_HAS_DATA], self._message[2 : 2 + len(sums)] = 1, torch.tensor(sums)
+            self._message[_HAS_DATA] = 1
+            if adds_to_totals:
+                sums = list(_sums(self.batch).values())
+                self._message[2 : 2 + len(sums)] = torch.tensor(sums)
         self._work = dist.all_reduce(self._message, group=group, async_op=True) if group else None
 
     def outcome(self) -> tuple[int, list[int]]:
-        """The number of ranks with data, and the totals."""
+        """The number of processes with data, and the totals."""
         try:
             if self._work:
                 self._work.wait()
