@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from support import ids, loader, run_ranks
+from support import ids, loader, make_shards, run_ranks
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
@@ -86,20 +86,103 @@ def test_a_loader_with_uneven_ranks(shards):
     torch.testing.assert_close(state, other, rtol=0, atol=0)
 
 
-def _sharded_optimizer(rank):
+class _MixedPrecision(torch.optim.Optimizer):
+    """Momentum in fp32 and a count in int16, whatever the weights are."""
+
+    def __init__(self, weights):
+        super().__init__(weights, {})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            state = self.state[weight]
+            if not state:
+                state.update(moment=torch.zeros(weight.shape), count=torch.tensor(300, dtype=torch.int16))
+            state["count"] += 1
+            weight -= 0.01 * state["moment"].mul_(0.9).add_(weight.grad)
+
+
+class _Wrapper:
+    """Holds an optimizer without being one."""
+
+    def __init__(self, optimizer, copies=False):
+        self.inner, self.step, self.copies = optimizer, optimizer.step, copies
+
+    def state_dict(self):
+        state = {"inner": self.inner.state_dict()}
+        return copy.deepcopy(state) if self.copies else state
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state.pop("inner"))
+
+
+def _train_in_bf16(rank):
+    makers = {
+        "NAdam": torch.optim.NAdam,
+        "ASGD": torch.optim.ASGD,
+        "mixed": _MixedPrecision,
+        "wrapped": lambda weights: _Wrapper(_MixedPrecision(weights)),
+    }
+    results = {}
+    for name, make in makers.items():
+        model = DistributedDataParallel(torch.nn.Linear(4, 2).bfloat16())
+        optimizer = make(model.parameters())
+        for steps in (5 * rank, 4 - 2 * rank, 3):  # rank 0 has no state at first, and leads next
+            with streamload.join(model, optimizer):
+                for _ in range(steps):
+                    model.zero_grad()
+                    model(torch.randn(3, 4).bfloat16()).square().mean().backward()
+                    optimizer.step()
+        state = getattr(optimizer, "inner", optimizer).state_dict()["state"]
+        results[name] = {"state": state, "weights": model.state_dict()}
+
+    with (
+        contextlib.nullcontext() if rank else pytest.raises(TypeError, match=r"turns .*moment.* into torch.bfloat16"),
+        streamload.join(model, _Wrapper(optimizer.inner, copies=True)),
+    ):
+        if rank:
+            model(torch.randn(3, 4).bfloat16()).sum().backward()
+    return results
+
+
+def test_optimizer_states_keep_their_own_dtypes():
+    first, second = run_ranks(_train_in_bf16, 2)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    mixed = first["mixed"]["state"][0]
+    assert mixed["moment"].dtype == first["NAdam"]["state"][0]["mu_product"].dtype == torch.float32
+    assert mixed["count"].dtype == torch.int16 and mixed["count"] == 312
+
+
+def _other_collectives(rank, shards):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
+    def refuses(cause, model, *stateful):
+        with pytest.raises(TypeError, match=f"{cause}.*lockstep"), streamload.join(model, *stateful):
+            pass
+
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
-    with (
-        pytest.raises(TypeError) as caught,
-        streamload.join(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)),
-    ):
-        pass
-    return str(caught.value)
+    refuses("ZeroRedundancyOptimizer", model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
+    layer = torch.nn.Linear(2, 2)
+    delay = {"delay_all_reduce_named_params": [("bias", layer.bias)], "param_to_hook_all_reduce": layer.weight}
+    refuses("delay_all_reduce_named_params", DistributedDataParallel(layer, **delay))
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        model = DistributedDataParallel(torch.nn.Linear(100, 1))
+    refuses("python_reducer", torch.compile(model, backend="eager"))
+
+    optimizer, fillers = torch.optim.Adam(model.parameters()), 0
+    for batch in streamload.lockstep(loader(shards, shuffle=False, max_items=2)):
+        optimizer.zero_grad()
+        (model(batch["audio"][:, :100]).square().mean() * (not batch["filler"])).backward()
+        optimizer.step()
+        fillers += batch["filler"]
+    return fillers, model.state_dict()
 
 
-def test_what_join_cannot_shadow_is_sent_to_lockstep():
-    assert "lockstep" in run_ranks(_sharded_optimizer, 2)[0]
+def test_what_join_cannot_shadow_is_sent_to_lockstep(tmp_path):
+    shards = make_shards(tmp_path, [1.0] * 2 + [0.2] * 10, shuffle=False)
+    (fillers, weights), (other_fillers, other_weights) = run_ranks(_other_collectives, 2, shards)
+    assert fillers + other_fillers
+    torch.testing.assert_close(weights, other_weights, rtol=0, atol=0)
 
 
 def test_join_does_nothing_without_ddp():

@@ -10,9 +10,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from streamload.loading.ranks import has_process_group
+
+_HAVE_OWN_COLLECTIVES = {
+    "FSDPModule",
+    "FullyShardedDataParallel",
+    "SyncBatchNorm",
+    "ZeroRedundancyOptimizer",
+}
 
 
 @contextlib.contextmanager
@@ -28,6 +35,10 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
         model: A DistributedDataParallel. With any other model, this does nothing.
         stateful: All else that steps change: optimizer, scheduler, GradScaler, and any counters
             in a dict. None is passed over.
+
+    Raises:
+        TypeError: If steps have collectives that Join cannot stand in for, as with FSDP, ZeRO,
+            SyncBatchNorm or DDP's Python reducer. `lockstep` serves those.
     """
     objects = [value for value in stateful if value is not None]
     for value in objects:
@@ -37,19 +48,7 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
             )
     ddp = getattr(model, "_orig_mod", model)  # under torch.compile
     if has_process_group() and dist.get_world_size() > 1:
-        kinds = {
-            kind.__name__ for value in (*ddp.modules(), *objects) for kind in type(value).__mro__
-        }
-        if unshadowed := kinds & {
-            "FSDPModule",
-            "FullyShardedDataParallel",
-            "ZeroRedundancyOptimizer",
-            "SyncBatchNorm",
-        }:
-            raise TypeError(
-                f"Join cannot stand in for {min(unshadowed)}'s collectives; "
-                "use streamload.lockstep(loader)"
-            )
+        _refuse_other_collectives(ddp, objects)
     if not isinstance(ddp, DistributedDataParallel):
         yield
         return
@@ -59,11 +58,26 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
         yield
         with warnings.catch_warnings():  # Join leaves a process-wide filter behind
             context.__exit__(None, None, None)
-        ddp.require_forward_param_sync = (
-            False  # buffers now agree, so validation needs no collective
-        )
+        # Buffers now agree, so validation needs no collective.
+        ddp.require_forward_param_sync = False
     finally:
         Join([ddp], enable=False)  # or it stays armed, and its collectives pair up with the user's
+
+
+def _refuse_other_collectives(model: torch.nn.Module, objects: list[Any]) -> None:
+    """A rank that has finished repeats only the collectives of DDP's default reducer."""
+    parts = (*model.modules(), *objects)
+    causes = {kind.__name__ for part in parts for kind in type(part).__mro__}
+    causes &= _HAVE_OWN_COLLECTIVES
+    if getattr(model, "_use_python_reducer", False):
+        causes.add('DDP under optimize_ddp="python_reducer"')
+    if getattr(model, "_delay_all_reduce_params", None):
+        causes.add("DDP with delay_all_reduce_named_params")
+    if causes:
+        raise TypeError(
+            f"Join cannot stand in for the collectives of {min(causes)}; "
+            "use streamload.lockstep(loader)"
+        )
 
 
 @dataclass
@@ -129,14 +143,47 @@ class _StateSync(Joinable, JoinHook):
         dist.broadcast_object_list(box, leader, group, device)
         for at, blank in enumerate(box[1]):
             if leads:
-                dist.broadcast(tensors[at].detach().to(device).contiguous(), leader, group)
+                dist.broadcast(_as_bytes(tensors[at].detach().to(device)), leader, group)
             else:
-                dist.broadcast(
-                    arrived := torch.empty(blank.shape, dtype=blank.dtype, device=device),
-                    leader,
-                    group,
-                )
+                arrived = torch.empty(blank.shape, dtype=blank.dtype, device=device)
+                dist.broadcast(_as_bytes(arrived), leader, group)
                 tensors.append(arrived.cpu() if blank.on_cpu else arrived)
         if not leads:
             state = tree_map_only(_Slot, lambda slot: tensors[slot.number], box[0])
-            (value.update if is_dict else value.load_state_dict)(state)
+            if is_dict:
+                value.update(state)
+            else:
+                _load_exactly(value, state)
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Backends refuse some dtypes, such as int16. For a contiguous tensor this is a view."""
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def _load_exactly(target: Any, state: Any) -> None:
+    """Load a state, and undo the casts that loading makes.
+
+    An optimizer casts what it loads to the dtype and device of the weights. With bf16 weights it
+    would round fp32 moments here, while the rank that sent them goes on with them as they were.
+    """
+    sent = _tensors_by_path(state)  # before loading, which may take the state apart
+    target.load_state_dict(state)
+    for path, held in _tensors_by_path(target.state_dict()).items():
+        original = sent.get(path, held)
+        device = original.device if original.is_cpu else held.device
+        if (held.dtype, held.device) != (original.dtype, device):
+            held.data = original.to(device)  # an optimizer's state_dict holds its live tensors
+
+    for path, held in _tensors_by_path(target.state_dict()).items():
+        if path in sent and held.dtype != sent[path].dtype:
+            raise TypeError(
+                f"join cannot make {type(target).__name__} equal on all ranks: its load_state_dict "
+                f"turns {path} from {sent[path].dtype} into {held.dtype}; "
+                "use streamload.lockstep(loader)"
+            )
+
+
+def _tensors_by_path(state: Any) -> dict[str, torch.Tensor]:
+    leaves = tree_leaves_with_path(state)
+    return {keystr(path): leaf for path, leaf in leaves if torch.is_tensor(leaf)}
