@@ -1,9 +1,11 @@
-"""The training examples under torchrun."""
+"""Launchers: finding the rank, and the training examples under torchrun."""
 
 import contextlib
 import json
 import os
+import pty
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,8 +18,61 @@ import torch
 from support import ROOT, free_port, wait_until
 
 import streamload
+from streamload.loading.ranks import detect_rank
 
 COUNT = 400
+
+# What Slurm 22.05, Open MPI 5 and MPICH's mpirun leave in a process's environment.
+STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2"}
+PTY_STEP = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "40000"}
+PTY_STEP |= {"PMI_RANK": "0", "PMI_SIZE": "4"}  # with --mpi=pmi2
+OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "8"}
+MPICH = {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1"}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        pytest.param({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, (0, 1), id="batch script"),
+        pytest.param(STEP, (1, 2), id="srun"),
+        pytest.param(PTY_STEP | {"SLURM_PROCID": "3"}, (3, 4), id="a later task of srun --pty"),
+        pytest.param(STEP | OPEN_MPI, (5, 8), id="Open MPI in Slurm"),
+        pytest.param(PTY_STEP | OPEN_MPI, (5, 8), id="Open MPI in an interactive shell"),
+        pytest.param(STEP | MPICH, (5, 8), id="MPICH in Slurm"),
+        pytest.param(STEP | OPEN_MPI | {"RANK": "20", "WORLD_SIZE": "32"}, (20, 32), id="torchrun in both"),
+    ],
+)
+def test_the_innermost_launcher_gives_the_rank(monkeypatch, variables, expected):
+    monkeypatch.setattr(os, "environ", variables)
+    assert detect_rank() == expected
+
+
+def test_a_command_typed_into_an_interactive_slurm_shell_runs_alone(tmp_path):
+    """Real shells and terminals, set up as Slurm sets up its tasks."""
+
+    def probe(name):
+        code = "from streamload.loading.ranks import detect_rank; print(detect_rank())"
+        return f"{shlex.join([sys.executable, '-c', code])} >{name} 2>&1"
+
+    environment = os.environ | PTY_STEP | {"HISTFILE": ""}
+    options = {"env": environment, "cwd": tmp_path, "start_new_session": True, "check": True, "timeout": 100}
+    keyboard, terminal = pty.openpty()
+    try:
+        # After exec, Python is the task itself, as under `srun --pty python`.
+        os.write(keyboard, f"{probe('typed')}; exec {probe('task')}\n".encode())
+        shell = f"exec bash --norc -i <>{os.ttyname(terminal)} >&0 2>&0"  # opening the terminal makes it the shell's
+        subprocess.run(["bash", "-c", shell], **options)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    # The tasks of an srun from that shell have a process group of their own too, but no terminal.
+    subprocess.run(["bash", "-c", f"set -m; {probe('nested')} & wait"], **options)
+
+    assert (tmp_path / "typed").read_text() == "(0, 1)\n"
+    for name in "task", "nested":
+        printed = (tmp_path / name).read_text()
+        assert "reads 1/4 of the data" in printed and printed.endswith("(0, 4)\n")
 
 
 @pytest.fixture(scope="module")
