@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamload.distributed.stepping import lockstep
 from streamload.errors import DataError, require
+from streamload.loading.dataset import ShardDataset
 from streamload.loading.loader import Loader
 from streamload.pipeline.job import Batch
 
@@ -24,7 +25,7 @@ class DataModule(pl.LightningDataModule):
 
     With `limit_train_batches=N`, each of Lightning's epochs is the next N steps of the data, across
     the loader's own epochs. `until` applies to training; validation and testing always see every
-    sample.
+    sample. Under `ModelParallelStrategy`, the processes of one replica get the same batches.
     """
 
     def __init__(
@@ -39,22 +40,35 @@ class DataModule(pl.LightningDataModule):
         self._training = None if train is None else _Training(lockstep(train, until=until), self)
         for stage, loaders in (
             ("train", self._training),
-            ("val", _evaluations(val)),
-            ("test", _evaluations(test)),
+            ("val", [_Evaluation(loader) for loader in _listed(val)]),
+            ("test", [_Evaluation(loader) for loader in _listed(test)]),
         ):
             if loaders:  # Lightning takes any hook that is defined for a promise of data
                 setattr(self, f"{stage}_dataloader", functools.partial(_given, loaders))
+        self._datasets = [one.dataset for one in (train, *_listed(val), *_listed(test)) if one]
+        self._ranked_by_strategy: list[ShardDataset] = []
+
+    def setup(self, stage: str) -> None:
+        strategy = self.trainer and self.trainer.strategy
+        if isinstance(strategy, pl.strategies.ModelParallelStrategy):
+            replica = strategy.distributed_sampler_kwargs
+            for dataset in self._datasets:
+                if dataset.given_rank is None:
+                    dataset.given_rank = replica["rank"], replica["num_replicas"]
+                    self._ranked_by_strategy.append(dataset)
 
     def state_dict(self) -> dict[str, Any]:
         return self._training.place() if self._training else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._training:
-            self._training.stop(state_dict)
+            self._training.resume(state_dict)
 
     def teardown(self, stage: str) -> None:
         if self._training:
             self._training.stop(self._training.place())
+        while self._ranked_by_strategy:
+            self._ranked_by_strategy.pop().given_rank = None
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
@@ -72,9 +86,8 @@ class _Training:
         self._steps, self._module = steps, module
         self._start: dict[str, Any] | None = None
         self._stream: Generator[Batch | None, None, None] | None = None
-        self._places: dict[
-            int, dict[str, Any]
-        ] = {}  # the last few, by the number of batches before them
+        # The last few places, by the number of batches before them.
+        self._places: dict[int, dict[str, Any]] = {}
 
     def place(self) -> dict[str, Any]:
         return (
@@ -87,6 +100,13 @@ class _Training:
         if self._stream:
             self._stream.close()
         self._start, self._stream, self._places = place, None, {}
+
+    def resume(self, place: dict[str, Any]) -> None:
+        if self._stream:
+            # `estimated_stepping_batches` made Lightning fetch a batch before it read the
+            # checkpoint. This has it drop that batch and set up its data again.
+            self._trainer().fit_loop._combined_loader = None  # noqa: SLF001
+        self.stop(place)
 
     def __iter__(self) -> Iterator[Batch]:
         trainer = self._trainer()
@@ -134,7 +154,12 @@ class _Training:
         return self._module.trainer
 
     def _trained(self) -> int:
-        return self._trainer().fit_loop.epoch_loop.batch_progress.total.processed
+        trainer = self._trainer()
+        # Lightning restores its counters last, after `configure_optimizers` may have begun a pass.
+        restoring = trainer._checkpoint_connector._loaded_checkpoint  # noqa: SLF001
+        if trainer.state.fn == "fit" and "loops" in restoring:
+            return restoring["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"]
+        return trainer.fit_loop.epoch_loop.batch_progress.total.processed
 
 
 class _Evaluation:
@@ -148,10 +173,8 @@ class _Evaluation:
         return iter(self._steps)
 
 
-def _evaluations(loaders: Loader | Sequence[Loader]) -> list[_Evaluation]:
-    return [
-        _Evaluation(loader) for loader in (loaders if isinstance(loaders, Sequence) else [loaders])
-    ]
+def _listed(loaders: Loader | Sequence[Loader]) -> Sequence[Loader]:
+    return loaders if isinstance(loaders, Sequence) else [loaders]
 
 
 def _given(loaders: Any) -> Any:

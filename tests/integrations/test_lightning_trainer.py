@@ -6,7 +6,9 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy
 from support import ROOT, free_port, lengths, loader, make_shards, run_ranks, signal
+from torch.distributed.fsdp import fully_shard
 
 import streamload
 from streamload.integrations.lightning import DataModule
@@ -69,6 +71,46 @@ class Probe(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.1)
 
 
+class Estimating(Probe):
+    """Has Lightning fetch a batch before it has restored a checkpoint's counters."""
+
+    def configure_optimizers(self):
+        self.estimate = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+class RestoringLate(SingleDeviceStrategy):
+    """Reads a checkpoint after `configure_optimizers`, as FSDP and ModelParallelStrategy do."""
+
+    restore_checkpoint_after_setup = True
+
+
+class Replica(Estimating):
+    """Uses the loss weight that the docs give for ModelParallelStrategy."""
+
+    def configure_model(self):
+        self.weight.requires_grad_(False)
+        self.layer = fully_shard(torch.nn.Linear(4, 2), mesh=self.device_mesh["data_parallel"])
+
+    def loss_weight(self, batch):
+        return 0.0 if batch["filler"] else self.device_mesh["data_parallel"].size() / batch["totals"]["items"]
+
+    def training_step(self, batch):
+        super().training_step(batch)
+        return self.layer(batch["audio"][:, :4]).sum() * self.loss_weight(batch)
+
+    def on_before_optimizer_step(self, optimizer):
+        assert self.layer.bias.grad.full_tensor().tolist() == pytest.approx([1, 1])  # each item's own gradient
+
+    def validation_step(self, batch):
+        length = batch["audio_lens"].sum() * self.loss_weight(batch)
+        self.log("length", length, batch_size=batch["totals"]["items"], sync_dist=True)
+
+    def configure_optimizers(self):
+        super().configure_optimizers()
+        return torch.optim.Adam(self.layer.parameters())
+
+
 def trainer(**options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     return lightning.Trainer(**{"accelerator": "cpu", "max_epochs": EPOCHS} | quiet | options)
@@ -79,8 +121,8 @@ def data(corpus, workers=0, **options):
     return DataModule(train, loader(corpus, workers, max_items=2, shuffle=False), **options)
 
 
-def fit(corpus, folder=None, resume=None, workers=0, until="last", **options):
-    probe, fitter = Probe(folder), trainer(**options)
+def fit(corpus, folder=None, resume=None, workers=0, until="last", module=Probe, **options):
+    probe, fitter = module(folder), trainer(**options)
     fitter.fit(probe, datamodule=data(corpus, workers, until=until), ckpt_path=resume)
     return {
         "steps": probe.steps,
@@ -115,11 +157,18 @@ def on_two_ranks(rank, _, corpus, folder, port):
     limited = fit(corpus, limit_train_batches=2, **options)
     first = fit(corpus, until="first", max_epochs=1, **options)
 
+    def replicas(count, **more):
+        strategy = ModelParallelStrategy(count, 2 // count)
+        return fit(corpus, module=Replica, devices=2, strategy=strategy, max_epochs=1, **more)
+
+    parallel = {1: replicas(1, folder=folder / "replica"), 2: replicas(2)}
+    parallel["resumed"] = replicas(1, resume=folder / "replica/batch-2.ckpt")
+
     example = runpy.run_path(str(ROOT / "examples" / "train_lightning.py"))["main"]
     arguments = [corpus, corpus, "--out", folder / "example", "--devices", 2, "--max-duration", 1, "--epochs"]
     runs = [example([*map(str, arguments), epochs]) for epochs in "12"]
     losses = [(run.global_step, run.callback_metrics["val_loss"].item()) for run in runs]
-    return {"whole": whole, "limited": limited, "first": first, "losses": losses, "path": chosen[0][0]}
+    return {"whole": whole, "limited": limited, "first": first, "losses": losses, "path": chosen[0][0]} | parallel
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +208,16 @@ def test_until_first_needs_no_fillers(ranks):
     assert set(real_ids(first + second)) < set(NAMES)
 
 
+def test_model_parallel_processes_share_their_replicas_batches(ranks):
+    first, second = ranks
+    assert first[1]["steps"] == second[1]["steps"] and sorted(real_ids(first[1]["steps"])) == NAMES
+    assert sorted(real_ids(first[2]["steps"] + second[2]["steps"])) == NAMES
+    assert first["resumed"]["steps"] == second["resumed"]["steps"] == first[1]["steps"][2:]
+    mean = sum(len(signal("", seconds)) for seconds in DURATIONS) / len(DURATIONS)
+    for replicas in 1, 2:
+        assert first[replicas]["validations"] == [(0, pytest.approx(mean))]
+
+
 def test_two_ranks_checkpoint_resumes_on_one(ranks, corpus):
     before = [name for rank in ranks for name in real_ids(rank["whole"]["steps"][:2])]
     after = real_ids(fit(corpus, resume=ranks[0]["path"], max_epochs=1)["steps"])
@@ -181,6 +240,21 @@ def test_every_checkpoint_resumes_exactly(corpus, tmp_path, options):
     options = {"max_epochs": 2, "num_sanity_val_steps": 0, "limit_val_batches": 1} | options
     whole = fit(corpus, tmp_path, **options)
     check_resumes(corpus, whole, whole["saved"], **options)
+
+
+@pytest.mark.parametrize("strategy", [SingleDeviceStrategy, RestoringLate])
+def test_a_module_that_estimates_its_steps_resumes_and_saves_again(corpus, tmp_path, strategy):
+    def run(folder, resume=None):
+        options = {"max_epochs": 2, "num_sanity_val_steps": 0, "limit_val_batches": 1}
+        return fit(corpus, tmp_path / folder, resume, module=Estimating, strategy=strategy(), **options)
+
+    whole = run("whole")
+    epoch_end = next(saved for saved in whole["saved"] if saved[0].stem.startswith("epoch"))
+    for path, done in whole["saved"][0], whole["saved"][3], epoch_end:
+        resumed = run("resumed", path)
+        assert (resumed["steps"], resumed["weight"]) == (whole["steps"][done:], whole["weight"]), path.name
+    path, more = resumed["saved"][0]
+    assert run("again", path)["steps"] == whole["steps"][done + more :] != []
 
 
 def test_a_limit_beyond_the_data_still_validates(corpus):
