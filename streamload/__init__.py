@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from streamload.audio.fbank import Fbank as Fbank
+    from streamload.audio.mel import Mel as Mel
     from streamload.converting.adding import add_fields as add_fields
     from streamload.converting.corpus import convert as convert
     from streamload.converting.indexing import index as index
@@ -18,12 +19,14 @@ if TYPE_CHECKING:
     from streamload.errors import DataError as DataError
     from streamload.errors import StorageError as StorageError
     from streamload.loading.dataset import ShardDataset as ShardDataset
+    from streamload.loading.feature_statistics import feature_stats as feature_stats
     from streamload.loading.loader import Loader as Loader
     from streamload.pipeline.mix import Mix as Mix
+    from streamload.pipeline.positions import position_ids as position_ids
+    from streamload.pipeline.spec_augment import SpecAugment as SpecAugment
     from streamload.pipeline.transforms import AddNoise as AddNoise
     from streamload.pipeline.transforms import Gain as Gain
     from streamload.pipeline.transforms import Reverb as Reverb
-    from streamload.pipeline.transforms import SpecAugment as SpecAugment
     from streamload.pipeline.transforms import SpeedPerturb as SpeedPerturb
     from streamload.pipeline.turns import speaker_targets as speaker_targets
     from streamload.sampling.chunks import Chunks as Chunks
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 # Names are imported on first use, so that the command line and conversion jobs do without torch.
 _HOMES = {
     "audio.fbank": ["Fbank"],
+    "audio.mel": ["Mel"],
     "converting.adding": ["add_fields"],
     "converting.merging": ["merge"],
     "shards.shard_set": ["ShardSet"],
@@ -43,9 +47,12 @@ _HOMES = {
     "distributed.stepping": ["lockstep"],
     "errors": ["DataError", "StorageError"],
     "loading.dataset": ["ShardDataset"],
+    "loading.feature_statistics": ["feature_stats"],
     "loading.loader": ["Loader"],
     "pipeline.mix": ["Mix"],
-    "pipeline.transforms": ["AddNoise", "Gain", "Reverb", "SpecAugment", "SpeedPerturb"],
+    "pipeline.positions": ["position_ids"],
+    "pipeline.transforms": ["AddNoise", "Gain", "Reverb", "SpeedPerturb"],
+    "pipeline.spec_augment": ["SpecAugment"],
     "pipeline.turns": ["speaker_targets"],
     "sampling.chunks": ["Chunks"],
     "converting.verify": ["verify"],

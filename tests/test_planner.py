@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from streamload.audio.resample import resampled_length
-from streamload.sampling.batching import Batcher, Budget
+from streamload.sampling.batching import DurationBatcher
+from streamload.sampling.budget import Budget
+from streamload.sampling.chunks import Clock
 from streamload.sampling.epoch_order import PlacedItems, SourceQuota
 from streamload.sampling.items import FRAMES, LENGTH, ROW, SHARD, SOURCE, SPEED, TOKENS, make_items
 from streamload.sampling.layout import Layout, PlanData, Stage
@@ -36,7 +38,8 @@ class Synthetic:
             self.opened.add(shard)
             rows = self.rows[shard]
             kept, seed = np.ones(len(rows), bool), (self.number, shard, source_pass)
-            made = make_items(rows, rows["micros"], kept, rows["characters"], None, len(self.speeds), *seed)
+            clock = Clock(rows["frames"], rows["rate"], rows["follows"])
+            made = make_items(clock, rows["micros"], kept, rows["characters"], None, len(self.speeds), *seed)
             items = made.items
             samples = resampled_length(items[:, FRAMES], 16000 * self.speeds[items[:, SPEED]], 16000)
             items[:, SOURCE], items[:, SHARD], items[:, LENGTH] = self.number, shard, to_micros(samples, 16000)
@@ -134,7 +137,7 @@ def test_balanced_ranks_meet_batches_of_like_length_with_little_padding():
 def test_no_batch_is_a_runt():
     for count in (11, 101, 109, 1001):
         items = Synthetic([[1.0] * count]).placed([(0, 0)])[0, 0].items
-        sizes = [len(batch) for batch in Batcher(items, Budget(10), True).batches()]
+        sizes = [len(batch) for batch in DurationBatcher(items, Budget(10), True).batches()]
         assert len(sizes) == -(-count // 10) and max(sizes) - min(sizes) <= 1
 
 

@@ -88,3 +88,15 @@ def decode_array_into(data: bytes, out: np.ndarray) -> None:
             raise ValueError(f"it does not have the shape {out.shape}")
     except ValueError as error:
         raise DataError(f"the array cannot be decoded: {error}") from None
+
+
+def decode_array_stretch(data: bytes, first: int, out: np.ndarray) -> None:
+    """Fill `out` with the frames from `first` on. lilcom can only decode them all."""
+    try:
+        if data.startswith(NPY_MAGIC):
+            values = load_npy(data).reshape(-1, *out.shape[1:])
+        else:
+            values = lilcom.decompress(data, dtype=np.float32)
+        out[...] = values[first : first + len(out)].reshape(out.shape)
+    except ValueError as error:
+        raise DataError(f"the array cannot be decoded: {error}") from None

@@ -18,7 +18,7 @@ def bench(
     ] = None,
     seconds: Annotated[float, Option(min=0.1, help="How long to run each count at most.")] = 10,
     features: Annotated[
-        str | None, Option(metavar="fbank|kaldi-fbank", help="Compute features in the workers.")
+        str | None, Option(metavar="NAME", help=f"Compute features: {common.FEATURES}.")
     ] = None,
     sample_rate: common.SampleRate = None,
     storage_options: common.StorageOptions = None,

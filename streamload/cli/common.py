@@ -34,6 +34,7 @@ Fields = Annotated[
 StorageOptions = Annotated[
     str | None, Option(metavar="JSON", help='For remote storage, such as {"timeout": 60}.')
 ]
+FEATURES = "fbank, kaldi-fbank, whisper, whisper-128, vocos, hifigan or bigvgan"
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDuration = Annotated[float, Option(help="Seconds of padded audio in a batch.")]
 Channel = Annotated[

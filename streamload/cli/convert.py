@@ -31,7 +31,7 @@ def convert(
         ),
     ] = "copy",
     features: Annotated[
-        str | None, Option(metavar="fbank|kaldi-fbank", help="Compute and store features.")
+        str | None, Option(metavar="NAME", help=f"Compute and store {common.FEATURES}.")
     ] = None,
     feature_codec: Annotated[
         str, Option(metavar="lilcom|float16", help="How features are stored.")

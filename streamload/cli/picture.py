@@ -9,7 +9,8 @@ import numpy as np
 from streamload.audio.fbank import Fbank
 from streamload.errors import require
 from streamload.hashing import mix
-from streamload.sampling.batching import Batcher, Budget
+from streamload.sampling.batching import DurationBatcher
+from streamload.sampling.budget import Budget
 from streamload.sampling.items import KEY, LENGTH, NO_ITEMS
 from streamload.sampling.layout import WINDOW_BATCHES
 from streamload.shards.fields import FEATURES, AudioField
@@ -47,7 +48,7 @@ def _draw_batch(axes: Any, durations: np.ndarray, max_duration: float) -> None:
     window = spread(durations, max(int(WINDOW_BATCHES * max_duration / durations.mean()), 1))
     items = np.zeros((len(window), NO_ITEMS.shape[1]), np.int64)
     items[:, LENGTH], items[:, KEY] = window * MICROS, mix(np.arange(len(window))) >> np.uint64(32)
-    batches = Batcher(items, Budget(max_duration), shuffle=True).batches()
+    batches = DurationBatcher(items, Budget(max_duration), shuffle=True).batches()
     seconds = np.sort(batches[len(batches) // 2][:, LENGTH]) / MICROS
     axes.barh(range(len(seconds)), seconds, 1, color=_BLUE, label="audio")
     axes.barh(

@@ -1,14 +1,24 @@
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 import streamload
 from streamload.cli import common
 
 
 def plan(
+    context: Context,
     shards: common.Shards,
     max_duration: common.MaxDuration = 600,
+    batch_size: Annotated[int | None, Option(help="As in ShardDataset.")] = None,
+    drop_last: Annotated[bool, Option("--drop-last", help="As in ShardDataset.")] = False,
+    pack: Annotated[int | None, Option(help="As in ShardDataset.")] = None,
+    cost: Annotated[str | None, Option(metavar="FIELD", help="As in ShardDataset.")] = None,
+    crop: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
+    pad_to: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
+    load: Annotated[
+        list[str] | None, Option(metavar="FIELD", help="A field to load; repeat it for more.")
+    ] = None,
     ranks: Annotated[int, Option(min=1, help="The world size.")] = 1,
     workers: Annotated[int, Option(min=1, help="Workers on each rank.")] = 1,
     max_items: Annotated[int | None, Option(help="As in ShardDataset.")] = None,
@@ -25,9 +35,18 @@ def plan(
     """Show an epoch's steps, padding, imbalance and memory, from the indexes alone."""
     from streamload.loading.forecast import forecast
 
+    source = context.get_parameter_source("max_duration")
+    is_default = source is not None and source.name == "DEFAULT"
     dataset = streamload.ShardDataset(
         shards,
-        max_duration=max_duration,
+        max_duration=None if is_default and (batch_size or pack) else max_duration,
+        batch_size=batch_size,
+        drop_last=drop_last,
+        pack=pack,
+        cost=cost,
+        crop=crop,
+        pad_to=pad_to,
+        load=load or None,
         max_items=max_items,
         quadratic_duration=quadratic_duration,
         min_sample_duration=min_sample_duration,
@@ -50,7 +69,11 @@ def plan(
             "Steps": f"{most:,} on every rank"
             if fewest == most
             else f"{fewest:,} to {most:,} on a rank",
-            "Padding": f"{facts['padding']:.1%}",
+            **(
+                {"Packs": f"{facts['fill']:.1%} full"}
+                if pack
+                else {"Padding": f"{facts['padding']:.1%}"}
+            ),
             "Imbalance": f"the fullest rank has {facts['audio_imbalance']:.2%} more audio "
             "than the mean",
             "Useful share": f"{facts['useful_share']:.3f} of step time, "

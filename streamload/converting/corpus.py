@@ -11,7 +11,9 @@ from typing import Any
 
 import msgspec
 
+from streamload.audio.extractor import Extractor, as_extractor
 from streamload.audio.fbank import Fbank
+from streamload.audio.mel import Mel
 from streamload.checks import check_channel, check_choice, check_positive, check_sample_rate
 from streamload.converting import folder as folders
 from streamload.converting import output
@@ -36,7 +38,15 @@ from streamload.storage.location import Location, PathLike, absolute, naming_a_f
 
 AUDIO_CODECS = ("copy", "flac", "wav", "opus", "none")
 FEATURE_CODECS = ("lilcom", "float16")
-FEATURE_PRESETS = {"fbank": Fbank(), "kaldi-fbank": Fbank.kaldi()}
+FEATURE_PRESETS: dict[str, Extractor] = {
+    "fbank": Fbank(),
+    "kaldi-fbank": Fbank.kaldi(),
+    "whisper": Mel.whisper(),
+    "whisper-128": Mel.whisper(128),
+    "vocos": Mel.vocos(),
+    "hifigan": Mel.hifigan(),
+    "bigvgan": Mel.bigvgan(),
+}
 
 Source = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]]
 
@@ -46,7 +56,7 @@ def convert(
     out: PathLike,
     *,
     audio: str = "copy",
-    features: Fbank | str | None = None,
+    features: Fbank | Mel | str | Any | None = None,
     feature_codec: str = "lilcom",
     sample_rate: int | None = None,
     channel: int | str | None = None,
@@ -92,7 +102,8 @@ def convert(
         out: The folder or object-store URL for the shards.
         audio: How audio is stored: "flac", "wav", "opus" or "none". "copy" keeps sound files as
             they are, and makes FLAC of the rest.
-        features: Compute and store features: an `Fbank`, "fbank" or "kaldi-fbank".
+        features: Compute and store features: what `ShardDataset` takes, or one of "fbank",
+            "kaldi-fbank", "whisper", "whisper-128", "vocos", "hifigan" and "bigvgan".
         feature_codec: How features are stored: "lilcom" or "float16".
         sample_rate: Resample all audio fields to this. Without it, each keeps its own rate.
         channel: Make all audio fields mono: "mix" for the channels' mean, or a channel from 0.
@@ -131,6 +142,8 @@ def convert(
     check_positive(sample_rate=sample_rate, shard_size=shard_size)
     if isinstance(features, str):
         features = FEATURE_PRESETS[check_choice("features", features, FEATURE_PRESETS)]
+    elif features is not None:
+        features = as_extractor(features)
     if sample_rate is not None:
         check_sample_rate(sample_rate)
     if time_unit is not None:

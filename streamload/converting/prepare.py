@@ -1,6 +1,5 @@
 """One corpus record to the samples that a shard stores."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ from msgspec.structs import replace
 from streamload.audio.arrays import encode_features, narrowed, save_npy
 from streamload.audio.decode import Sound, check_length, measure
 from streamload.audio.encode import encode_audio
-from streamload.audio.fbank import Fbank
+from streamload.audio.extractor import Extractor, required_rate
 from streamload.audio.resample import resample, resampled_length, to_mono
 from streamload.converting.doubts import Doubts
 from streamload.converting.fields import Loaded, describe, duration
 from streamload.converting.opener import Opener
 from streamload.corpora.common.record import Record
 from streamload.errors import DataError
+from streamload.hashing import digest
 from streamload.shards.fields import AUDIO, FEATURES, AudioField, StoredField
 from streamload.shards.index import Entry, Payload
 from streamload.shards.labels import Label, encode_label
@@ -33,7 +33,7 @@ class Recipe:
     """Everything but the records that decides a shard's bytes. A rerun compares its `repr`."""
 
     audio: str
-    fbank: Fbank | None
+    fbank: Extractor | None
     feature_codec: str
     sample_rate: int | None
     channel: int | str | None
@@ -84,13 +84,8 @@ def prepare(
             codec = "float16" if is_own_float16 else recipe.feature_codec
             members.append(_features_member(features, lilcom, info, codec))
         elif recipe.fbank and part:
-            settings = {
-                "type": "fbank",
-                "sample_rate": part.rate,
-                **dataclasses.asdict(recipe.fbank),
-            }
-            info = FeatureInfo(recipe.fbank.num_mel_bins, recipe.fbank.frame_shift, settings)
-            features = recipe.fbank(to_mono(part.samples, None), part.rate)
+            rng = np.random.default_rng(digest("dither", recipe.seed or 0, label.id))
+            features, info = _extract(recipe.fbank, part, rng)
             members.append(_features_member(features, None, info, recipe.feature_codec))
         samples.append(_encode(label, members, further, follows=number > 0))
     return samples, info
@@ -109,6 +104,15 @@ def further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[
                 )
         except DataError as error:
             raise DataError(f"the field {name!r}: {error}") from None
+
+
+def _extract(
+    extractor: Extractor, sound: Sound, rng: np.random.Generator
+) -> tuple[np.ndarray, FeatureInfo]:
+    rate = required_rate(extractor) or sound.rate
+    samples = resample(to_mono(sound.samples, None), sound.rate, rate)
+    settings = {"type": None, "sample_rate": rate} | extractor.settings()  # in the stored order
+    return extractor(samples, rate, rng), FeatureInfo(*extractor.frame_format(rate), settings)
 
 
 def _conform(sound: Sound, recipe: Recipe) -> Sound:

@@ -5,13 +5,17 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from streamload.audio.extractor import as_extractor, required_rate
 from streamload.audio.fbank import Fbank
+from streamload.audio.mel import Mel
 from streamload.checks import check_choice, check_positive
 from streamload.loading.progress import Fingerprint, to_json
 from streamload.loading.ranks import detect_rank
+from streamload.loading.shaping import fit_to_fields, make_budget
 from streamload.loading.sources import SourceLike, open_source
 from streamload.pipeline.contents import Contents
 from streamload.pipeline.job import Batch, Job, Tally
@@ -19,7 +23,6 @@ from streamload.pipeline.options import NO_LIMIT, Options, Reading, Sampling
 from streamload.pipeline.source import Pipeline
 from streamload.pipeline.transforms import AudioTransform, Gain, SpeedPerturb, Transform
 from streamload.pipeline.work import work
-from streamload.sampling.batching import Budget
 from streamload.sampling.chunks import Chunks
 from streamload.sampling.layout import Layout, Stage
 from streamload.shards.choosing import Request
@@ -30,22 +33,32 @@ LOG_EPSILON = math.log(1e-10)
 
 
 class ShardDataset(IterableDataset[dict[str, Any]]):
-    """Padded batches of samples of like length, split across ranks and workers.
+    """Batches of samples, padded or packed, split across ranks and workers.
 
     >>> dataset = ShardDataset("shards/train", max_duration=600)
     >>> for batch in Loader(dataset, num_workers=4):
     ...     batch["id"], batch["text"], batch["meta"], batch["audio"], batch["audio_lens"]
 
-    An epoch gives each sample once over all ranks. Every rank must get the same arguments.
+    An epoch gives each sample once over all ranks. Every rank must get the same arguments. One of
+    `max_duration`, `batch_size` and `pack` is required.
 
     Args:
         source: A folder or URL made by `convert`, `index` or `relabel`; a `Mix` of such; or tars
             without an index, as a path, a brace pattern or a list.
         max_duration: Seconds: the most that a batch's size times its longest sample may be.
+        batch_size: Exactly so many samples of like length. Each worker's last batch may be short.
+        pack: Join each field along time, without padding, until the samples' costs sum to nearly
+            this. Each field then has `_offsets` too, and `max_duration` and `max_tokens` cap sums.
+        cost: What a sample takes of a pack: a field's name, for its length, or a function of the
+            dict that `keep` gets, with the lengths after any crop and change of speed.
+        drop_last: Leave out each worker's short last batch, and count it in `stats()["dropped"]`.
+        crop: Take a stretch of at most these seconds from each sample, drawn anew each epoch.
+        pad_to: Round the width of a batch's aligned fields up to a multiple of these seconds.
         shuffle: Without shuffling, every epoch has the same batches.
         seed: Decides the order and all augmentation, together with the epoch.
-        features: An `Fbank` to compute in the workers. Its `features` take the place of `audio`,
-            unless `load` is a list that names `audio`.
+        features: An `Fbank` or a `Mel` to compute in the workers, or any object that has
+            `num_frames(samples, rate)` and is called with `(samples, rate)`. The `features` take
+            the place of `audio`, unless `load` is a list that names `audio`.
         on_error: "raise" stops at a damaged sample. "skip" drops, logs and counts it.
         rank, world_size: Give both, or neither to take them from the process group or launcher.
         max_items: The largest batch size.
@@ -53,8 +66,8 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         count_tokens: Gives a transcript's length for `max_tokens`. The default counts characters.
         quadratic_duration: With a value of q, a sample of T seconds counts as T + T²/q.
         min_sample_duration, max_sample_duration: Leave out samples beyond these seconds.
-        keep: Gets a dict of `id`, `text`, `meta` and `duration`, and returns whether to keep the
-            sample. A sample that is left out is never read.
+        keep: Gets a dict of `id`, `text`, `meta`, `duration` and `lens` (each field's length), and
+            returns whether to keep the sample. A sample that is left out is never read.
         chunks: A `Chunks`, to get pieces of long recordings in place of whole samples.
         load: The names of the fields to load. Each arrives as `batch[name]`, padded in time, with
             `batch[name + "_lens"]`; the others are not read. The default is stored `features`, or
@@ -67,6 +80,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         padding: The value that pads each other field, such as {"codes": -1}. The default is 0.
         transforms: Functions `(sample, rng) -> sample` on dicts of numpy arrays and labels, run
             before features are computed. A `SpeedPerturb` may be among them.
+        stack: Keys under which transforms give each sample a number. Each arrives as one tensor.
         batch_transforms: Functions `(batch, rng) -> batch`, run last.
         max_skips: With `on_error="skip"`, more damaged samples on a rank in an epoch are an error.
         buffer_mb: Stored bytes that each worker reads ahead and sorts by length.
@@ -78,10 +92,16 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         self,
         source: SourceLike,
         *,
-        max_duration: float,
+        max_duration: float | None = None,
+        batch_size: int | None = None,
+        pack: int | None = None,
+        cost: str | Callable[[dict[str, Any]], float] | None = None,
+        drop_last: bool = False,
+        crop: float | None = None,
+        pad_to: float | None = None,
         shuffle: bool = True,
         seed: int = 0,
-        features: Fbank | None = None,
+        features: Fbank | Mel | Any | None = None,
         on_error: str = "raise",
         rank: int | None = None,
         world_size: int | None = None,
@@ -99,6 +119,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         feature_padding: float = LOG_EPSILON,
         padding: Mapping[str, float] | None = None,
         transforms: Sequence[Transform | SpeedPerturb] = (),
+        stack: str | Sequence[str] = (),
         batch_transforms: Sequence[Transform] = (),
         max_skips: int = 1000,
         buffer_mb: float = 2000,
@@ -106,8 +127,17 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         cache_mb: float = 50_000,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        check_positive(max_duration=max_duration or 0, max_items=max_items, max_tokens=max_tokens)
-        check_positive(quadratic_duration=quadratic_duration, world_size=world_size)
+        budget = make_budget(
+            drop_last,
+            max_duration=max_duration,
+            max_items=max_items,
+            max_tokens=max_tokens,
+            quadratic_duration=quadratic_duration,
+            batch_size=batch_size,
+            pack=pack,
+            pad_to=pad_to,
+        )
+        check_positive(crop=crop, world_size=world_size)
         check_positive(
             min_sample_duration=min_sample_duration or None, max_sample_duration=max_sample_duration
         )
@@ -116,11 +146,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         check_positive(buffer_mb=buffer_mb, cache_mb=cache_mb)
         check_choice("on_error", on_error, ("raise", "skip"))
         transforms = list(transforms)
-        if features is not None and not isinstance(features, Fbank):
-            raise TypeError(
-                f"features must be a streamload.Fbank, not {features!r}; "
-                "compute others in a transform"
-            )
+        extractor = None if features is None else as_extractor(features)
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (world_size or 1):
             raise ValueError(
                 "pass rank and world_size together, with 0 <= rank < world_size; "
@@ -134,16 +160,15 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
                 "SpeedPerturb can be listed once, and not together with chunks, "
                 "whose length is fixed"
             )
+        if chunks and crop:
+            raise ValueError(
+                "crop takes one stretch of each sample and chunks takes many; pass one"
+            )
         if chunks and chunks.step is None and not shuffle:
             chunks = Chunks(chunks.duration, chunks.duration)
 
         sampling = Sampling(
-            budget=Budget(
-                float(max_duration),
-                _whole(max_items),
-                _whole(max_tokens),
-                _real(quadratic_duration),
-            ),
+            budget=budget,
             buffer_mb=float(buffer_mb),
             shuffle=bool(shuffle),
             seed=int(seed),
@@ -153,6 +178,8 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             count_tokens=count_tokens,
             chunks=chunks,
             speeds=tuple(map(float, speeds[0])) if speeds else (1.0,),
+            crop=crop and float(crop),
+            cost=cost,
         )
         changers = [one for one in transforms if isinstance(one, AudioTransform)]
         request = Request(
@@ -160,7 +187,8 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             sample_rate=sample_rate,
             channel=channel,
             computes_features=features is not None,
-            needs_audio=bool(features or chunks) or any(not isinstance(c, Gain) for c in changers),
+            feature_rate=required_rate(extractor),
+            needs_audio=bool(extractor) or any(not isinstance(c, Gain) for c in changers),
             changes_speed=sampling.speeds != (1.0,),
             changes_level=bool(changers),
             cuts_chunks=chunks is not None,
@@ -168,7 +196,8 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         opened = open_source(source, storage_options)
         contents = Contents.of(
             request.check(opened.choose_fields(request, sampling)),
-            fbank=features,
+            extractor=extractor,
+            stacked=(stack,) if isinstance(stack, str) else tuple(stack),
             keeps_audio=isinstance(request.load, tuple) and AUDIO in request.load,
             feature_padding=feature_padding,
             padding=dict(padding or {}),
@@ -180,7 +209,9 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             cache_dir=os.path.abspath(os.path.expanduser(cache_dir)) if cache_dir else None,
             cache_mb=cache_mb,
         )
-        self.pipeline = Pipeline(opened, Options(sampling, contents, reading))
+        self.pipeline = Pipeline(
+            opened, Options(fit_to_fields(sampling, contents), contents, reading)
+        )
         self.given_rank = (
             None if rank is None or world_size is None else (int(rank), int(world_size))
         )
@@ -238,7 +269,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
     def state_fingerprint(self) -> Fingerprint:
         """Internal, for `Loader` and `lockstep`. These keys are part of the state's format."""
         source, (sampling, contents, _) = self.pipeline
-        fbank, longest = contents.fbank, sampling.longest
+        longest = sampling.longest
         within_epoch: dict[str, Any] = {
             "shuffle": sampling.shuffle,
             "mix": source.mix_settings(),
@@ -249,8 +280,16 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             "speeds": sampling.speeds,
             "chunks": sampling.chunks,
             "sample_rate": next((f.rate for f in contents.fields if f.name == AUDIO), None),
-            "features": fbank and [fbank.frame_length, fbank.frame_shift, fbank.snip_edges],
+            "features": _framing(contents),
         }
+        if sampling.budget.filled_by != "max_duration":
+            within_epoch["batches filled by"] = sampling.budget.filled_by
+        if cost := sampling.cost:
+            within_epoch["cost"] = cost if isinstance(cost, str) else "a function"
+        if sampling.crop:
+            within_epoch["crop"] = sampling.crop
+        if sampling.budget.pad_to and contents.extractor:  # see `micros_in_batch`
+            within_epoch["features with pad_to"] = True
         names = [field.name for field in contents.fields]
         if len(names) != 1 or names[0] not in CORE_FIELDS:  # the keys above tell those two apart
             within_epoch["load"] = {field.name: field.rate for field in contents.fields}
@@ -264,9 +303,11 @@ def check_epoch(epoch: int) -> int:
     return int(epoch)
 
 
-def _whole(value: float | None) -> int | None:
-    return None if value is None else int(value)
-
-
-def _real(value: float | None) -> float | None:
-    return None if value is None else float(value)
+def _framing(contents: Contents) -> Any:
+    """What decides the number of computed frames."""
+    if isinstance(extractor := contents.extractor, Fbank):
+        return [extractor.frame_length, extractor.frame_shift, extractor.snip_edges]
+    if not extractor:
+        return None
+    rate = int(next(field.rate for field in contents.fields if field.name == AUDIO) or 16000)
+    return int(extractor.num_frames(np.arange(0, 30 * rate, 997), rate).sum())

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from streamload.loading.dataset import ShardDataset
 from streamload.pipeline.job import Job, Tally
 from streamload.sampling import quality
-from streamload.sampling.items import LENGTH
+from streamload.sampling.items import LENGTH, NO_ITEMS
 from streamload.sampling.layout import Layout, Stage
 from streamload.sampling.plan import Plan
 from streamload.units import MICROS
@@ -30,19 +31,29 @@ def forecast(dataset: ShardDataset, ranks: int, workers: int, epoch: int = 0) ->
         plan = plan_epoch(dataset, ranks, workers, epoch)
     except TypeError as error:  # for a command, the wrong kind of source is a bad value
         raise ValueError(error) from None
-    facts = quality.measure(
-        (
-            np.zeros(0) if items is None else items[:, LENGTH] / MICROS
-            for _, items in plan.all_steps(rank)
-        )
-        for rank in range(ranks)
-    )
-    share = facts["hours"] * 3600 * MICROS / (ranks * workers)
-    window = share / math.ceil(share / plan.window.micros)
-    batch_mb = dataset.pipeline.options.contents.batch_bytes(plan.layout.budget.max_duration) / 1e6
+    budget, contents = plan.layout.budget, dataset.pipeline.options.contents
+    totals = Tally()
+
+    def lengths_of(rank: int) -> Iterator[np.ndarray]:
+        for _, items in plan.all_steps(rank):
+            items = NO_ITEMS if items is None else items
+            lengths = items[:, LENGTH]
+            room = (
+                lengths.sum() if budget.pack else len(items) * budget.width(lengths.max(initial=0))
+            )
+            totals["largest"] = max(totals["largest"], room / MICROS)
+            totals.add(weight=float(budget.weigh(items, lengths).sum()), batches=len(items) > 0)
+            yield lengths / MICROS
+
+    facts = quality.measure(map(lengths_of, range(ranks)), budget)
+    if budget.pack:
+        facts["fill"] = totals["weight"] / (totals["batches"] * budget.weight)
+    share = totals["weight"] / (ranks * workers)
+    window = share / math.ceil(share / plan.window.weight)
+    batch_mb = contents.batch_bytes(budget.max_duration or totals["largest"]) / 1e6
     return facts | {
-        "window_hours": window / MICROS / 3600,
-        "window_mb": window * plan.window.bytes_per_micro / 1e6,
+        "window_hours": facts["hours"] * window / totals["weight"],
+        "window_mb": window * plan.window.bytes_per_weight / 1e6,
         "batch_mb": batch_mb,
         "batch_buffers_mb": _BATCHES_IN_FLIGHT * batch_mb,
     }

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from streamload.errors import DataError
 from streamload.sampling.layout import Layout, Stage
 
-VERSION = 1
+VERSION = 2
 
 
 class Fingerprint(NamedTuple):

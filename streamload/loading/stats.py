@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from streamload.pipeline.job import Tally
 
 STAGES = ("plan", "read", "decode", "features", "transforms")
-_COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "left_over")
+_COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "dropped", "left_over")
 _CAUSES = {
     "plan": "planning; a slow `keep` or `count_tokens` runs on every index, "
     "and `streamload relabel` filters once",

@@ -87,7 +87,8 @@ class Workers:
 
     def _start(self) -> tuple[DataLoader[Any], Arena, list[Any], weakref.finalize]:
         how, options = self._how, self.pipeline.options
-        batch_bytes = options.contents.batch_bytes(options.sampling.budget.max_duration)
+        seconds = options.sampling.budget.max_duration  # without it, a batch's size is not known
+        batch_bytes = options.contents.batch_bytes(seconds) if seconds else _MAX_SLOT_BYTES
         # Twice a full batch leaves room for what transforms add. Untouched memory costs nothing.
         arena = Arena(how.count, how.prefetch, min(2 * batch_bytes + (1 << 20), _MAX_SLOT_BYTES))
         loader = DataLoader(

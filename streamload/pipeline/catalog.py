@@ -1,5 +1,6 @@
 """A shard set as the planner sees it. Only the indexes in use are in memory."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,8 +11,9 @@ from zlib_ng.zlib_ng import crc32
 from streamload.errors import DataError
 from streamload.pipeline.options import Options
 from streamload.pipeline.selection import Selection, items_of, kept_micros, nothing_left, select
+from streamload.sampling.budget import ITEM_WEIGHT
 from streamload.sampling.epoch_order import PlacedItems, ShardPass, SourceQuota
-from streamload.sampling.items import ROW, SHARD, SOURCE, TOKENS, ShardItems
+from streamload.sampling.items import COST, ROW, SHARD, SOURCE, TOKENS, ShardItems
 from streamload.shards.fields import AUDIO
 from streamload.shards.index import Entry, Index, Payload
 from streamload.shards.labels import Label
@@ -46,19 +48,35 @@ class Catalog:
         self._open: dict[int, OpenShard] = {}
         self._placed: dict[ShardPass, PlacedItems] = {}
         self.filter_crc = 0  # of what keep and count_tokens say of the probed shards
-        self.weights = kept_micros(shards, options.sampling)
-        if options.sampling.filters or options.sampling.needs_labels:
-            self._probe()
+        self.weights = micros = kept_micros(shards, options.sampling)
+        self.micros = int(micros.sum())  # of one pass over the source
+        if options.sampling.budget.batch_size:
+            whole = kept_micros(shards, dataclasses.replace(options.sampling, crop=None))
+            samples = shards.totals["samples"] * (whole / shards.totals["weight"])
+            self.weights = np.ceil(
+                micros if options.sampling.chunks else samples * ITEM_WEIGHT
+            ).astype(np.int64)
+        if options.sampling.needs_probe:
+            self._probe(micros)
         self.weights = np.maximum(self.weights, 1)
+        if options.sampling.budget.filled_by == "max_duration":
+            self.micros = int(self.weights.sum())
 
-    def quota(self, micros: int) -> SourceQuota:
+    def quota(self, weight: int) -> SourceQuota:
         """This source as a part of an epoch."""
-        totals, chunks = self.shards.totals, self._options.sampling.chunks
+        totals, sampling = self.shards.totals, self._options.sampling
         stored = self.shards.field_totals
         loaded = [stored[f.name].bytes for f in self._options.contents.fields if f.name in stored]
-        total = int(totals["weight"].sum())
-        items = 1 / (chunks.duration * MICROS) if chunks else int(totals["samples"].sum()) / total
-        return SourceQuota(self, self._number, micros, max(sum(loaded), 1) / total, items)
+        # Limits and filters are taken to leave the bytes and the items in a weight as they are.
+        micros = int(totals["weight"].sum())
+        if sampling.crop:
+            micros = min(micros, round(int(totals["samples"].sum()) * sampling.crop * MICROS))
+        weight_per_micro = int(self.weights.sum()) / max(self.micros, 1)
+        items = int(totals["samples"].sum()) / micros
+        if sampling.chunks:
+            items = 1 / (sampling.chunks.duration * MICROS)
+        density = max(sum(loaded), 1) / micros / weight_per_micro, items / weight_per_micro
+        return SourceQuota(self, self._number, weight, *density)
 
     def placed(self, wanted: Sequence[ShardPass]) -> dict[ShardPass, PlacedItems]:
         """The items of these shards. All other shards are dropped from memory."""
@@ -73,13 +91,15 @@ class Catalog:
         with ThreadPoolExecutor(PROBES) as pool:
             loads = (pool.map if self.shards.location.is_remote else map)(self._load, missing)
             for number, (reader, index, labels, fault) in zip(missing, loads):
-                selection = select(index, labels, self._options.sampling)
+                selection = select(index, labels, self._options)
                 found[number] = OpenShard(reader, selection, fault)
         return {number: shard for number, shard in found.items() if shard}
 
-    def _probe(self) -> None:
+    def _probe(self, estimated_micros: np.ndarray) -> None:
         """Make the weights exact for some shards, or all of a small set, and scale the others."""
         estimates, exact = self.weights, dict[int, int]()
+        budget, micros = self._options.sampling.budget, 0
+        checked = [ROW, TOKENS, COST] if budget.pack else [ROW, TOKENS]
         candidates = np.flatnonzero(estimates)
         enough = _PROBED_SAMPLES // int(self.shards.totals["samples"].mean())
         first = spread(candidates, np.clip(enough, PROBES, 8 * PROBES))
@@ -89,14 +109,16 @@ class Catalog:
                 break
             for number, shard in self.open(order[at : at + PROBES]).items():
                 made = self._items(number, shard, 0)
-                exact[number] = int(made.weights.sum())
-                self.filter_crc = crc32(made.items[:, [ROW, TOKENS]].tobytes(), self.filter_crc)
+                exact[number] = int(budget.weigh(made.items, made.weights).sum())
+                micros += int(made.weights.sum())
+                self.filter_crc = crc32(made.items[:, checked].tobytes(), self.filter_crc)
         if not any(exact.values()):
             raise DataError(nothing_left(self.shards.location))
         probed = list(exact)
         scale = sum(exact.values()) / estimates[probed].sum()
         self.weights = (estimates * scale).astype(np.int64)
         self.weights[probed] = list(exact.values())
+        self.micros = round(self.micros * (micros / int(estimated_micros[probed].sum())))
 
     def _load(self, number: int) -> _Loaded:
         reader = self.shards.shard(number)
@@ -116,7 +138,8 @@ class Catalog:
 
     def _place(self, number: int, source_pass: int) -> PlacedItems:
         made = self._items(number, self._open[number], source_pass)
-        return PlacedItems(made, int(self.weights[number]))
+        weights = self._options.sampling.budget.weigh(made.items, made.weights)
+        return PlacedItems(made._replace(weights=weights), int(self.weights[number]))
 
     def _items(self, number: int, shard: OpenShard, source_pass: int) -> ShardItems:
         seed = self._number, number, source_pass * self._options.sampling.shuffle

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from streamload.audio.fbank import Fbank
+from streamload.audio.extractor import Extractor
 from streamload.pipeline.transforms import Transform
 from streamload.shards.fields import AUDIO, FEATURES, ArrayField, AudioField, Field
 
@@ -17,9 +17,10 @@ _HIGH_RATE = 48000  # stands in for the rate of tars that have not been opened y
 @dataclass(frozen=True, kw_only=True)
 class Contents:
     fields: tuple[Field, ...]  # those that are read and decoded
-    fbank: Fbank | None
+    extractor: Extractor | None
     keeps_audio: bool  # whether a batch with computed features has their audio too
     padding: dict[str, float]  # for fields, and for arrays that transforms add
+    stacked: tuple[str, ...]  # numbers that transforms add, and that arrive as one tensor
     transforms: tuple[Transform, ...]
     batch_transforms: tuple[Transform, ...]
 
@@ -32,10 +33,10 @@ class Contents:
         **rest: Any,
     ) -> "Contents":
         """Give each field its padding, which its dtype must be able to hold."""
-        known = {field.name for field in fields} | ({FEATURES} if rest["fbank"] else set())
+        known = {field.name for field in fields} | ({FEATURES} if rest["extractor"] else set())
         for name in () if rest["transforms"] else padding.keys() - known:
             raise ValueError(f"padding names {name!r}, which is not a loaded field")
-        if rest["fbank"] or any(
+        if rest["extractor"] or any(
             f.name == FEATURES and np.dtype(f.dtype).kind == "f" for f in fields
         ):
             padding = {FEATURES: feature_padding} | padding
@@ -45,13 +46,14 @@ class Contents:
     @cached_property
     def extracted(self) -> Field | None:
         """The features that are computed from `audio`, if any."""
-        if not self.fbank:
+        if not self.extractor:
             return None
         audio = next(field for field in self.fields if field.name == AUDIO)
+        bins, shift = self.extractor.frame_format(int(audio.rate or _HIGH_RATE))
         return ArrayField(
             name=FEATURES,
-            shape=(self.fbank.num_mel_bins,),
-            rate=1 / self.fbank.frame_shift,
+            shape=(bins,),
+            rate=1 / shift,
             padding=self.padding[FEATURES],
             channel=audio.channel,
             channel_counts=audio.channel_counts,

@@ -11,8 +11,9 @@ from streamload.pipeline.indexed_reads import IndexedReads, Shards, by_shard
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.mix import Mix, quotas_of
 from streamload.pipeline.options import Options
-from streamload.pipeline.selection import lengths_in_batch
+from streamload.pipeline.selection import measure
 from streamload.pipeline.spec import BatchSpec, Stored
+from streamload.sampling.epoch_order import SourceQuota
 from streamload.sampling.items import LENGTH, NO_ITEMS, ROW, SHARD, SOURCE, SPEED
 from streamload.sampling.layout import PlanData
 from streamload.sampling.plan import Plan
@@ -46,9 +47,8 @@ class IndexedFeed:
                 "the rest of the epoch cannot be told; restore the function, or leave the state "
                 "out and start the epoch afresh"
             )
-        lengths = quotas_of(mix, [int(catalog.weights.sum()) for catalog in self._catalogs])
         data = PlanData(
-            [catalog.quota(micros) for catalog, micros in zip(self._catalogs, lengths)],
+            _quotas(mix, self._catalogs, options),
             seed=options.sampling.seed if options.sampling.shuffle else None,
             endless=bool(mix and mix.endless),
             by_source=bool(mix and mix.one_source_per_batch and len(sets) > 1),
@@ -105,6 +105,7 @@ class IndexedFeed:
         while ahead:
             window, self._shards[group] = ahead
             self._tally["filtered"] += window.filtered
+            self._tally["dropped"] += window.dropped
             yield from window.batches[:1]
             ahead = next(announced, None)
             yield from window.batches[1:]
@@ -128,7 +129,7 @@ class IndexedFeed:
         if len(live) > PROBES:
             durations, density = totals["quantiles"], totals["samples"] / totals["weight"]
             scores = -durations[:, -1], durations[:, 0], -density, -totals["max_characters"]
-            in_a_window = int(self._plan.window.micros / catalog.weights[live].mean()) + 1
+            in_a_window = int(self._plan.window.weight / catalog.weights[live].mean()) + 1
             each = max(PROBES // 4, in_a_window)
             live = np.unique([live[np.argsort(s[live], kind="stable")[:each]] for s in scores])
         return [shard.items for shard in catalog.placed([(n, 0) for n in live.tolist()]).values()]
@@ -136,15 +137,26 @@ class IndexedFeed:
     def _set_extreme_speeds(self, items: np.ndarray) -> None:
         """Any epoch may slow the longest items down and speed all others up."""
         sampling, shards = self._options.sampling, self._open(items)
-        groups = [(shards[key].selection.rows, members) for key, members in by_shard(items)]
         stored = np.empty(len(items), np.int64)
-        for index, members in groups:
-            stored[members] = index.weights[items[members, ROW]]
-        in_longest_batch = (
-            stored >= np.sort(stored)[-(sampling.budget.micros // stored.max()) :].min()
-        )
+        for key, members in by_shard(items):
+            stored[members] = shards[key].selection.rows.weights[items[members, ROW]]
+        size = len(worst_batches(items, sampling.budget)["longest"])
+        in_longest_batch = stored >= np.sort(stored)[-size - 1 :].min()
         slowest, fastest = np.argmin(sampling.speeds), np.argmax(sampling.speeds)
         items[:, SPEED] = np.where(in_longest_batch, slowest, fastest)
-        for index, members in groups:
-            lengths = lengths_in_batch(items[members], index, sampling, self._options.contents)
-            items[members, LENGTH] = lengths
+        for key, members in by_shard(items):
+            (reader, selection, _), changed = shards[key], items[members]
+            measure(changed, selection, self._options, reader.name_sample)
+            items[members] = changed
+
+
+def _quotas(mix: Mix | None, catalogs: list[Catalog], options: Options) -> list[SourceQuota]:
+    """A mix's weights are shares of audio time or, in packs, of cost."""
+    weights = [int(catalog.weights.sum()) for catalog in catalogs]
+    micros = [max(catalog.micros, 1) for catalog in catalogs]
+    sizes = weights if options.sampling.budget.pack else micros
+    shares = quotas_of(mix, sizes, sum(sizes) / sum(micros))
+    return [
+        catalog.quota(max(share * weight // size, 1))
+        for catalog, share, weight, size in zip(catalogs, shares, weights, sizes)
+    ]

@@ -7,10 +7,11 @@ import numpy as np
 
 from streamload.errors import DataError
 from streamload.pipeline.catalog import OpenShard
+from streamload.pipeline.lengths import stretch_of
 from streamload.pipeline.options import Options
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
 from streamload.sampling.items import FRAMES, KEY, ROW, SHARD, SOURCE, SPEED, START
-from streamload.shards.fields import AUDIO, Field, Stretch
+from streamload.shards.fields import AUDIO, AudioField, Field, Stretch
 from streamload.shards.index import LABELS, Index, Payload
 from streamload.shards.labels import Label, decode_label
 from streamload.shards.reading import REPAIR, name_sample
@@ -35,20 +36,24 @@ class IndexedReads:
     def __init__(self, options: Options, cap: float, source_names: Sequence[str | None]) -> None:
         self._sampling, self._fields = options.sampling, options.contents.fields
         self._source_names = source_names
+        self._spans_rows = self._sampling.grid is None  # see `clock_of`
         folder, megabytes = options.reading.cache_dir, options.reading.cache_mb
         self.ahead = ReadAhead(cap, DiskCache(folder, megabytes * 1e6) if folder else None)
 
     def announce(self, items: np.ndarray, shards: Shards) -> None:
         """Have these items read ahead. Each must then be read exactly once."""
         for key, members in by_shard(items):
-            reader, (index, _, _), fault = shards[key]
+            reader, (index, *_), fault = shards[key]
             if fault:
                 continue
             rows = items[members, ROW]
-            if self._sampling.chunks:  # a chunk needs every row that it reaches
+            if (
+                self._sampling.chunks and self._spans_rows
+            ):  # a chunk needs every row that it reaches
                 ends = np.cumsum(index.rows["frames"], dtype=np.int64)
                 begins = ends[rows] - index.rows["frames"][rows] + items[members, START]
                 last_rows = np.searchsorted(ends, begins + items[members, FRAMES])
+                last_rows = np.where(index.rows["rate"][rows], last_rows, rows)
                 rows = np.concatenate([np.arange(a, b + 1) for a, b in zip(rows, last_rows)])
             rows = np.sort(rows)
             self.ahead.expect(_ranges(reader.index_file, index, [LABELS], rows), first=True)
@@ -79,37 +84,49 @@ class IndexedReads:
             return SampleSpec(tar, row, handle, {})
         index, speed = shard.selection.rows, self._sampling.speeds[item[SPEED]]
         handle.payloads.append((row, LABELS, index.payload(LABELS, row)))
-        stretches = {}
+        start, seconds = self._stored_time(item, index, speed)
+        stretches, cut = {}, self._sampling.cut_seconds
         for field in self._fields:
             if not (payload := index.payload(field.name, row)).size:
                 continue
             handle.payloads.append((row, field.name, payload))
-            if field.aligned and self._sampling.chunks:
-                stretches[field.name] = self._chunk(field, payload, item, index, handle)
+            if self._sampling.chunks and field.aligned and isinstance(field, AudioField):
+                stretches[field.name] = self._chunk(field, payload, item, start, index, handle)
             else:
-                rate = payload.rate * speed if field.aligned else payload.rate
-                stretches[field.name] = field.whole(
-                    payload.start, payload.frames, rate, payload.channels
-                )
-        if rate := index.rows["rate"].item(row):
-            start, seconds = item[START] / rate, item[FRAMES] / rate
-        else:  # the sample has no `audio`
-            start, seconds = 0.0, index.rows["micros"].item(row) / MICROS
+                stretches[field.name] = stretch_of(field, payload, start, cut, speed)
         key = item[SOURCE], item[SHARD], row, item[KEY]
         source = self._source_names[item[SOURCE]]
         return SampleSpec(tar, row, handle, stretches, start, seconds, speed, key, source)
 
+    def _stored_time(self, item: list[int], index: Index, speed: float) -> tuple[float, float]:
+        """Where an item starts in its sample, and how long it lasts there, in seconds."""
+        crop, grid = self._sampling.crop, self._sampling.grid
+        rate = index.rows["rate"].item(item[ROW])
+        if rate or self._sampling.chunks:
+            start, seconds = item[START] / (rate or MICROS), item[FRAMES] / (rate or MICROS)
+        else:  # the sample has no `audio`
+            start, seconds = 0.0, index.rows["micros"].item(item[ROW]) / MICROS
+        if crop:
+            start, seconds = item[START] / MICROS, min(seconds, crop * speed)
+        return round(start / grid) * grid if grid else start, seconds
+
     def _chunk(
-        self, field: Field, first: Payload, item: list[int], index: Index, handle: _Handle
+        self,
+        field: Field,
+        first: Payload,
+        item: list[int],
+        since: float,
+        index: Index,
+        handle: _Handle,
     ) -> Stretch:
         """A chunk's stretch of audio. The later rows that it runs into are added to `handle`."""
         assert self._sampling.chunks and field.rate
         row, duration = item[ROW], self._sampling.chunks.duration
         start, frames = item[START], item[FRAMES]
         if field.name != AUDIO:  # the same time at this field's rate, as far as the field reaches
-            audio_rate = index.rows["rate"].item(row)
+            audio_rate = index.rows["rate"].item(row) or MICROS
             seconds = duration if frames == round(duration * audio_rate) else frames / audio_rate
-            start = min(round(start * first.rate / audio_rate), first.frames - 1)
+            start = min(round(since * first.rate), first.frames - 1)
             frames = max(1, min(round(seconds * first.rate), first.frames - start))
         parts = [(first.start + start, min(frames, first.frames - start))]
         while left := frames - sum(count for _, count in parts):

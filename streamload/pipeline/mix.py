@@ -50,10 +50,13 @@ class Mix:
         self.endless, self.one_source_per_batch = bool(endless), bool(one_source_per_batch)
 
 
-def quotas_of(mix: Mix | None, sizes: list[int]) -> list[int]:
-    """Each source's microseconds in an epoch. Exact, so weights by size give every sample once."""
+def quotas_of(mix: Mix | None, sizes: list[int], per_micro: float = 1) -> list[int]:
+    """Each source's part of an epoch, in the unit of `sizes`, of which a microsecond has so many.
+
+    This is exact, so that weights by size give every sample once.
+    """
     if mix is None:
         return sizes
     weights = [Fraction(float(weight) ** (1 / mix.temperature)) for weight in mix.weights or sizes]
-    total = sum(sizes) if mix.hours is None else round(mix.hours * 3600 * MICROS)
+    total = sum(sizes) if mix.hours is None else round(mix.hours * 3600 * MICROS * per_micro)
     return [max(round(total * weight / sum(weights)), 1) for weight in weights]

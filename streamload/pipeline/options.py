@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streamload.pipeline.contents import Contents
-from streamload.sampling.batching import Budget
+from streamload.sampling.budget import Budget
 from streamload.sampling.chunks import Chunks
 
 NO_LIMIT = 1 << 62
@@ -25,6 +25,9 @@ class Sampling:
     count_tokens: Callable[[str], int] | None
     chunks: Chunks | None
     speeds: tuple[float, ...]
+    crop: float | None
+    cost: str | Callable[[dict[str, Any]], float] | None  # of a sample in a pack
+    grid: float | None = None  # crops and chunks are cut at multiples of these seconds
 
     @property
     def filters(self) -> bool:
@@ -33,7 +36,17 @@ class Sampling:
 
     @property
     def needs_labels(self) -> bool:
-        return bool(self.keep or self.count_tokens)
+        return bool(self.keep or self.count_tokens or callable(self.cost))
+
+    @property
+    def needs_probe(self) -> bool:
+        """Whether the manifest is not enough to tell what a shard weighs, or what functions say."""
+        return bool(self.filters or self.needs_labels or self.crop or self.budget.pack)
+
+    @property
+    def cut_seconds(self) -> float | None:
+        """The length of a chunk or crop."""
+        return self.chunks.duration if self.chunks else self.crop
 
 
 class Reading(NamedTuple):

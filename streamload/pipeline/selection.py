@@ -1,15 +1,35 @@
 """Applying a dataset's options to an index: which rows are kept, and how long their items are."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamload.errors import DataError
-from streamload.pipeline.contents import Contents
+from streamload.pipeline.lengths import (
+    Lens,
+    clock_of,
+    item_lens,
+    micros_in_batch,
+    shortest_aligned,
+    whole_lens,
+)
 from streamload.pipeline.options import Options, Sampling
-from streamload.sampling.items import LENGTH, ROW, SPEED, TOKENS, ShardItems, make_items
-from streamload.shards.fields import AUDIO, ArrayField
+from streamload.sampling.crops import place_crops
+from streamload.sampling.items import (
+    COST,
+    LENGTH,
+    ROW,
+    SPEED,
+    START,
+    TOKENS,
+    ShardItems,
+    make_items,
+)
+from streamload.shards.fields import CORE_FIELDS
 from streamload.shards.index import Index
 from streamload.shards.labels import Label
 from streamload.shards.reading import SetReader
@@ -22,69 +42,91 @@ class Selection(NamedTuple):
     rows: Index
     kept: np.ndarray
     tokens: np.ndarray
+    labels: Sequence[Label | None]  # only if a cost function will want them
 
 
-def select(index: Index, labels: Sequence[Label | None], sampling: Sampling) -> Selection:
+def select(index: Index, labels: Sequence[Label | None], options: Options) -> Selection:
     """Run the filters. Damaged labels stay in, to be reported when they are read."""
-    micros, tokens = index.rows["micros"], index.rows["characters"]
+    sampling, micros, tokens = options.sampling, index.rows["micros"], index.rows["characters"]
     kept = (micros >= sampling.shortest) & (micros <= sampling.longest)
     if sampling.chunks:
-        kept &= index.rows["frames"] > 0  # chunks are cut by `audio`
+        kept &= micros > 0
     if labels and (keep := sampling.keep):
-        pairs = zip(labels, micros.tolist())
-        kept &= [label is None or bool(keep(label.view(length))) for label, length in pairs]
+        views = _views(
+            index, labels, np.arange(len(index)), micros, whole_lens(index, options.contents)
+        )
+        kept &= [view is None or bool(keep(view)) for view in views]
     if labels and (count := sampling.count_tokens):
         tokens = np.array([count(label.text) if label else 0 for label in labels])
-    return Selection(index, kept, tokens)
+    return Selection(index, kept, tokens, labels if callable(sampling.cost) else ())
+
+
+def _views(
+    index: Index, labels: Sequence[Label | None], rows: np.ndarray, micros: np.ndarray, lens: Lens
+) -> Iterator[dict[str, Any] | None]:
+    """What `keep` and `cost` see of some rows. Fields that are not loaded count as stored."""
+    stored = {name: index.payloads(name)["frames"][rows] for name in (*CORE_FIELDS, *index.further)}
+    lens = {name: frames for name, frames in stored.items() if frames.any()} | lens
+    by_row = zip(*(lengths.tolist() for lengths in lens.values())) if lens else [()] * len(rows)
+    for row, length, lengths in zip(rows.tolist(), micros.tolist(), by_row):
+        if view := (label := labels[row]) and label.view(length):
+            view["lens"] = defaultdict(
+                int, zip(lens, lengths)
+            )  # another shard may have more fields
+        yield view or None
 
 
 def items_of(
     selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int
 ) -> ShardItems:
     """The items of one pass over a selection. One that no batch could hold is an error."""
-    (index, kept, tokens), sampling = selection, options.sampling
-    speeds, seed = len(sampling.speeds), (sampling.seed, *seed)
-    made = make_items(index.rows, index.weights, kept, tokens, sampling.chunks, speeds, *seed)
-    if len(items := made.items):
-        items[:, LENGTH] = lengths_in_batch(items, index, sampling, options.contents)
-        longest, wordiest = items[items[:, LENGTH].argmax()], items[items[:, TOKENS].argmax()]
-        if longest[LENGTH] > sampling.budget.micros:
-            raise _too_long(name_row(int(longest[ROW])), int(longest[LENGTH]), sampling)
-        if wordiest[TOKENS] > (sampling.budget.max_tokens or np.inf):
-            raise _too_wordy(name_row(int(wordiest[ROW])), int(wordiest[TOKENS]), sampling)
+    (index, kept, tokens, _), sampling = selection, options.sampling
+    clock, speeds, seed = clock_of(index, sampling), sampling.speeds, (sampling.seed, *seed)
+    made = make_items(clock, index.weights, kept, tokens, sampling.chunks, len(speeds), *seed)
+    if not len(items := made.items):
+        return made
+    if sampling.crop:
+        rows, stored_crop = items[:, ROW], sampling.crop * np.array(speeds)[items[:, SPEED]]
+        room = shortest_aligned(index, options.contents)[rows] - stored_crop
+        items[:, START] = place_crops(rows, room, sampling.grid, *seed)
+        cropped = np.minimum(made.weights, round(sampling.crop * MICROS))
+        made = made._replace(weights=np.where(index.rows["micros"][rows], cropped, made.weights))
+        items[:, LENGTH] = made.weights
+    measure(items, selection, options, name_row)
+
+    budget = sampling.budget
+    longest, wordiest, dearest = (items[items[:, of].argmax()] for of in (LENGTH, TOKENS, COST))
+    if longest[LENGTH] > budget.longest_item:
+        raise _too_long(name_row(int(longest[ROW])), int(longest[LENGTH]), sampling)
+    if wordiest[TOKENS] > budget.most_tokens:
+        raise _too_wordy(name_row(int(wordiest[ROW])), int(wordiest[TOKENS]), sampling)
+    if dearest[COST] > (budget.pack or 0):
+        raise DataError(
+            f"{name_row(int(dearest[ROW]))} costs {dearest[COST]}, more than pack={budget.pack}; "
+            "raise that, leave such samples out with keep=..., or shorten them with crop=..."
+        )
     return made
 
 
-def lengths_in_batch(
-    items: np.ndarray, index: Index, sampling: Sampling, contents: Contents
-) -> np.ndarray:
-    """Microseconds of each item's longest aligned field, after speed, resampling and extraction.
-
-    An item that brings no aligned field takes its weight.
-    """
-    rows, speeds = items[:, ROW], np.array(sampling.speeds)[items[:, SPEED]]
-    stored, lengths = index.rows["micros"][rows], np.zeros(len(items), np.int64)
-    for field in contents.fields:
-        if not field.aligned or not field.rate:
-            continue
-        payloads = index.payloads(field.name)
-        if sampling.chunks:  # every chunk takes a full row, even one from a short region
-            steps = max(round(sampling.chunks.duration * field.rate), 1)
-        else:
-            played = np.maximum(payloads["rate"][rows], 1) * speeds
-            steps = field.length(payloads["frames"][rows].astype(np.int64), played)
-        micros = field.micros(steps)
-        if isinstance(field, ArrayField):  # its frames may cover a little less than the audio did
-            micros = np.maximum(micros, stored)
-        elif field.name == AUDIO and contents.fbank and contents.extracted:
-            frames = contents.fbank.num_frames(steps, int(field.rate))
-            micros = np.maximum(micros, contents.extracted.micros(frames))
-        lengths = np.maximum(lengths, micros * (payloads["size"][rows] > 0))
-    # A weight that is not a true duration is no reason to refuse a sample.
-    weights = np.where(
-        stored, items[:, LENGTH], np.minimum(items[:, LENGTH], sampling.budget.micros)
-    )
-    return np.where(lengths, lengths, weights)
+def measure(
+    items: np.ndarray, selection: Selection, options: Options, name_row: Callable[[int], str]
+) -> None:
+    """Fill in each item's LENGTH and COST, as they are after its speed and its cut."""
+    index, cost, rows = selection.rows, options.sampling.cost, items[:, ROW]
+    lens = item_lens(items, index, options)
+    items[:, LENGTH] = micros_in_batch(items, index, lens, options)
+    if isinstance(cost, str):
+        items[:, COST] = np.maximum(lens[cost], 1)
+    elif cost:
+        micros = items[:, LENGTH] * (index.rows["micros"][rows] > 0)
+        views = _views(index, selection.labels or [None] * len(index), rows, micros, lens)
+        costs = [cost(view) if view else 1 for view in views]
+        for row, value in zip(rows.tolist(), costs):
+            if not (isinstance(value, Real) and 0 <= float(value) < 1 << 53):
+                raise ValueError(
+                    f"cost must give a number from 0, but gave {value!r} for {name_row(row)}"
+                )
+        items[:, COST] = [max(math.ceil(value), 1) for value in costs]
 
 
 def kept_micros(shards: SetReader, sampling: Sampling) -> np.ndarray:
@@ -97,6 +139,8 @@ def kept_micros(shards: SetReader, sampling: Sampling) -> np.ndarray:
     inside = overlap.clip(0) / (high - low)
     micros = shards.totals["micros"]
     untimed = 0 if sampling.shortest else shards.totals["weight"] - micros
+    if sampling.crop:
+        inside *= np.minimum(sampling.crop * MICROS / ((low + high) / 2), 1)
     return np.ceil(micros * inside.mean(axis=1)).astype(np.int64) + untimed
 
 
@@ -104,11 +148,8 @@ def check_budget(shards: SetReader, sampling: Sampling) -> None:
     """Refuse at once a set whose manifest shows a sample that no batch could hold."""
     budget, slowest = sampling.budget, min(sampling.speeds)
     if sampling.chunks:
-        if sampling.chunks.duration * MICROS > budget.micros:
-            raise ValueError(
-                f"a chunk of {sampling.chunks.duration} s exceeds "
-                f"max_duration={budget.max_duration:g}"
-            )
+        if sampling.chunks.duration * MICROS > budget.longest_item:
+            raise ValueError(f"a chunk of {sampling.chunks.duration} s exceeds {_limit(sampling)}")
         return
 
     def name_largest(by_shard: np.ndarray, column: str) -> str:
@@ -116,26 +157,37 @@ def check_budget(shards: SetReader, sampling: Sampling) -> None:
         return shard.name_sample(int(shard.index.rows[column].argmax()))
 
     longest, characters = shards.totals["quantiles"][:, -1], shards.totals["max_characters"]
-    if min(longest.max(), sampling.longest) / slowest > budget.micros + 1:
-        raise _too_long(name_largest(longest, "micros"), longest.max() / slowest, sampling)
+    crop = (sampling.crop or np.inf) * MICROS
+    if min(min(longest.max(), sampling.longest) / slowest, crop) > budget.longest_item + 1:
+        raise _too_long(
+            name_largest(longest, "micros"), min(longest.max() / slowest, crop), sampling
+        )
     counts_all_characters = not sampling.filters and not sampling.count_tokens
-    if counts_all_characters and characters.max() > (budget.max_tokens or np.inf):
+    if counts_all_characters and characters.max() > budget.most_tokens:
         raise _too_wordy(name_largest(characters, "characters"), int(characters.max()), sampling)
 
 
+def _limit(sampling: Sampling) -> str:
+    budget = sampling.budget
+    narrowing = {"batch_size": budget.batch_size, "pad_to": budget.pad_to}
+    given = " and ".join(f"{name}={value:g}" for name, value in narrowing.items() if value)
+    return f"max_duration={budget.max_duration:g}" + (f" allows with {given}" if given else "")
+
+
 def _too_long(sample: str, micros: float, sampling: Sampling) -> DataError:
-    limit = sampling.budget.max_duration
-    fits = np.floor(limit * min(*sampling.speeds, 1) * 100) / 100
+    fits = np.floor(sampling.budget.longest_item / MICROS * min(*sampling.speeds, 1) * 100) / 100
     return DataError(
-        f"{sample} takes {micros / MICROS:.3f} s, more than max_duration={limit:g}; raise that, "
+        f"{sample} takes {micros / MICROS:.3f} s, more than {_limit(sampling)}; raise that, "
         f"leave such samples out with max_sample_duration={fits:g}, "
-        "or cut them up with chunks=Chunks(...)"
+        "or cut them with crop=... or chunks=Chunks(...)"
     )
 
 
 def _too_wordy(sample: str, tokens: int, sampling: Sampling) -> DataError:
+    size = sampling.budget.batch_size
     return DataError(
-        f"{sample} has {tokens} tokens, more than max_tokens={sampling.budget.max_tokens}; "
+        f"{sample} has {tokens} tokens, more than max_tokens={sampling.budget.max_tokens}"
+        f"{f' allows with batch_size={size}' if size else ''}; "
         "raise that, or leave such samples out with keep=..."
     )
 

@@ -16,7 +16,7 @@ from streamload.shards.fields import CORE_FIELDS, AudioField, Field
 
 class Transformer:
     def __init__(self, options: Options, job: Job) -> None:
-        self._contents, self._max_duration = options.contents, options.sampling.budget.max_duration
+        self._contents, self._budget = options.contents, options.sampling.budget
         self._seed = options.sampling.seed, job.epoch, job.rank
 
     def start_batch(self, spec: BatchSpec) -> None:
@@ -28,14 +28,21 @@ class Transformer:
             np.random.seed(seed >> 32)
             torch.default_generator.manual_seed(seed >> 1)
 
+    def generator(self, purpose: str, planned: SampleSpec) -> np.random.Generator:
+        return np.random.default_rng(digest(purpose, *self._seed, *planned.key))
+
     def sample(
         self, sample: dict[str, Any], spec: BatchSpec, planned: SampleSpec
     ) -> dict[str, Any]:
         shapes = {field.name: sample[field.name].shape for field in spec.fields}
         told = _about_fields(spec)
         where = f"{planned.tar}, sample {planned.row} ({sample['id']!r})"
-        rng = np.random.default_rng(digest("sample", *self._seed, *planned.key))
-        sample = dict(_apply(self._contents.transforms, sample | told, rng, where))
+        rng, speed = self.generator("sample", planned), planned.speed
+        sample = dict(
+            _apply(self._contents.transforms, sample | told | {"speed": speed}, rng, where)
+        )
+        if sample.get("speed") is speed and "speed" not in self._contents.stacked:
+            del sample["speed"]  # a transform's own value under that key stays
         for key in ("sample_rate", *told):
             sample.pop(key, None)
         for field in spec.fields:
@@ -61,15 +68,16 @@ class Transformer:
         where = f"the batch of {batch['id'][0]!r}"
         batch = _apply(self._contents.batch_transforms, batch, rng, where)
         for field, planned in zip(fields, shapes):
-            result, time = batch.get(field.name), 2 if field.by_channel else 1
+            result, time = batch.get(field.name), field.by_channel + (not self._budget.pack)
             if (
                 not planned
                 or not torch.is_tensor(result)
                 or result.shape[time + 1 :] != planned[time + 1 :]
             ):
                 continue
-            seconds = result.shape[: time + 1].numel() / planned[1:time].numel() / (field.rate or 1)
-            if result.numel() > planned.numel() and seconds > self._max_duration:
+            channels = planned[time - 1] if field.by_channel else 1
+            seconds = result.shape[: time + 1].numel() / channels / (field.rate or 1)
+            if result.numel() > planned.numel() and seconds > (self._budget.max_duration or np.inf):
                 raise ValueError(
                     f"batch_transforms grew {field.name} to {seconds:.1f} s, past max_duration; "
                     "if that is meant, put the larger tensor under a key of its own"

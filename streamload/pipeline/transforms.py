@@ -34,6 +34,7 @@ class SpeedPerturb:
     Pitch changes with speed. All aligned audio and the speaker turns change alike; aligned arrays
     cannot, so they must not be loaded. List it in a dataset's `transforms`, where it always acts
     first. It is not callable: the planner makes the draw, so that batches keep their budget.
+    Transforms find the drawn factor in `sample["speed"]`.
     """
 
     factors: Sequence[float] = (0.9, 1.0, 1.1)
@@ -149,45 +150,6 @@ class Reverb(AudioTransform):
         if not (audio := sounds[AUDIO]).size:
             return {}
         return {AUDIO: reverberate(audio, self._bank.draw(rng, rate, audio.shape[:-1], None))}
-
-
-@dataclass(frozen=True, kw_only=True)
-class SpecAugment:
-    """A batch transform that masks bands and stretches of each sample's `features` with their mean.
-
-    Args:
-        freq_masks, freq_width: The number of bands, and the most bins in one.
-        time_masks, time_width: The most stretches, and the most frames in one.
-        max_time_share: The most of a sample's frames that all its stretches may cover.
-    """
-
-    freq_masks: int = 2
-    freq_width: int = 27
-    time_masks: int = 10
-    time_width: int = 100
-    max_time_share: float = 0.15
-
-    def __call__(self, batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        if "features_lens" not in batch:
-            raise TypeError(
-                "SpecAugment works on a batch of features; "
-                "list it in `batch_transforms`, with features"
-            )
-        for padded, length in zip(batch["features"].numpy(), batch["features_lens"].tolist()):
-            # As (frames, bins, channels), so that a mask covers all channels.
-            features = np.moveaxis(padded, 0, -1)[:length] if padded.ndim == 3 else padded[:length]
-            mean = features.mean() if length else 0.0
-            allowed = int(self.max_time_share * length)
-            time_masks = min(self.time_masks, -(-allowed // max(self.time_width, 1)))
-            time_width = min(self.time_width, allowed // max(time_masks, 1))
-            for axis, count, widest in (
-                (features.swapaxes(0, 1), self.freq_masks, self.freq_width),
-                (features, time_masks, time_width),
-            ):
-                for width in rng.integers(min(widest, len(axis)) + 1, size=count):
-                    start = rng.integers(len(axis) - width + 1)
-                    axis[start : start + width] = mean
-        return batch
 
 
 class _Bank:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamload.pipeline.options import Sampling
 from streamload.pipeline.spec import SampleSpec
 from streamload.shards.labels import Label, Turn
 
 
-def labels_of(label: Label, planned: SampleSpec, is_chunk: bool) -> dict[str, Any]:
-    meta = dict(label.meta)
+def labels_of(label: Label, planned: SampleSpec, sampling: Sampling) -> dict[str, Any]:
+    meta, is_chunk = dict(label.meta), sampling.chunks is not None
     sample: dict[str, Any] = {"id": label.id, "text": label.text, "meta": meta}
     if planned.source:
         _put(meta, "source", planned.source)
@@ -23,6 +24,8 @@ def labels_of(label: Label, planned: SampleSpec, is_chunk: bool) -> dict[str, An
         sample["turns"] = _clip_turns(label.turns or (), start, planned.seconds, planned.speed)
         if is_chunk:
             sample["id"] = f"{recording}@{start:.5f}"
+    elif sampling.crop:
+        _put(meta, "start", planned.start)
     return sample
 
 

@@ -23,11 +23,12 @@ from streamload.corpora.tars import scan
 from streamload.errors import DataError
 from streamload.hashing import digest, permutation
 from streamload.pipeline.job import Job, Tally
+from streamload.pipeline.lengths import stretch_of
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.selection import items_of, nothing_left, select
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
-from streamload.sampling.batching import Batcher
-from streamload.sampling.items import KEY, NO_ITEMS, ROW, SPEED
+from streamload.sampling.batching import Batcher, LastBatcher, batcher_for
+from streamload.sampling.items import KEY, NO_ITEMS, ROW, SPEED, START
 from streamload.sampling.layout import WINDOW_BATCHES
 from streamload.sampling.step_order import leaving_order, worker_phase
 from streamload.shards.choosing import Request, audio_field, check_channels, mixed_rates
@@ -35,10 +36,11 @@ from streamload.shards.fields import AUDIO, FEATURES, AudioField, Field
 from streamload.shards.index import Entry, Index, Payload
 from streamload.shards.reading import name_sample
 from streamload.storage.location import Location
-from streamload.units import to_micros
+from streamload.units import MICROS, to_micros
 
 _OPEN_TARS = 4
 _FIRST_WINDOW_BATCHES = 4  # windows start small and double, so that the first batch comes soon
+_PACK_SAMPLES = 64  # stands in for the size of a pack, as costs are not known while reading
 T = TypeVar("T")
 
 
@@ -118,6 +120,7 @@ class _Sample(NamedTuple):
 class _Window(NamedTuple):
     samples: list[_Sample]
     faults: list[SampleSpec]  # whose handles are the errors
+    is_last: bool = False
 
 
 class UnindexedFeed:
@@ -148,12 +151,17 @@ class UnindexedFeed:
         # So many of this worker's turns were surely delivered. The loader drops any others.
         turn, replayed = 0, steps // layout.workers
         windows = _made_ahead(self._windows([self._tars[at] for at in mine]), self._stop)
-        for number, (samples, faults) in enumerate(windows):
-            batches, filtered = self._batch(samples, number)
+        carried: list[_Sample] = []
+        for number, (samples, faults, is_last) in enumerate(windows):
+            samples[:0] = carried
+            batcher, filtered = self._batch(samples, len(carried), number)
             self._tally["filtered"] += 0 if turn < replayed else filtered
-            batches = batches or ([NO_ITEMS] if faults else [])
-            for at in leaving_order(turn, len(batches), phase):
-                spec = self._spec(batches[at], samples, faults)._replace(key=(self._worker, turn))
+            batches, carried = batcher.batches(), [samples[row] for row in batcher.over[:, ROW]]
+            last = LastBatcher(batcher.over if is_last else NO_ITEMS, layout.budget)
+            self._tally["dropped"] += len(last.over)
+            batches = [batches[at] for at in leaving_order(turn, len(batches), phase)]
+            for items in batches + last.batches() or ([NO_ITEMS] if faults else []):
+                spec = self._spec(items, samples, faults)._replace(key=(self._worker, turn))
                 self._tally.lap("read")
                 yield None if turn < replayed else spec
                 turn, faults = turn + 1, []
@@ -166,11 +174,17 @@ class UnindexedFeed:
         for tar in self._tars:
             with contextlib.closing(_read_tar(tar)) as read:
                 for samples in ([sample] for sample in read if isinstance(sample, _Sample)):
-                    yield from (self._spec(one, samples, []) for one in self._batch(samples, 0)[0])
+                    batcher, _ = self._batch(samples, 0, 0)
+                    for items in (
+                        items for items in (*batcher.batches(), batcher.over) if len(items)
+                    ):
+                        yield self._spec(items, samples, [])
 
     def _windows(self, tars: Sequence[Location]) -> Generator[_Window, None, None]:
         sampling, window = self._options.sampling, _Window([], [])
         batches, seconds, size = _FIRST_WINDOW_BATCHES, 0.0, 0
+        budget, crop = sampling.budget, sampling.crop or np.inf
+        batch_samples = _PACK_SAMPLES if budget.pack else budget.batch_size or np.inf
         for at in range(0, len(tars), _OPEN_TARS):
             with contextlib.ExitStack() as stack:
                 opened = map(contextlib.closing, map(_read_tar, tars[at : at + _OPEN_TARS]))
@@ -182,30 +196,35 @@ class UnindexedFeed:
                         window.faults.append(sample)
                         continue
                     window.samples.append(sample)
-                    seconds += sample.audio.frames / sample.audio.rate
+                    seconds += min(sample.audio.frames / sample.audio.rate, crop)
                     size += sample.audio.size
                     # One window is read while another is in use, so each has half the buffer.
                     is_full = size >= sampling.buffer_mb * 1e6 / 2
-                    if is_full or seconds >= batches * sampling.budget.max_duration:
+                    is_full |= len(window.samples) >= batches * batch_samples
+                    if is_full or seconds >= batches * (budget.max_duration or np.inf):
                         yield window
                         window, seconds, size = _Window([], []), 0.0, 0
                         batches = min(2 * batches, WINDOW_BATCHES)
-        yield window
+        yield window._replace(is_last=True)
 
-    def _batch(self, samples: list[_Sample], number: int) -> tuple[list[np.ndarray], int]:
-        """A window's batches, and how many of its samples were filtered."""
+    def _batch(self, samples: list[_Sample], carried: int, number: int) -> tuple[Batcher, int]:
+        """A window's batches, and how many of its samples were filtered.
+
+        Its first `carried` samples were over in the window before.
+        """
         if not samples:
-            return [], 0
+            return LastBatcher(NO_ITEMS, self._options.sampling.budget), 0
         self._settle_rate(samples)
         sampling, labels = self._options.sampling, [sample.stored.label for sample in samples]
         entries = [
             Entry(to_micros(s.audio.frames, s.audio.rate), len(label.text), {AUDIO: s.audio})
             for s, label in zip(samples, labels)
         ]
-        selection = select(Index.of(entries), labels, sampling)
+        selection = select(Index.of(entries), labels, self._options)
         seed = self._job.rank, self._worker, number, *self._seed
         made = items_of(selection, self._options, lambda row: samples[row].name(), *seed)
-        return Batcher(made.items, sampling.budget, sampling.shuffle).batches(), len(made.filtered)
+        old, new = np.split(made.items, [carried])
+        return batcher_for(new, old, sampling.budget, sampling.shuffle), len(made.filtered)
 
     def _settle_rate(self, samples: list[_Sample]) -> None:
         """Without `sample_rate=`, the first sample decides it, and all others must agree."""
@@ -224,16 +243,14 @@ class UnindexedFeed:
     def _spec(
         self, items: np.ndarray, samples: list[_Sample], faults: list[SampleSpec]
     ) -> BatchSpec:
-        (field,), specs = self._options.contents.fields, []
+        (field,), sampling, specs = self._options.contents.fields, self._options.sampling, []
         for item in items.tolist():
             tar, row, stored, audio = samples[item[ROW]]
-            speed, key = (
-                self._options.sampling.speeds[item[SPEED]],
-                (self._worker, item[ROW], item[KEY]),
-            )
-            stretch = field.whole(audio.start, audio.frames, audio.rate * speed, audio.channels)
-            seconds = audio.frames / audio.rate
-            specs.append(SampleSpec(tar, row, stored, {AUDIO: stretch}, 0.0, seconds, speed, key))
+            speed, start = sampling.speeds[item[SPEED]], item[START] / MICROS
+            stretches = {AUDIO: stretch_of(field, audio, start, sampling.crop, speed)}
+            seconds = min(audio.frames / audio.rate, (sampling.crop or np.inf) * speed)
+            key = self._worker, item[ROW], item[KEY]
+            specs.append(SampleSpec(tar, row, stored, stretches, start, seconds, speed, key))
         return BatchSpec((field,), specs + faults)
 
 

@@ -5,7 +5,7 @@
 3. decode     each field is decoded, where possible straight into its place in the batch
 4. transform  the user's functions change the sample
 5. extract    features are computed from the audio
-6. collate    the samples are padded into one batch, which batch transforms may change
+6. collate    the samples are padded or packed into one batch, which batch transforms may change
 """
 
 import contextlib
@@ -18,9 +18,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from torch.utils.data import get_worker_info
 
-from streamload.audio.fbank import Fbank
+from streamload.audio.extractor import Extractor
 from streamload.errors import DataError
 from streamload.pipeline.collate import Allocate, Collator, allocate_fresh, planned_seconds
+from streamload.pipeline.columns import PaddedColumn
 from streamload.pipeline.job import Batch, Job, Message, Tally
 from streamload.pipeline.source import Pipeline
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
@@ -28,6 +29,7 @@ from streamload.pipeline.transforming import Transformer
 from streamload.pipeline.turns import labels_of
 from streamload.shards.fields import ABSENT, AUDIO, FEATURES
 from streamload.shards.reading import name_sample
+from streamload.units import MICROS
 
 FILLER_ID = "<filler>"
 _log = logging.getLogger("streamload")
@@ -89,10 +91,10 @@ class _Worker:
         tally = Tally() if is_filler else self.tally
         collator = Collator(spec, self._options, self._allocate)
         transformer.start_batch(spec)
-        for row, (planned, read) in enumerate(zip(spec.samples, stored)):
+        for planned, read in zip(spec.samples, stored):
             tally.lap("read")
             try:
-                sample = self._decode(spec, planned, read, collator, row)  # 3. decode
+                sample = self._decode(spec, planned, read, collator)  # 3. decode
             except DataError as error:
                 if not is_filler:
                     self._skip(error)
@@ -103,11 +105,11 @@ class _Worker:
                 sample = transformer.sample(sample, spec, planned)
                 tally.lap("transforms")
 
-            if contents.fbank:  # 5. extract
-                self._extract(contents.fbank, sample, spec, collator, row)
+            if contents.extractor:  # 5. extract
+                self._extract(contents.extractor, sample, spec, planned, collator)
                 tally.lap("features")
 
-            collator.add(row, sample)  # 6. collate
+            collator.add(sample)  # 6. collate
 
         if not (batch := collator.finish(tally)):
             return None
@@ -125,14 +127,13 @@ class _Worker:
         planned: SampleSpec,
         read: Stored | DataError,
         collator: Collator,
-        row: int,
     ) -> dict[str, Any]:
         if isinstance(read, DataError):
             raise read
-        sample = labels_of(read.label, planned, is_chunk=bool(self._options.sampling.chunks))
+        sample = labels_of(read.label, planned, self._options.sampling)
         for field in spec.fields:
             stretch = planned.stretches.get(field.name, ABSENT)
-            sample[field.name] = out = collator.room_to_decode(field, row, stretch)
+            sample[field.name] = out = collator.room_to_decode(field, stretch)
             try:
                 if stretch is not ABSENT:
                     field.decode_into(read.payloads[field.name], stretch, out)
@@ -145,14 +146,30 @@ class _Worker:
         return sample
 
     def _extract(
-        self, fbank: Fbank, sample: dict[str, Any], spec: BatchSpec, collator: Collator, row: int
+        self,
+        extractor: Extractor,
+        sample: dict[str, Any],
+        spec: BatchSpec,
+        planned: SampleSpec,
+        collator: Collator,
     ) -> None:
         audio = sample[AUDIO] if self._options.contents.keeps_audio else sample.pop(AUDIO)
-        channels, rate = np.atleast_2d(audio), spec.audio_rate or 0
-        frames = int(fbank.num_frames(channels.shape[1], rate))
-        sample[FEATURES] = features = collator.place(FEATURES, row, frames, len(channels))
+        channels, rate, column = (
+            np.atleast_2d(audio),
+            spec.audio_rate or 0,
+            collator.columns[FEATURES],
+        )
+        frames = int(extractor.num_frames(channels.shape[1], rate)) if audio.size else 0
+        sample[FEATURES] = features = column.place(frames, len(channels))
+        if self._options.sampling.budget.pad_to and extractor.pads_with_silence:
+            assert isinstance(column, PaddedColumn)
+            rows = column.whole_row(len(channels))
+            for out, channel in zip(rows if audio.ndim == 2 else [rows], channels):
+                extractor.compute_padded_into(out, channel, collator.widths[AUDIO])
+            return
+        rng = self._transformer.generator("dither", planned) if extractor.is_random else None
         for out, channel in zip(features if audio.ndim == 2 else [features], channels):
-            fbank.compute_into(out, channel, rate)
+            extractor.compute_into(out, channel, rate, rng)
 
     def _skip(self, error: DataError) -> None:
         if self._options.reading.max_skips is None:
@@ -162,13 +179,11 @@ class _Worker:
         _log.warning("skipped %s", error)
 
     def filler(self, group: int) -> Batch:
-        """A real sample, so that any loss stays finite; twice if it fits, for batch norms."""
-        known, budget = self._fillers.get(group), self._options.sampling.budget
+        """A real sample, so that any loss stays finite."""
+        known = self._fillers.get(group)
         candidates = ((spec, next(self.feed.read(spec))) for spec in self.feed.filler_specs(group))
         for spec, read in [known] if known else candidates:
-            seconds = planned_seconds(spec, self._options.contents)
-            fits_twice = 0 < 2 * seconds <= budget.max_duration and budget.max_items != 1
-            count = 2 if fits_twice and not budget.max_tokens else 1
+            count = self._copies_in_filler(spec)
             if batch := self._make(
                 spec._replace(samples=spec.samples * count), [read] * count, True
             ):
@@ -177,3 +192,12 @@ class _Worker:
         raise DataError(
             "no sample can be read to stand in for a missing batch; run `streamload verify`"
         )
+
+    def _copies_in_filler(self, spec: BatchSpec) -> int:
+        """Two if they fit, for batch norms. Under `batch_size`, a filler has that size too."""
+        budget = self._options.sampling.budget
+        if budget.batch_size or budget.pack:
+            return budget.batch_size or 1
+        seconds = budget.width(planned_seconds(spec, self._options.contents) * MICROS) / MICROS
+        fits_twice = 0 < 2 * seconds <= (budget.max_duration or 0) and budget.max_items != 1
+        return 2 if fits_twice and not budget.max_tokens else 1

@@ -3,9 +3,12 @@
 Read the files in this order:
 
     items.py        a shard's rows become items, the things that are placed in batches
+    chunks.py       where the chunks of long recordings start; crops.py does so for crops
+    budget.py       the limits on a batch, and what an item weighs under them
     epoch_order.py  an epoch's items lie on a line from 0 to 1, which workers divide
     windows.py      a worker cuts its part of the line into windows
     batching.py     a window is sorted by length and cut into batches
+    packing.py      or it is packed, without padding
     step_order.py   a window's batches leave in an order that all ranks share
     schedule.py     a rank takes its steps from its workers in turn
     remainder.py    after a change of layout, what is left becomes a new line

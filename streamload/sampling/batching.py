@@ -6,59 +6,83 @@ With a budget of 12 s, where a batch costs its size times its longest item:
 
     seconds       6  5 | 3  3  3  3 | 3         filled to the brim: 12, 12, and a runt of 3
     evened out    6  5 | 3  3  3 | 3  3         as many batches: 12, 9 and 6
+
+Under `batch_size` or `pack`, a window rarely comes out even. What is over is carried into the next
+window, so that only a worker's very last batch can be short. With `batch_size=4`:
+
+    new items     10     11     10
+    carried in     0      2      1
+    batches       4 4   4 4 4   4 4     and at the end one of 3, unless `drop_last` is set
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
-import msgspec
 import numpy as np
 
-from streamload.sampling.items import KEY, LENGTH, TOKENS
-from streamload.units import MICROS
+from streamload.sampling.budget import Budget
+from streamload.sampling.items import KEY, LENGTH, NO_ITEMS, TOKENS
+from streamload.sampling.packing import Packer
 
 _JITTER = 0.2  # how far an item may move in the sorted order, in batches,
 _MIN_JITTER = 3.0  # and at least in places
 _INDEX_BITS = 24
 
 
-class Budget(msgspec.Struct, frozen=True, array_like=True):
-    """The limits on one batch. States save them as an array, so they keep their order."""
+class Batcher(Protocol):
+    """A window's batches. A resume needs no more of earlier windows than `count` and `over`."""
 
-    max_duration: float
-    max_items: int | None = None
-    max_tokens: int | None = None
-    quadratic_duration: float | None = None
+    count: int
+    over: np.ndarray  # the items that are in no batch
 
-    @property
-    def micros(self) -> int:
-        return int(self.max_duration * MICROS + 1e-3)
-
-    def capacity(self, length: np.ndarray) -> np.ndarray:
-        """How many items a batch may hold when its longest has this length. Not rounded down."""
-        cost = (
-            length * (1 + length / (self.quadratic_duration * MICROS))
-            if self.quadratic_duration
-            else length
-        )
-        return np.minimum(self.micros / np.maximum(cost, 1), self.max_items or np.inf)
+    def batches(self) -> list[np.ndarray]: ...
 
 
-class Batcher:
-    """Sorts a window. `count` is quick, and is all that a resume needs of earlier windows."""
+def batcher_for(items: np.ndarray, carried: np.ndarray, budget: Budget, shuffle: bool) -> Batcher:
+    """`carried` is what was over in the window before. It is served first."""
+    if not budget.pack and not budget.batch_size:
+        return DurationBatcher(items, budget, shuffle)
+    queue = np.concatenate([carried, items[_stable_order(items[:, KEY])]])
+    return Packer(queue, budget) if budget.pack else SizeBatcher(queue, budget, shuffle)
+
+
+class LastBatcher:
+    """Ends a worker's share with what was over, if anything, as one short batch."""
+
+    def __init__(self, carried: np.ndarray, budget: Budget) -> None:
+        self._items, self.count = carried, int(len(carried) > 0 and not budget.drop_last)
+        self.over = carried if budget.drop_last else NO_ITEMS
+
+    def batches(self) -> list[np.ndarray]:
+        return [self._items] * self.count
+
+
+class SizeBatcher:
+    """Batches of exactly `batch_size` items, longest first."""
+
+    def __init__(self, queue: np.ndarray, budget: Budget, shuffle: bool) -> None:
+        assert budget.batch_size
+        self._budget, self._shuffle = budget, shuffle
+        self.count = len(queue) // budget.batch_size
+        self._items, self.over = np.split(queue, [self.count * budget.batch_size])
+
+    def batches(self) -> list[np.ndarray]:
+        order = _long_to_short(self._items, self._budget, self._shuffle)
+        return np.split(self._items[order], self.count) if self.count else []
+
+
+class DurationBatcher:
+    """Padded batches that fill `max_duration`."""
+
+    over = NO_ITEMS
 
     def __init__(self, items: np.ndarray, budget: Budget, shuffle: bool) -> None:
-        lengths, keys = items[:, LENGTH], items[:, KEY]
-        order = _stable_order(keys) if shuffle else np.arange(len(items))  # this breaks the ties
-        order = order[_stable_order(lengths[order])][::-1]
-        if shuffle:
-            reach = np.clip(_JITTER * budget.capacity(lengths[order]), _MIN_JITTER, _JITTER * 256)
-            moved = np.arange(len(order)) + reach * (keys[order] & 0xFFFF) / 0x10000
-            order = order[_stable_order((moved * 256).astype(np.int64))]
-        self._items, self._order = items, order
-        longest = np.maximum.accumulate(lengths[order][::-1])[::-1]  # from each place on
+        self._items, self._order = items, _long_to_short(items, budget, shuffle)
+        lengths = items[:, LENGTH][self._order]
+        longest = np.maximum.accumulate(lengths[::-1])[::-1]  # from each place on
         self._capacity = budget.capacity(longest).item
         self._max_tokens = budget.max_tokens
-        self._tokens = items[:, TOKENS][order]
+        self._tokens = items[:, TOKENS][self._order]
         self.count = len(self._bounds(lambda _: 1.0)) - 1
 
     def batches(self) -> list[np.ndarray]:
@@ -100,6 +124,17 @@ class Batcher:
             at = min(at + max(size, 1), total)
             bounds.append(at)
         return bounds
+
+
+def _long_to_short(items: np.ndarray, budget: Budget, shuffle: bool) -> np.ndarray:
+    lengths, keys = items[:, LENGTH], items[:, KEY]
+    order = _stable_order(keys) if shuffle else np.arange(len(items))  # this breaks the ties
+    order = order[_stable_order(lengths[order])][::-1]
+    if shuffle:
+        reach = np.clip(_JITTER * budget.capacity(lengths[order]), _MIN_JITTER, _JITTER * 256)
+        moved = np.arange(len(order)) + reach * (keys[order] & 0xFFFF) / 0x10000
+        order = order[_stable_order((moved * 256).astype(np.int64))]
+    return order
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:

@@ -10,11 +10,13 @@ from one to the next. Chunks may span rows, but never leave their region. For a 
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from streamload.checks import check_positive
 from streamload.hashing import uniform
+from streamload.sampling.crops import down_to_grid
 
 
 @dataclass(frozen=True)
@@ -35,26 +37,39 @@ class Chunks:
         check_positive(duration=self.duration, step=self.step)
 
 
+class Clock(NamedTuple):
+    """The time of each row: that of its `audio` or, if it has none, microseconds."""
+
+    frames: np.ndarray
+    rate: np.ndarray
+    follows: np.ndarray  # whether a chunk may run on into this row from the one before
+    grid: float | None = None  # chunks start at multiples of these seconds
+
+
 def place_chunks(
-    rows: np.ndarray, kept: np.ndarray, chunks: Chunks, seed: tuple[int | str, ...]
+    clock: Clock, kept: np.ndarray, chunks: Chunks, seed: tuple[int | str, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Each chunk's row, its start in that row and its frames; and which rows are of use."""
-    row_ends = np.cumsum(rows["frames"], dtype=np.int64)
-    row_begins = row_ends - rows["frames"]
-    continues = (rows["follows"] > 0) & kept & np.append(False, kept[:-1])
+    row_ends = np.cumsum(clock.frames, dtype=np.int64)
+    row_begins = row_ends - clock.frames
+    continues = clock.follows & kept & np.append(False, kept[:-1])
 
     # One value for each region:
     first_rows = np.flatnonzero(~continues)
     span = np.diff(row_begins[first_rows], append=row_ends[-1])
-    rate = rows["rate"][first_rows].astype(np.int64)
+    rate = clock.rate[first_rows].astype(np.int64)
     size = np.maximum(1, np.rint(chunks.duration * rate).astype(np.int64))
     last_start = np.maximum(span - size, 0)
+    if clock.grid:
+        last_start = _on_grid(last_start, rate, clock.grid)
     if chunks.step is None:  # as many chunks as fit, on average
         usable = kept[first_rows] & (span >= size)
         counts = np.floor(span / size + uniform(first_rows, "count", *seed)).astype(np.int64)
     else:
         usable = kept[first_rows]
-        step = np.maximum(1, np.rint(chunks.step * rate).astype(np.int64))
+        # A step of less than the grid would give some chunks twice.
+        step = np.maximum(np.rint(chunks.step * rate), np.ceil((clock.grid or 0) * rate))
+        step = np.maximum(1, step.astype(np.int64))
         counts = 1 + -(-last_start // step)
     counts *= usable
 
@@ -66,7 +81,17 @@ def place_chunks(
         within = (share * (last_start[region] + 1)).astype(np.int64)
     else:
         within = nth * step[region]
+    if clock.grid:
+        within = _on_grid(within, rate[region], clock.grid)
     start = row_begins[first_rows][region] + np.minimum(within, last_start[region])
+    if clock.grid:  # which may have moved two chunks to one place
+        is_new = np.diff(start, prepend=-1) > 0
+        start, region = start[is_new], region[is_new]
     row = np.searchsorted(row_ends, start, "right")
     region_of_row = np.cumsum(~continues) - 1
     return row, start - row_begins[row], np.minimum(size, span)[region], usable[region_of_row]
+
+
+def _on_grid(frames: np.ndarray, rate: np.ndarray, grid: float) -> np.ndarray:
+    """The last place on the grid that rounds to no more than so many frames."""
+    return np.rint(down_to_grid((frames + 0.49) / rate, grid) * rate).astype(np.int64)

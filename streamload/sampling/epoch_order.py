@@ -1,6 +1,6 @@
 """An epoch as a line from 0 to 1. Any interval of it gives its items, without a look at the rest.
 
-A source's shards are shuffled and laid end to end, measured in audio time. Pass after pass follows,
+A source's shards are shuffled and laid end to end, measured by weight. Pass after pass follows,
 each in a new order, and every epoch takes its quota from there. The quota is cut into up to 48
 stripes that are read side by side, so that a worker's buffer mixes many shards. With six shards in
 the order D A F B E C, three stripes and two workers:
@@ -37,7 +37,7 @@ def gather(parts: Sequence[Taken]) -> Taken:
 
 
 class PlacedItems:
-    """A shard's items, spread over its weight, which may be only an estimate of their time."""
+    """A shard's items, spread over its weight, which may be only an estimate of theirs."""
 
     def __init__(self, shard: ShardItems, weight: int) -> None:
         edges = np.append(0, np.cumsum(shard.weights))
@@ -59,7 +59,7 @@ class Shards(Protocol):
 
     @property
     def weights(self) -> np.ndarray:
-        """Each shard's audio time in microseconds, at least 1."""
+        """Each shard's weight, as `budget.py` defines it. It is at least 1."""
 
     def placed(self, wanted: Sequence[ShardPass]) -> dict[ShardPass, PlacedItems]: ...
 
@@ -69,16 +69,16 @@ class SourceQuota(NamedTuple):
 
     shards: Shards
     number: int  # of the source, in its mix
-    micros: int  # in an epoch
-    bytes_per_micro: float
-    items_per_micro: float
+    weight: int  # in an epoch
+    bytes_per_weight: float
+    items_per_weight: float
 
 
 class ItemRange(Protocol):
     """Items laid out on the line from 0 to 1."""
 
-    def micros(self, low: Fraction, high: Fraction) -> Fraction:
-        """The audio time in an interval."""
+    def weight(self, low: Fraction, high: Fraction) -> Fraction:
+        """The weight of an interval."""
 
     def take(self, low: Fraction, high: Fraction) -> Taken: ...
 
@@ -90,25 +90,25 @@ class EpochOrder:
         self, quotas: Sequence[SourceQuota], stripes: Sequence[int], epoch: int, seed: int | None
     ) -> None:
         self._sources = [_SourceOrder(*pair, epoch, seed) for pair in zip(quotas, stripes)]
-        self._micros = sum(quota.micros for quota in quotas)
+        self._weight = sum(quota.weight for quota in quotas)
 
-    def micros(self, low: Fraction, high: Fraction) -> Fraction:
-        return (high - low) * self._micros
+    def weight(self, low: Fraction, high: Fraction) -> Fraction:
+        return (high - low) * self._weight
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
         return gather([part for source in self._sources for part in source.take(low, high)])
 
 
 class _SourceOrder:
-    """One source's part of an epoch's line. Positions are microseconds."""
+    """One source's part of an epoch's line. Positions are weights."""
 
     def __init__(self, quota: SourceQuota, stripes: int, epoch: int, seed: int | None) -> None:
         self._quota, self._stripes, self._seed = quota, stripes, seed
-        self._start, self._pass_size = epoch * quota.micros, int(quota.shards.weights.sum())
+        self._start, self._pass_size = epoch * quota.weight, int(quota.shards.weights.sum())
         self._ordered_pass = -1
 
     def take(self, low: Fraction, high: Fraction) -> list[Taken]:
-        runs = list(self._runs(int(low * self._quota.micros), int(high * self._quota.micros)))
+        runs = list(self._runs(int(low * self._quota.weight), int(high * self._quota.weight)))
         shards = self._quota.shards.placed(list(dict.fromkeys(shard for shard, _, _ in runs)))
         return [shards[shard].between(begin, end) for shard, begin, end in runs]
 
@@ -120,7 +120,7 @@ class _SourceOrder:
             # This epoch's part of the pass is `first` to `last`, and `low` to `high` is wanted of
             # it.
             start = self._start - source_pass * size
-            first, last = max(start, 0), min(start + self._quota.micros, size)
+            first, last = max(start, 0), min(start + self._quota.weight, size)
             low, high = (min(max(start + at, first), last) - first for at in (begin, end))
             for left, right in self._in_stripes(source_pass, first, last - first, low, high):
                 at = int(edges.searchsorted(left, "right")) - 1
@@ -142,7 +142,7 @@ class _SourceOrder:
     def _in_stripes(
         self, source_pass: int, first: int, size: int, low: int, high: int
     ) -> Iterator[tuple[int, int]]:
-        """Cut `size` microseconds from `first` into stripes, and give the same share of each."""
+        """Cut the weight `size` from `first` into stripes, and give the same share of each."""
         for stripe in range(self._stripes):
             begin = size * stripe // self._stripes
             width = size * (stripe + 1) // self._stripes - begin

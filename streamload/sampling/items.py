@@ -14,26 +14,28 @@ from typing import NamedTuple
 import numpy as np
 
 from streamload.hashing import mix
-from streamload.sampling.chunks import Chunks, place_chunks
+from streamload.sampling.chunks import Chunks, Clock, place_chunks
 from streamload.units import MICROS
 
 SOURCE, SHARD, ROW = 0, 1, 2
-START, FRAMES = 3, 4  # the stretch of stored audio; a chunk may run on into later rows
+# A chunk's stretch, in frames of its row's `Clock`. A crop has a START too, in microseconds.
+START, FRAMES = 3, 4
 SPEED = 5  # an index into the speed factors
 LENGTH = 6  # microseconds that the item takes in a batch, after every change of length
 TOKENS = 7
 KEY = 8  # 32 random bits, new with each pass over the source
-NO_ITEMS = np.empty((0, 9), np.int64)
+COST = 9  # in a pack
+NO_ITEMS = np.empty((0, 10), np.int64)
 
 
 class ShardItems(NamedTuple):
     items: np.ndarray
-    weights: np.ndarray  # stored microseconds of each item: its share of the shard
+    weights: np.ndarray  # each item's share of the shard; at first, its stored microseconds
     filtered: np.ndarray  # for each sample that a filter rejects, the number of items before it
 
 
 def make_items(
-    rows: np.ndarray,
+    clock: Clock,
     weights: np.ndarray,
     kept: np.ndarray,
     tokens: np.ndarray,
@@ -47,11 +49,11 @@ def make_items(
     then adjusts to the fields that it loads.
     """
     if chunks:
-        numbers, starts, frames, kept = place_chunks(rows, kept, chunks, seed)
+        numbers, starts, frames, kept = place_chunks(clock, kept, chunks, seed)
         weights = np.full(len(numbers), round(chunks.duration * MICROS))
     else:
         numbers = np.flatnonzero(kept)
-        starts, frames = np.zeros_like(numbers), rows["frames"][numbers]
+        starts, frames = np.zeros_like(numbers), clock.frames[numbers]
         weights = weights[numbers]
 
     items = np.zeros((len(numbers), NO_ITEMS.shape[1]), np.int64)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from streamload.sampling.batching import Budget
+from streamload.sampling.budget import Budget
 from streamload.sampling.epoch_order import SourceQuota
 
 WINDOW_BATCHES = 128  # beyond this, a larger window saves next to no padding
@@ -50,29 +50,31 @@ class WindowSize:
     """How much a worker sorts at a time. More means less padding, and more bytes read ahead."""
 
     def __init__(self, data: PlanData, layout: Layout) -> None:
-        quotas, batch, buffer = data.quotas, layout.budget.micros, layout.buffer_mb * 1e6
-        self._total = total = sum(quota.micros for quota in quotas)
-        self.bytes_per_micro = sum(quota.micros * quota.bytes_per_micro for quota in quotas) / total
+        quotas, batch, buffer = data.quotas, layout.budget.weight, layout.buffer_mb * 1e6
+        self._total = total = sum(quota.weight for quota in quotas)
+        self.bytes_per_weight = (
+            sum(quota.weight * quota.bytes_per_weight for quota in quotas) / total
+        )
 
         longest: float = WINDOW_BATCHES * batch * len(data.batch_groups)
         # A window that held a small source twice would put copies of a sample into one batch.
-        one_pass = min(int(quota.shards.weights.sum()) * total / quota.micros for quota in quotas)
+        one_pass = min(int(quota.shards.weights.sum()) * total / quota.weight for quota in quotas)
         if one_pass < total:
             longest = min(longest, max(one_pass, 16 * batch))
-        in_buffer = _WINDOW_SHARE * layout.buffer_mb * 1e6 / self.bytes_per_micro
-        self.micros = max(min(longest, in_buffer), 2 * batch)
-        self._worker_micros = total / (layout.ranks * layout.workers)
+        in_buffer = _WINDOW_SHARE * layout.buffer_mb * 1e6 / self.bytes_per_weight
+        self.weight = max(min(longest, in_buffer), 2 * batch)
+        self._worker_weight = total / (layout.ranks * layout.workers)
         # Read a window and a little more ahead, even where the buffer would allow two.
         self.read_ahead = min(
-            buffer, max(self.micros * self.bytes_per_micro / _WINDOW_SHARE, 128e6)
+            buffer, max(self.weight * self.bytes_per_weight / _WINDOW_SHARE, 128e6)
         )
 
-    def micros_of(self, group: Sequence[SourceQuota]) -> float:
+    def weight_of(self, group: Sequence[SourceQuota]) -> float:
         """The part of a window that goes to some of the sources."""
-        return self.micros * (sum(quota.micros for quota in group) / self._total)
+        return self.weight * (sum(quota.weight for quota in group) / self._total)
 
     def stripes(self, quota: SourceQuota) -> int:
         """How many places of a source a window draws from."""
-        share = quota.micros / self._total
-        items = min(self.micros, self._worker_micros) * share * quota.items_per_micro
+        share = quota.weight / self._total
+        items = min(self.weight, self._worker_weight) * share * quota.items_per_weight
         return max(int(min(max(_MAX_STRIPES * share, 4), items / _MIN_RUN)), 1)

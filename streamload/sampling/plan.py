@@ -64,8 +64,8 @@ class Plan:
                 continue
             if epoch == window.interval.epoch:
                 low = window.interval.high if window.begun else window.interval.low
-                if window.begun:
-                    pieces.append(Piece(Undelivered(window.batches), Fraction(0), Fraction(1)))
+                items = Undelivered([*window.batches, window.held], self.layout.budget)
+                pieces.append(Piece(items, Fraction(0), Fraction(1)))
             pieces.append(Piece(self._line(group, epoch), low, high))
         return pieces
 
@@ -97,7 +97,7 @@ class Plan:
             partial(self._line, group),
             epochs=itertools.count(self._epoch) if self._data.endless else [self._epoch],
             share=(Fraction(place, places), Fraction(place + 1, places)),
-            window_micros=self.window.micros_of(self.groups[group]),
+            window_weight=self.window.weight_of(self.groups[group]),
             budget=layout.budget,
             shuffle=seed is not None,
             phase=worker_phase(worker, layout.workers, group, *salt),

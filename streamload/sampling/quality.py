@@ -9,24 +9,30 @@ from typing import Any
 
 import numpy as np
 
+from streamload.sampling.budget import Budget
+from streamload.units import MICROS
+
 _ATTENTION_SECONDS = 30
 
 
-def measure(ranks: Iterable[Iterable[np.ndarray]]) -> dict[str, Any]:
+def measure(ranks: Iterable[Iterable[np.ndarray]], budget: Budget) -> dict[str, Any]:
     """Figures on an epoch, given the seconds of each item of each batch of each rank."""
     steps, audio, slowest = [], [], np.zeros(0)
     samples, padded, useful = 0, 0.0, 0.0
     for batches in ranks:
         costs, seconds = [], 0.0
         for lengths in batches:
-            longest = lengths.max(initial=0)
-            costs.append(len(lengths) * _cost(longest))
+            longest = budget.width(lengths.max(initial=0) * MICROS) / MICROS
+            rows = lengths if budget.pack else np.full(len(lengths), longest)
+            costs.append(_cost(rows).sum())
             samples, seconds = samples + len(lengths), seconds + lengths.sum()
-            padded, useful = padded + len(lengths) * longest, useful + _cost(lengths).sum()
+            padded, useful = padded + rows.sum(), useful + _cost(lengths).sum()
         steps.append(len(costs))
         audio.append(seconds)
         slowest = np.pad(slowest, (0, max(len(costs) - len(slowest), 0)))
         slowest[: len(costs)] = np.maximum(slowest[: len(costs)], costs)
+    if not samples:
+        raise ValueError("the epoch has no batches; lower the batch size, the ranks or the workers")
     return {
         "samples": samples,
         "hours": float(sum(audio) / 3600),

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamload.sampling.budget import Budget
 from streamload.sampling.epoch_order import ItemRange, PlacedItems, Taken, gather
 from streamload.sampling.items import LENGTH, NO_ITEMS, ShardItems
 
@@ -34,12 +35,13 @@ class Piece(NamedTuple):
 class Undelivered:
     """The items that are left of a window, as a line of their own."""
 
-    def __init__(self, batches: list[np.ndarray]) -> None:
+    def __init__(self, batches: list[np.ndarray], budget: Budget) -> None:
         items = np.concatenate([NO_ITEMS, *batches])
-        self._size, none_filtered = int(items[:, LENGTH].sum()), np.empty(0, np.int64)
-        self._placed = PlacedItems(ShardItems(items, items[:, LENGTH], none_filtered), self._size)
+        weights = budget.weigh(items, items[:, LENGTH])
+        self._size, none_filtered = int(weights.sum()), np.empty(0, np.int64)
+        self._placed = PlacedItems(ShardItems(items, weights, none_filtered), self._size)
 
-    def micros(self, low: Fraction, high: Fraction) -> Fraction:
+    def weight(self, low: Fraction, high: Fraction) -> Fraction:
         return (high - low) * self._size
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
@@ -53,8 +55,8 @@ class Remainder:
         self._ranks, self._pieces_of = ranks, pieces_of
         self._measured: dict[int, list[tuple[Piece, Fraction, Fraction]]] = {}
 
-    def micros(self, low: Fraction, high: Fraction) -> Fraction:
-        return sum((line.micros(a, b) for line, a, b in self._within(low, high)), Fraction(0))
+    def weight(self, low: Fraction, high: Fraction) -> Fraction:
+        return sum((line.weight(a, b) for line, a, b in self._within(low, high)), Fraction(0))
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
         return gather([line.take(a, b) for line, a, b in self._within(low, high)])
@@ -75,7 +77,7 @@ class Remainder:
         if first_rank not in self._measured:
             ranks = range(first_rank, min(first_rank + _RANKS_MEASURED, self._ranks))
             pieces = [piece for rank in ranks for piece in self._pieces_of(rank)]
-            sizes = [math.ceil(line.micros(low, high)) for line, low, high in pieces]
+            sizes = [math.ceil(line.weight(low, high)) for line, low, high in pieces]
             start = Fraction(first_rank, self._ranks)
             scale = Fraction(len(ranks), self._ranks * max(sum(sizes), 1))
             edges = [start + at * scale for at in itertools.accumulate(sizes, initial=0)]

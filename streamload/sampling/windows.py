@@ -1,7 +1,7 @@
 """One worker's batches: its share of an epoch's line, cut into equal windows and then into batches.
 
-Nothing carries over between windows. A resume therefore only counts the batches of earlier windows,
-which needs no audio. To resume after 13 batches:
+At most part of one batch carries over between windows. A resume only counts the batches of earlier
+windows, which needs no audio. To resume after 13 batches:
 
     window        0    1    2
     batches       9    8    9        window 0 is counted and passed over,
@@ -17,8 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.sampling.batching import Batcher, Budget
+from streamload.sampling.batching import Batcher, LastBatcher, batcher_for
+from streamload.sampling.budget import Budget
 from streamload.sampling.epoch_order import ItemRange
+from streamload.sampling.items import NO_ITEMS
 from streamload.sampling.step_order import leaving_order
 
 _SAMPLED_BATCHES = 400
@@ -35,6 +37,9 @@ class Window(NamedTuple):
     batches: list[np.ndarray]  # in the order in which they leave
     filtered: int
     begun: bool  # whether some of its batches were delivered before a resume
+    # Items that earlier windows carried into this one or, once it has begun, that it carries on.
+    held: np.ndarray
+    dropped: int  # by `drop_last`
 
 
 class WorkerWindows:
@@ -45,22 +50,23 @@ class WorkerWindows:
         line_of: Callable[[int], ItemRange],
         epochs: Iterable[int],
         share: tuple[Fraction, Fraction],
-        window_micros: float,
+        window_weight: float,
         budget: Budget,
         shuffle: bool,
         phase: float,
     ) -> None:
         self.share = share
         self._line_of, self._budget, self._shuffle, self._phase = line_of, budget, shuffle, phase
-        self._coming = self._cut_share(epochs, window_micros)
+        self._coming = self._cut_share(epochs, window_weight)
         self._intervals: list[Interval] = []
         self._batches_before = [0]  # each window that has been counted, and the one after those
+        self._carried = [NO_ITEMS]  # into each of them
 
     def count(self, limit: float = math.inf) -> int:
         """The number of batches, or `limit` if there are more."""
         before = self._batches_before
-        while before[-1] < limit and (interval := self._interval(len(before) - 1)):
-            before.append(before[-1] + self._batcher(interval)[0].count)
+        while before[-1] < limit and self._interval(len(before) - 1):
+            self._batcher(len(before) - 1)
         return int(min(before[-1], limit))
 
     def after(self, skip: int) -> Iterator[Window]:
@@ -70,12 +76,17 @@ class WorkerWindows:
         for number in itertools.count(first - (before[first] > skip)):
             if not (interval := self._interval(number)):
                 return
-            batcher, filtered = self._batcher(interval)
-            if number == len(before) - 1:
-                before.append(before[-1] + batcher.count)
+            batcher, filtered = self._batcher(number)
             batches, done = batcher.batches(), max(skip - before[number], 0)
             order = leaving_order(before[number], len(batches), self._phase)[done:]
-            yield Window(interval, [batches[at] for at in order], 0 if done else filtered, done > 0)
+            yield Window(
+                interval,
+                [batches[at] for at in order],
+                filtered=0 if done else filtered,
+                begun=done > 0,
+                held=batcher.over if done else self._carried[number],
+                dropped=len(batcher.over) if isinstance(batcher, LastBatcher) else 0,
+            )
 
     def expected_count(self) -> float:
         """Batches in one epoch's share, as its first windows let one expect."""
@@ -85,19 +96,29 @@ class WorkerWindows:
         covered = sum(interval.high - interval.low for interval in self._intervals[:windows])
         return before[windows] * float((self.share[1] - self.share[0]) / (covered or 1))
 
-    def _batcher(self, interval: Interval) -> tuple[Batcher, int]:
-        items, filtered = self._line_of(interval.epoch).take(interval.low, interval.high)
-        return Batcher(items, self._budget, self._shuffle), filtered
+    def _batcher(self, number: int) -> tuple[Batcher, int]:
+        """Plan a window, and note its count. The second value is its filtered samples."""
+        (epoch, low, high), carried = self._intervals[number], self._carried[number]
+        batcher: Batcher = LastBatcher(carried, self._budget)
+        filtered = 0
+        if low < high:
+            items, filtered = self._line_of(epoch).take(low, high)
+            batcher = batcher_for(items, carried, self._budget, self._shuffle)
+        if number == len(self._batches_before) - 1:
+            self._batches_before.append(self._batches_before[-1] + batcher.count)
+            self._carried.append(batcher.over.copy())
+        return batcher, filtered
 
     def _interval(self, number: int) -> Interval | None:
         missing = max(number + 1 - len(self._intervals), 0)
         self._intervals += itertools.islice(self._coming, missing)
         return self._intervals[number] if number < len(self._intervals) else None
 
-    def _cut_share(self, epochs: Iterable[int], window_micros: float) -> Iterator[Interval]:
+    def _cut_share(self, epochs: Iterable[int], window_weight: float) -> Iterator[Interval]:
         low, high = self.share
         for epoch in epochs:
-            count = math.ceil(self._line_of(epoch).micros(low, high) / Fraction(window_micros))
+            count = math.ceil(self._line_of(epoch).weight(low, high) / Fraction(window_weight))
             for at in range(count):
                 width = (high - low) / count
                 yield Interval(epoch, low + at * width, low + (at + 1) * width)
+        yield Interval(epoch, high, high)  # an empty window, for what is over at the end

@@ -6,12 +6,15 @@ Each is the fullest batch around one item. With a budget of 12 s and items of 6,
 
 import numpy as np
 
-from streamload.sampling.batching import Budget
-from streamload.sampling.items import LENGTH, TOKENS
+from streamload.sampling.budget import Budget
+from streamload.sampling.items import COST, LENGTH, TOKENS
+from streamload.sampling.packing import sizes_and_limits
 
 
 def worst_batches(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:
     """The fullest batches with the longest item, with most items, and with most padded tokens."""
+    if budget.pack:
+        return _worst_packs(items, budget)
     items = items[np.argsort(items[:, LENGTH], kind="stable")]
     tokens = items[:, TOKENS]
     # The largest batch that each item allows, and the largest that it can be part of: it needs
@@ -32,3 +35,21 @@ def worst_batches(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:
         "most_tokens": int((sizes * tokens).argmax()),
     }
     return {name: around(anchor) for name, anchor in anchors.items()}
+
+
+def _worst_packs(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:
+    """Each pack takes the items in an order of its own, and passes over those that do not fit."""
+    sizes, limits = sizes_and_limits(items, budget)
+
+    def pack(scores: np.ndarray) -> np.ndarray:
+        waiting, gap, chosen = np.argsort(-scores, kind="stable"), limits, []
+        while len(waiting := waiting[(sizes[waiting] <= gap).all(axis=1)]):
+            count = np.count_nonzero((sizes[waiting].cumsum(axis=0) <= gap).all(axis=1))
+            run, waiting = np.split(waiting, [count])
+            gap = gap - sizes[run].sum(axis=0)
+            chosen.append(run)
+        return items[np.concatenate(chosen)]
+
+    costs = items[:, COST]
+    scores = {"longest": costs, "most_items": -costs, "most_tokens": items[:, TOKENS] / costs}
+    return {name: pack(score) for name, score in scores.items()}

@@ -31,6 +31,7 @@ class Request:
     sample_rate: int | Mapping[str, int] | None  # for all audio fields, or by name
     channel: int | str | Mapping[str, int | str] | None
     computes_features: bool = False
+    feature_rate: int | None = None  # the only rate of `audio` that they can be computed at
     cuts_chunks: bool = False
     needs_audio: bool = False  # whether an option works on the field `audio` itself
     changes_speed: bool = False  # these two work on any aligned audio
@@ -44,8 +45,15 @@ class Request:
             check_channel(channel, ("all", "mix"))
         if self.load == FEATURES and self.works_on_sound:
             raise ValueError(
-                "features=, chunks= and transforms of audio work on audio, "
-                "so they exclude load='features'"
+                "features= and transforms of audio work on audio, so they exclude load='features'"
+            )
+        if self.feature_rate and _for_field(self.sample_rate, AUDIO) not in (
+            None,
+            self.feature_rate,
+        ):
+            raise ValueError(
+                f"these features are computed from audio at {self.feature_rate} Hz, which "
+                f"sample_rate={self.sample_rate} contradicts; leave it out, or use a dict by field"
             )
 
     @property
@@ -64,13 +72,13 @@ class Request:
             if self.needs_audio
             else self.works_on_sound and not has_aligned_sound
         ):
-            raise ValueError("chunks= and transforms of audio work on audio; add 'audio' to load=")
+            raise ValueError("transforms of audio work on audio; add 'audio' to load=")
         arrays = [f.name for f in fields if isinstance(f, ArrayField) and f.aligned]
-        if arrays and (self.changes_speed or self.cuts_chunks):
+        if arrays and self.changes_speed:
             others = [field.name for field in fields if field.name not in arrays]
             raise ValueError(
-                f"{'SpeedPerturb' if self.changes_speed else 'Chunks'} would part the audio from "
-                f"the aligned arrays {', '.join(arrays)}; leave them out with load={others}"
+                f"SpeedPerturb would part the audio from the aligned arrays {', '.join(arrays)}; "
+                f"leave them out with load={others}"
             )
         return fields
 
@@ -108,7 +116,9 @@ def _names_to_load(sets: Sequence[SetReader], request: Request) -> list[str]:
         names = [name for name in stored if name not in CORE_FIELDS]
         if with_speech or request.needs_audio:
             has_features = all(FEATURES in fields for fields in with_speech)
-            names.insert(0, FEATURES if has_features and not request.works_on_sound else AUDIO)
+            has_audio = all(AUDIO in fields for fields in with_speech)
+            prefers_audio = request.works_on_sound or (request.cuts_chunks and has_audio)
+            names.insert(0, FEATURES if has_features and not prefers_audio else AUDIO)
     else:
         names = [request.load] if isinstance(request.load, str) else list(request.load)
     if request.computes_features:
@@ -154,6 +164,8 @@ def audio_field(field: AudioField, request: Request) -> AudioField:
     rate, channel = (
         _for_field(value, field.name) for value in (request.sample_rate, request.channel)
     )
+    if field.name == AUDIO:
+        rate = request.feature_rate or rate
     return replace(field, rate=rate and int(rate), channel=check_channel(channel, ("all", "mix")))
 
 

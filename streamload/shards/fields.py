@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from streamload.audio.arrays import decode_array_into
+from streamload.audio.arrays import decode_array_into, decode_array_stretch
 from streamload.audio.decode import decode_into
 from streamload.audio.resample import resample, resampled_length, to_mono
 from streamload.errors import DataError
@@ -25,7 +25,7 @@ CORE_FIELDS = (AUDIO, FEATURES)
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 # Batches, and the samples that transforms see, have keys of their own.
 _TAKEN = {"id", "text", "meta", "turns", "duration", "filler", "totals", "aligned"}
-_TAKEN |= {"sample_rate", "sample_rates"}
+_TAKEN |= {"sample_rate", "sample_rates", "speed"}
 _TAKEN_ENDINGS = ("_lens", "_offsets", "_channels")
 
 
@@ -38,6 +38,7 @@ class Stretch(msgspec.Struct, frozen=True, gc=False):
     rate: float  # at which audio is played: the stored rate times any speed factor
     channels: int
     length: int  # once decoded
+    is_cut: bool = False  # whether it is only a part of an array
 
 
 ABSENT = Stretch((), 0, 0, 0)
@@ -75,6 +76,15 @@ class Field(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         length = frames if rate == self.rate else int(self.length(frames, rate))
         return Stretch(((start, frames),), rate, channels, length)
 
+    def steps_in(self, seconds: float) -> int:
+        """The whole steps in so much time, and at least one."""
+        assert self.rate
+        return max(int(seconds * self.rate + 1e-3), 1)
+
+    def cut(self, whole: Stretch, start: float, seconds: float, speed: float) -> Stretch:
+        """Up to `seconds` as they are played, from `start` seconds into the stored sample."""
+        raise NotImplementedError
+
     def stored(self) -> dict[str, Any]:
         """What manifests and tars say of it."""
         raise NotImplementedError
@@ -110,8 +120,17 @@ class ArrayField(Field, frozen=True, tag="array"):
     def length(self, frames: Any, rate: Any) -> Any:
         return frames
 
+    def cut(self, whole: Stretch, start: float, seconds: float, speed: float) -> Stretch:
+        assert self.rate
+        first = min(round(start * self.rate), whole.length)
+        length = min(self.steps_in(seconds), whole.length - first)
+        return Stretch(((first, length),), 0, 0, length, is_cut=length < whole.length)
+
     def decode_into(self, payloads: Sequence[bytes], stretch: Stretch, out: np.ndarray) -> None:
-        decode_array_into(payloads[0], out)
+        if stretch.is_cut:
+            decode_array_stretch(payloads[0], stretch.parts[0][0], out)
+        else:
+            decode_array_into(payloads[0], out)
 
 
 class AudioField(Field, frozen=True, tag="audio"):
@@ -128,6 +147,15 @@ class AudioField(Field, frozen=True, tag="audio"):
 
     def length(self, frames: Any, rate: Any) -> Any:
         return resampled_length(frames, rate, self.rate)
+
+    def cut(self, whole: Stretch, start: float, seconds: float, speed: float) -> Stretch:
+        assert self.rate
+        if (length := self.steps_in(seconds)) >= whole.length:
+            return whole
+        ((origin, stored),) = whole.parts
+        frames = min(math.ceil(length * whole.rate / self.rate - 1e-6), stored)
+        first = min(round(start * whole.rate / speed), stored - frames)
+        return Stretch(((origin + first, frames),), whole.rate, whole.channels, length)
 
     def decode_into(self, payloads: Sequence[bytes], stretch: Stretch, out: np.ndarray) -> None:
         assert self.rate

@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.corpus import BUDGET, RATE, durations
 from streamload.loading.forecast import plan_epoch
 from streamload.sampling import quality
+from streamload.sampling.budget import Budget
 from streamload.sampling.items import ROW, SHARD
 from streamload.shards import manifest
 from streamload.shards.index import Entry, Index, Payload
@@ -88,7 +89,7 @@ def _lhotse(seconds, order):
 
 
 def _measure(epochs, seconds):
-    facts = quality.measure([seconds[batch] for batch in rank] for rank in epochs[0])
+    facts = quality.measure(([seconds[batch] for batch in rank] for rank in epochs[0]), Budget(BUDGET))
     batches, steps = list(itertools.chain(*epochs[0])), facts["steps"]
     later = np.zeros(_SAMPLES, int)
     for number, batch in enumerate(itertools.chain(*epochs[1])):
