@@ -63,6 +63,8 @@ class _Directory:
         present = [name for name in known if (folder / name).exists()]
         if "wav.scp" not in present:
             if "feats.scp" not in present:
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    (folder / "wav.scp").read(0, 1)  # a wrong credential hides every file
                 raise DataError(
                     f"{folder} is no Kaldi data directory: it has neither wav.scp nor feats.scp"
                 )

@@ -3,6 +3,7 @@
 It is written last, so it marks the set as complete.
 """
 
+import contextlib
 import functools
 import json
 import re
@@ -203,10 +204,9 @@ def encode_manifest(
 
 def is_ours(file: Location) -> bool:
     """Whether a file is there, and starts as our manifests do. Corpora use the name as well."""
-    try:
+    with file.if_present(), contextlib.suppress(IsADirectoryError):
         return _START.match(file.read(0, 64)) is not None
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return False
+    return False
 
 
 def features_of(file: Location) -> FeatureInfo | None:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import time
 from collections.abc import Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32
@@ -51,12 +52,11 @@ class DiskCache:
         path = self._path(file, version, number)
         if (block := self._load(path)) is not None:
             return block
-        with self._lock(
-            str(crc32(path.encode()) % _LOCKS)
-        ):  # one process fetches, the others wait for it
+        began = time.monotonic()
+        with self._lock(str(crc32(path.encode()) % _LOCKS)):  # one fetches, the others wait for it
             if (block := self._load(path)) is not None:
                 return block
-            data = file.read(number * BLOCK, BLOCK)
+            data = file.remote.read(file.url, number * BLOCK, BLOCK, time.monotonic() - began)
             with contextlib.suppress(OSError):  # a full disk costs speed only
                 self._store(path, data)
             return data

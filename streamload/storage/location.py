@@ -15,7 +15,9 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from streamload.errors import DataError
-from streamload.storage.remote import Remote, is_http, redact
+from streamload.storage.failures import AccessDenied
+from streamload.storage.remote import Remote
+from streamload.storage.urls import is_http, redact
 
 PathLike = str | os.PathLike[str]
 UNFINISHED = re.compile(r"\.[0-9a-f]{8}\.unfinished$")  # a file that `create` is still writing
@@ -113,21 +115,40 @@ class Location:
 
     def size(self) -> int | None:
         """The size of the file, or None if there is none."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with self.if_present():
             return self.remote.size(self.url) if self.is_remote else os.path.getsize(self.url)
         return None
 
     def exists(self) -> bool:
         if not self.is_remote:
             return os.path.exists(self.url)
-        with contextlib.suppress(FileNotFoundError):
+        with self.if_present():
             return self.read(0, 1) is not None
         return False
+
+    @contextlib.contextmanager
+    def if_present(self) -> Iterator[None]:
+        """Leave the block if this optional file proves to be missing.
+
+        A store that may not be listed answers 403 for a missing file. Where no listing can settle
+        whether the file is there, it is taken to be missing, with a warning.
+        """
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except AccessDenied:
+            if (names := _names_if_allowed(self.parent)) is None:
+                self.remote.warn_of_denial(self.url)
+            elif self.name in names:
+                raise
 
     def is_folder(self) -> bool:
         if not self.is_remote:
             return os.path.isdir(self.url)
-        return not is_http(self.url) and self.names() not in ([], [self.name])
+        if (names := _names_if_allowed(self)) is None and not is_http(self.url):
+            self.exists()  # warns unless this is a file
+        return names not in (None, [], [self.name])
 
     def names(self) -> list[str]:
         """The names in this folder, with audio_2 before audio_10. A missing folder has none."""
@@ -185,6 +206,12 @@ class Location:
 
     def _ask_store(self, method: str, *arguments: Any) -> Any:
         return self.remote.call(self.url, method, self.url, *arguments)
+
+
+def _names_if_allowed(folder: Location) -> list[str] | None:
+    with contextlib.suppress(AccessDenied):
+        return None if is_http(folder.url) else folder.names()
+    return None
 
 
 @contextlib.contextmanager

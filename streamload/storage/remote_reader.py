@@ -11,9 +11,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from streamload.storage.cache import DiskCache
 from streamload.storage.ranges import MAX_REQUEST, Ranges, Span
+from streamload.storage.retrying import give_up_when
 
 _BULK_THREADS, _URGENT_THREADS = 16, 32
 _PATIENCE = 1.5  # seconds to wait for large requests that are nearly done, before making small ones
+_LONG_WAIT = 60.0  # seconds; a read that fails after keeping a batch waiting so long is not redone
 
 
 class _Range:
@@ -41,7 +43,7 @@ class RemoteReader:
         )
         self._held = self._unclaimed = self._fetched = 0  # bytes
         self._began = time.monotonic()
-        self._closed = False
+        self._closed = threading.Event()
         self._started = False
 
     def expect(self, ranges: Ranges, first: bool) -> None:
@@ -82,12 +84,13 @@ class RemoteReader:
 
     def read(self, span: Span) -> bytes | None:
         with self._lock:
-            entry = self._ranges[span]
-            if not entry.claimed:
-                self._urgent.append(entry)
-                self._urgent_due.notify()
-            while not entry.done:
-                self._arrived.wait()
+            entry, needed_at = self._ranges[span], time.monotonic()
+            was_read_ahead = entry.claimed
+            self._wait_for(entry)
+            has_failed = isinstance(entry.result, Exception)
+            if has_failed and was_read_ahead and time.monotonic() - needed_at < _LONG_WAIT:
+                self._requeue_failures()
+                self._wait_for(entry)
             entry.uses -= 1
             result = entry.result
             if not entry.uses:
@@ -101,13 +104,31 @@ class RemoteReader:
             raise result
         return result
 
+    def _wait_for(self, entry: _Range) -> None:
+        if not entry.claimed:
+            self._urgent.append(entry)
+            self._urgent_due.notify()
+        while not entry.done:
+            self._arrived.wait()
+
+    def _requeue_failures(self) -> None:
+        """Storage may have recovered since. All go back at once, so that requests stay large."""
+        failed = [entry for entry in self._ranges.values() if isinstance(entry.result, Exception)]
+        for entry in failed:
+            entry.claimed, entry.done, entry.result = False, False, None
+            self._held -= entry.span[2]
+            self._fetched -= entry.span[2]
+            self._unclaimed += entry.span[2]
+        self._bulk.extendleft(reversed(failed))
+        self._bulk_due.notify_all()
+
     def distrust(self, span: Span) -> None:
         if self._cache:
             self._cache.forget(*span[0], *span[1:])
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._closed.set()
             self._ranges.clear()
             for queue in (self._labels, self._bulk, self._urgent):
                 queue.clear()
@@ -115,16 +136,14 @@ class RemoteReader:
             self._urgent_due.notify_all()
 
     def _serve(self, due: threading.Condition) -> None:
+        give_up_when(self._closed)
+        is_urgent = due is self._urgent_due
         while True:
             with self._lock:
-                while not self._closed and not (request := self._next(due is self._urgent_due)):
+                while not self._closed.is_set() and not (request := self._next(is_urgent)):
                     due.wait()
-                if self._closed:
+                if self._closed.is_set():
                     return
-                for entry in request:
-                    entry.claimed = True
-                    self._held += entry.span[2]
-                    self._unclaimed -= entry.span[2]
                 self._bulk_due.notify()
             results = self._fetch([entry.span for entry in request])
             with self._lock:
@@ -143,21 +162,27 @@ class RemoteReader:
             )
         while self._urgent:
             if not (entry := self._urgent.popleft()).claimed:
-                return [entry]
+                return [self._claim(entry)]
         return []
 
+    def _claim(self, entry: _Range) -> _Range:
+        entry.claimed = True
+        self._held += entry.span[2]
+        self._unclaimed -= entry.span[2]
+        return entry
+
     def _neighbours(self, queue: deque[_Range]) -> Iterator[_Range]:
-        """The next unclaimed ranges that one request can cover."""
+        """Claim the next ranges that one request can cover."""
         while queue and queue[0].claimed:
             queue.popleft()
         if queue:
             first = queue.popleft()
-            yield first
+            yield self._claim(first)
             while queue and not queue[0].claimed and not queue[0].opens_run:
                 file, offset, size = queue[0].span
                 if file != first.span[0] or not 0 <= offset - first.span[1] <= self._block - size:
                     return
-                yield queue.popleft()
+                yield self._claim(queue.popleft())
 
     def _fetch(self, spans: list[Span]) -> Sequence[bytes | Exception | None]:
         (file, version), ranges = spans[0][0], [span[1:] for span in spans]

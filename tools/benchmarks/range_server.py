@@ -10,10 +10,20 @@ import threading
 import time
 import urllib.parse
 
+SHORT = 30_000  # the most bytes in a response with the fault "short"
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+
+class RangeHandler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
     def log_message(self, *_):
         pass
+
+    def setup(self):
+        with self.server.lock:
+            self.server.connections += 1
+        super().setup()
 
     def do_GET(self):
         server, path = self.server, urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
@@ -21,30 +31,66 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with server.lock:
             fault = server.fault(path, len(server.requests))
             server.requests.append((self.path, self.headers["Range"], fault))
-        file = server.folder / path.lstrip("/")
-        if isinstance(fault, int) or not file.is_file():
-            return self.send_error(fault or 404)
-        size = file.stat().st_size
-        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"]).groups()
-        first, end = (0, size) if fault == "ignore range" else (int(first), min(int(last or size) + 1, size))
-        if first >= size:
-            return self.send_error(416)
-        self.send_response(200 if fault == "ignore range" else 206)
-        if fault != "ignore range":
-            self.send_header("Content-Range", f"bytes {first}-{end - 1}/{size}")
-        self.send_header("Content-Length", end - first)
+            server.headers.append(self.headers)
+        if isinstance(fault, int | tuple):
+            self.reply(*fault) if isinstance(fault, tuple) else self.reply(fault)
+        elif fault == "hang up":
+            self.close_connection = True
+        elif fault == "drip headers":
+            self.drip(b"HTTP/1.1 206 Partial Content\r\nPadding: " + b"x" * 1000)
+        else:
+            self.serve(path, fault)
+
+    do_HEAD = do_GET
+
+    def serve(self, path, fault):
+        file = self.server.folder / path.lstrip("/")
+        self.send_file(file, fault) if file.is_file() else self.reply(404)
+
+    def reply(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, value)
         self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def send_file(self, file, fault=None, headers=None):
+        size, headers = file.stat().st_size, dict(headers or {})
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or self.headers["x-ms-range"] or "")
+        first, end, status = 0, size, 200
+        if wanted and fault != "ignore range":
+            first, end, status = int(wanted[1]), min(int(wanted[2] or size) + 1, size), 206
+            if first >= size:
+                return self.reply(416, {"Content-Range": f"bytes */{size}"})
+            if fault in ("short", "short, size unknown"):
+                end = min(end, first + SHORT)
+            headers["Content-Range"] = f"bytes {first}-{end - 1}/{'*' if fault == 'short, size unknown' else size}"
+        self.reply(status, headers | {"Content-Length": end - first})
+        if self.command == "HEAD":
+            return None
+        if fault == "drip":
+            return self.drip(file.read_bytes()[first:end])
+        is_cut = fault in ("reset", "close", "stall")
+        self.close_connection |= is_cut
         with open(file, "rb") as source, contextlib.suppress(ConnectionError):
-            count = (end - first) // (2 if fault in ("reset", "close", "stall") else 1)
-            with server.lock:
-                server.sent += count
+            count = (end - first) // (2 if is_cut else 1)
+            with self.server.lock:
+                self.server.sent += count
             if count:
                 self.connection.sendfile(source, first, count)
         if fault == "stall":
-            server.closing.wait(10)
+            self.server.closing.wait(10)
         elif fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             os.close(self.connection.detach())
+
+    def drip(self, data):
+        self.close_connection = True
+        for byte in data:
+            self.wfile.write(bytes([byte]))
+            if self.server.closing.wait(0.02):
+                return
 
 
 class _Server(http.server.ThreadingHTTPServer):
@@ -55,16 +101,22 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def web_server(folder, fault=lambda path, number: None, latency=0.0):
-    """Serves ranges of files. `fault` names what goes wrong with a request: a status, or a way to misbehave."""
-    with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.folder, server.fault, server.requests, server.sent = folder, fault, [], 0
+def web_server(folder, fault=lambda path, number: None, latency=0.0, tls=None, handler=RangeHandler):
+    """Serves ranges of files, over HTTPS if `tls` is a server's SSL context.
+
+    `fault` names what goes wrong with a request: a status, (status, headers), or a way to misbehave.
+    """
+    with _Server(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+        server.folder, server.fault, server.latency = folder, fault, latency
+        server.requests, server.headers, server.sent, server.connections = [], [], 0, 0
         server.lock, server.closing = threading.Lock(), threading.Event()
-        server.latency = latency
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
         finally:
             server.closing.set()
+            server.fault = lambda path, number: "hang up"  # on connections that clients have kept
             server.shutdown()

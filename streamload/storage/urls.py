@@ -1,0 +1,20 @@
+"""What a URL tells by its text alone."""
+
+import re
+
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
+
+
+def is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def redact(text: str) -> str:
+    """Remove user names, passwords and query strings from the URLs in a text."""
+    return _QUERY.sub("", _USER.sub("", text))
+
+
+def store_of(url: str) -> str:
+    """The scheme with the host or bucket, such as s3://speech."""
+    return redact("/".join(url.split("/", 3)[:3]))
