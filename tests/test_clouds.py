@@ -44,6 +44,7 @@ def confine(home, hub):
     os.environ.clear()
     os.environ.update(kept, HOME=home, HF_ENDPOINT=hub, HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_XET="1")
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true", FETCH_RAW_TOKEN_EXPIRY="false")
+    os.environ.update(GCSFS_NO_TELEMETRY="1", DO_NOT_TRACK="1")  # gcsfs would probe the metadata server
 
     def only_loopback(event, arguments):
         if event == "socket.getaddrinfo":

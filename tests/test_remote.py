@@ -177,7 +177,8 @@ def test_converting_to_and_loading_from_s3(s3, tmp_path):
 
 
 def test_a_missing_client_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    for module in ("gcsfs", "gcsfs.core"):  # another test may have imported both
+        monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="'gs' extra"):
         loader("gs://bucket/set")
 
