@@ -11,7 +11,7 @@ from streamload.errors import StorageError
 
 
 class AccessDenied(StorageError):
-    """A 403 that blames no credential. A store that may not be listed gives it for missing files."""
+    """A 403 that blames no credential. A store that may not be listed gives it for any name."""
 
 
 @dataclass
