@@ -74,18 +74,34 @@ class _Cloud(RangeHandler):
 
 
 class S3(_Cloud):
-    """The key `reader` may not list, so it gets 403 for a missing file. `lister` may. Neither may read *.secret."""
+    """The key `reader` may not list, so it gets 403 for a missing file. `lister` may. Neither may read *.secret.
+
+    `tenant` may list but gets that 403 too, as a key does whose right to list is tied to a prefix.
+    """
+
+    def do_PUT(self):
+        data, file = self.rfile.read(int(self.headers["Content-Length"])), self.written_file()
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(data)
+        self.reply(200, {"ETag": '"1"'})
+
+    def do_DELETE(self):
+        self.written_file().unlink(missing_ok=True)
+        self.reply(204)
+
+    def written_file(self):
+        return self.server.folder / self.path.removeprefix("/bucket/")
 
     def serve(self, path, fault):
         user = re.search(r"Credential=(\w+)", self.headers["Authorization"])[1]
         bucket, _, key = path[1:].partition("/")
-        if user not in ("reader", "lister"):
+        if user not in ("reader", "lister", "tenant"):
             return self.refuse(403, "InvalidAccessKeyId")
         if bucket != "bucket":
             return self.refuse(404, "NoSuchBucket")
         if (self.server.folder / key).is_file() and not key.endswith(".secret"):
             return self.send_file(self.server.folder / key, fault)
-        if user == "reader" or (self.server.folder / key).is_file():
+        if user == "reader" or (user == "tenant" and key) or (self.server.folder / key).is_file():
             return self.refuse(403, "AccessDenied")
         if key:
             return self.refuse(404, "NoSuchKey")

@@ -191,6 +191,17 @@ def test_optional_files_on_s3_that_may_not_be_listed(source, samples, clouds, co
     assert any("corpus/segments is taken to be missing" in line for line in warnings) == source.endswith(".scp")
 
 
+def convert_and_add_a_field(options):
+    made = convert("s3://bucket/corpus/manifest.jsonl", "s3://bucket/made", options)
+    sevens = {"n": [streamload.Array([7])] * made}
+    streamload.add_fields("s3://bucket/made", "s3://bucket/more", lambda batch: sevens, storage_options=options)
+
+
+def test_writing_to_s3_that_answers_403_for_missing_files(clouds, confined, bucket):
+    confined(convert_and_add_a_field, login("s3", clouds["s3"].url, "tenant"))
+    assert [batch["n"].tolist() for batch in loader(bucket / "more")] == [[[7], [7]]]
+
+
 def exists(url, options):
     return Location.of(url, options).exists()
 

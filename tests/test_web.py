@@ -9,8 +9,7 @@ import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import trustme
-from benchmarks.range_server import SHORT, web_server
+from benchmarks.range_server import SHORT, certified, web_server
 from servers import Proxy
 
 import streamload
@@ -39,11 +38,8 @@ def no_proxies(monkeypatch):
 @pytest.fixture
 def tls(tmp_path, monkeypatch):
     """A server's context, whose authority SSL_CERT_FILE names."""
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
-    return context
+    return certified(tmp_path / "authority.pem")
 
 
 def read(url, options=ONCE):
@@ -83,7 +79,7 @@ def test_a_kept_connection_that_the_server_closes_costs_no_try(folder):
 
 
 def test_certificates_are_checked_unless_the_program_turns_that_off(folder, tls, monkeypatch, tmp_path):
-    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    certified(tmp_path / "other.pem")
     with web_server(folder, tls=tls) as server:
         with pytest.raises(streamload.StorageError, match="mismatch"):
             read(server.url.replace("127.0.0.1", "localhost") + "/data")

@@ -128,11 +128,10 @@ class _Adder:
 
     def find(self, number: int) -> Receipt | None:
         """The receipt of an earlier run, if that had the same shard and its files are in place."""
-        try:
-            receipt = msgspec.json.decode((self.out / receipt_name(number)).read(), type=Receipt)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return None
-        if not receipt.shard or receipt.inputs != _inputs(self.source.shard(number)):
+        file, receipt = self.out / receipt_name(number), None
+        with file.if_present(), contextlib.suppress(msgspec.DecodeError):
+            receipt = msgspec.json.decode(file.read(), type=Receipt)
+        if not (receipt and receipt.shard) or receipt.inputs != _inputs(self.source.shard(number)):
             return None
         sizes = {tar.tar: tar.size for tar in receipt.shard.added}
         sizes[receipt.shard.index] = receipt.index_size

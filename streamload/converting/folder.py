@@ -74,10 +74,9 @@ def check_still_claimed(out: Location, layout: str) -> None:
 
 
 def read_ledger(out: Location) -> Ledger | None:
-    try:
-        return msgspec.json.decode((out / LEDGER).read(), type=Ledger)
-    except (FileNotFoundError, msgspec.DecodeError):
-        return None
+    with (file := out / LEDGER).if_present(), contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(file.read(), type=Ledger)
+    return None
 
 
 def guard_inputs(records: Iterable[Record], out: Location) -> Iterator[Record]:

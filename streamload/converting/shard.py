@@ -43,12 +43,9 @@ class ShardTask:
 
 def find_shard(task: ShardTask) -> Receipt | None:
     """The receipt of a shard that is in place and was made from the same input in the same way."""
-    try:
-        receipt = msgspec.json.decode(
-            (task.out / receipt_name(task.number)).read(), type=Receipt | None
-        )
-    except FileNotFoundError:
-        receipt = task.earlier
+    receipt = task.earlier
+    with (file := task.out / receipt_name(task.number)).if_present():
+        receipt = msgspec.json.decode(file.read(), type=Receipt | None)
     if receipt is None:
         return None
     if receipt.shard:

@@ -5,12 +5,16 @@ import http.server
 import os
 import re
 import socket
+import ssl
 import struct
 import threading
 import time
 import urllib.parse
 
+import trustme
+
 SHORT = 30_000  # the most bytes in a response with the fault "short"
+_BLOCK = 1 << 18
 
 
 class RangeHandler(http.server.BaseHTTPRequestHandler):
@@ -77,13 +81,19 @@ class RangeHandler(http.server.BaseHTTPRequestHandler):
             count = (end - first) // (2 if is_cut else 1)
             with self.server.lock:
                 self.server.sent += count
-            if count:
-                self.connection.sendfile(source, first, count)
+            self.send_part(source, first, count)
         if fault == "stall":
             self.server.closing.wait(10)
         elif fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             os.close(self.connection.detach())
+
+    def send_part(self, source, first, count):
+        if isinstance(self.connection, ssl.SSLSocket):  # whose own sendfile goes 8 kB at a time
+            for at in range(first, first + count, _BLOCK):
+                self.connection.sendall(os.pread(source.fileno(), min(_BLOCK, first + count - at), at))
+        elif count:
+            self.connection.sendfile(source, first, count)
 
     def drip(self, data):
         self.close_connection = True
@@ -98,6 +108,14 @@ class _Server(http.server.ThreadingHTTPServer):
 
     def handle_error(self, *_):
         """Clients hang up mid-request when a test ends their worker."""
+
+
+def certified(authority_file):
+    """A server's SSL context for 127.0.0.1. Clients trust it if SSL_CERT_FILE names `authority_file`."""
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(authority_file)
+    return context
 
 
 @contextlib.contextmanager
