@@ -5,21 +5,28 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from streamload.audio.resample import resampled_length
 from streamload.sampling.batching import DurationBatcher
 from streamload.sampling.budget import Budget
 from streamload.sampling.chunks import Clock
 from streamload.sampling.epoch_order import PlacedItems, SourceQuota
-from streamload.sampling.items import FRAMES, LENGTH, ROW, SHARD, SOURCE, SPEED, TOKENS, make_items
+from streamload.sampling.items import COST, FRAMES, LENGTH, ROW, SHARD, SOURCE, SPEED, TOKENS, make_items
 from streamload.sampling.layout import Layout, PlanData, Stage
 from streamload.sampling.plan import Plan
 from streamload.shards import index
 from streamload.units import to_micros
 
 
+def costs(micros):
+    return 1 + micros // 40_000
+
+
 class Synthetic:
     """A source with these durations in each shard."""
+
+    budget = Budget(1)
 
     def __init__(self, shards, number=0, speeds=(1.0,)):
         self.number, self.speeds, self.rows, self.opened = number, np.array(speeds), [], set()
@@ -43,8 +50,17 @@ class Synthetic:
             items = made.items
             samples = resampled_length(items[:, FRAMES], 16000 * self.speeds[items[:, SPEED]], 16000)
             items[:, SOURCE], items[:, SHARD], items[:, LENGTH] = self.number, shard, to_micros(samples, 16000)
-            tables[shard, source_pass] = PlacedItems(made, int(self.weights[shard]))
+            items[:, COST] = costs(items[:, LENGTH])
+            weights = self.budget.weigh(items, made.weights)
+            tables[shard, source_pass] = PlacedItems(made._replace(weights=weights), int(self.weights[shard]))
         return tables
+
+    def filled_as(self, budget):
+        """Weigh the shards by what fills this budget."""
+        self.budget, every = budget, [(shard, 0) for shard in range(len(self.rows))]
+        tables = [table.items for table in self.placed(every).values()]
+        self.weights = np.array([budget.weigh(items, items[:, LENGTH]).sum() for items in tables])
+        return self
 
     def quota(self, passes=1.0):
         size = int(self.weights.sum())
@@ -204,3 +220,68 @@ def test_flat_a_first_batch_opens_few_shards_of_many():
     source = asr_like(200_000, 2000)
     next(Plan(PlanData([source.quota()], 0), 0, [Stage(Layout(64, 4, Budget(600), 1000), 0)]).all_steps(37))
     assert 48 <= len(source.opened) <= 4 * 96  # four workers, each with a run or two in every lane
+
+
+def random_shape(rng, kind):
+    drop_last, most_items = bool(rng.integers(2)), rng.choice([None, 4])
+    if kind == "batch_size":
+        return Budget(None, batch_size=int(rng.integers(1, 30)), drop_last=drop_last, pad_to=rng.choice([None, 2.0]))
+    if kind == "pack":
+        limits = rng.choice([None, 60.0]), most_items, rng.choice([None, 400])
+        return Budget(*limits, pack=int(rng.integers(510, 4000)), drop_last=drop_last)
+    return Budget(float(rng.integers(21, 200)), most_items, pad_to=rng.choice([0.5, 3.0]).item())
+
+
+def assert_fits(items, budget):
+    assert len(items) <= (budget.max_items or budget.batch_size or np.inf)
+    if budget.pack:
+        assert items[:, COST].sum() <= budget.pack and items[:, LENGTH].sum() <= budget.micros
+        assert items[:, TOKENS].sum() <= (budget.max_tokens or np.inf)
+    else:
+        assert len(items) * budget.width(items[:, LENGTH].max()) <= budget.micros
+
+
+def dropped(data, stages, epoch=0):
+    plan, layout = Plan(data, epoch, stages), stages[-1].layout
+    places = itertools.product(range(len(plan.groups)), range(layout.ranks), range(layout.workers))
+    return sum(window.dropped for place in places for window in plan.windows(*place))
+
+
+@pytest.mark.parametrize("kind", ["batch_size", "pack", "pad_to"])
+@pytest.mark.parametrize("seed", range(16))
+def test_every_shape_is_once_bounded_counted_and_resumable(kind, seed):
+    rng = np.random.default_rng(seed)
+    shape = random_shape(rng, kind)
+    sources = [random_source(rng, number, 6, 80).filled_as(shape) for number in range(2)]
+    data = PlanData([source.quota() for source in sources], seed or None, by_source=seed % 4 == 1)
+    stages, delivered = [], Counter()
+    for _ in range(3):
+        layout = replace(random_layout(rng, 12 if seed % 2 else 4), budget=random_shape(rng, kind))
+        plan, whole = Plan(data, 0, [*stages, Stage(layout, 0)]), run(data, [*stages, Stage(layout, 0)])
+        assert [plan.schedule(rank).count() for rank in range(layout.ranks)] == list(map(len, whole))
+        batches = [step.items for step in itertools.chain(*whole) if step.items is not None]
+        for items in batches:
+            assert_fits(items, layout.budget)
+        short = sum(len(items) < (layout.budget.batch_size or 0) for items in batches)
+        assert short <= (0 if layout.budget.drop_last else layout.ranks * layout.workers * len(plan.groups))
+
+        everything = delivered + seen(whole)
+        assert set(everything.values()) <= {1}
+        missing = (sources[0].samples + sources[1].samples - everything).total()
+        assert missing == dropped(data, [*stages, Stage(layout, 0)])
+
+        cut = int(rng.integers(1, 2 + max(map(len, whole)) // 2))
+        stages.append(Stage(layout, cut))
+        for rest, steps in zip(run(data, stages), whole):
+            assert [keys([step]) for step in rest] == [keys([step]) for step in steps[cut:]]
+        delivered += seen(steps[:cut] for steps in whole)
+
+
+def test_packs_are_full_and_hold_long_and_short_samples():
+    source = asr_like(30_000, 10)
+    budget = Budget(None, pack=round(20 * np.mean(costs(np.concatenate(source.rows)["micros"]))))
+    ranks = run(PlanData([source.filled_as(budget).quota()], 0), [Stage(Layout(2, 2, budget, 1000), 0)])
+    packs = [items[:, COST] for _, items in itertools.chain(*ranks)]
+    assert np.mean([pack.sum() for pack in packs]) > 0.995 * budget.pack
+    # The packs' means vary as those of random draws do. Packing by length would part them widely.
+    assert np.std([pack.mean() for pack in packs]) < 1.3 * np.concatenate(packs).std() / np.sqrt(20)

@@ -96,7 +96,7 @@ def decode_array_stretch(data: bytes, first: int, out: np.ndarray) -> None:
         if data.startswith(NPY_MAGIC):
             values = load_npy(data).reshape(-1, *out.shape[1:])
         else:
-            values = lilcom.decompress(data, dtype=np.float32)
+            values = lilcom.decompress(data)
         out[...] = values[first : first + len(out)].reshape(out.shape)
     except ValueError as error:
         raise DataError(f"the array cannot be decoded: {error}") from None

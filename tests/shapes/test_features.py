@@ -19,12 +19,12 @@ SECONDS = {f"utt{number:04d}": seconds for number, seconds in enumerate(lengths(
 def magnitude_mel(audio, rate, bins, high, scale, center, epsilon, floor):
     """The vocoders' recipe in torch, with transformers' copy of librosa's and torchaudio's filters."""
     filters = mel_filter_bank(513, bins, 0, high, rate, "slaney" if scale == "slaney" else None, scale)
-    wave, window = torch.from_numpy(audio)[None].double(), torch.hann_window(1024).double()
+    wave, window = torch.from_numpy(audio)[None], torch.hann_window(1024)
     if not center:
         wave = torch.nn.functional.pad(wave, (384, 384), "reflect")
     spectrum = torch.stft(wave[0], 1024, 256, window=window, center=center, return_complex=True)
     magnitude = (spectrum.abs() ** 2 + epsilon).sqrt()
-    return (magnitude.T @ torch.from_numpy(filters)).clamp(floor).log().numpy()
+    return (magnitude.T @ torch.from_numpy(filters).float()).clamp(floor).log().numpy()
 
 
 def whispers(audio, bins, padding):
@@ -61,7 +61,11 @@ def test_presets_on_real_speech(samples, name):
     for path in sorted((samples / "speech").glob("*.*"))[:2]:
         audio = soxr.resample(*soundfile.read(path, dtype="float32"), mel.sample_rate)
         audio = np.round(audio * 32768) / np.float32(32768)  # as a file at that rate would hold it
-        assert_close(mel(audio, mel.sample_rate), owner(audio))
+        ours, theirs = mel(audio, mel.sample_rate), owner(audio)
+        # These were recorded at 16 kHz. Bins above 8 kHz are all but empty, so float32's rounding shows there.
+        filled = 85 if mel.sample_rate == 24000 else None
+        assert_close(ours[:, :filled], theirs[:, :filled])
+        assert_close(ours, theirs, 5e-3)
 
 
 def test_whisper_padded_to_30_s_is_transformers_padding_included(tmp_path):
