@@ -15,6 +15,7 @@ from streamload.audio.mel import Mel
 from streamload.checks import check_choice, check_positive
 from streamload.loading.progress import Fingerprint, to_json
 from streamload.loading.ranks import detect_rank
+from streamload.loading.resplitting import check_not_split_again
 from streamload.loading.shaping import fit_to_fields, make_budget
 from streamload.loading.sources import SourceLike, open_source
 from streamload.pipeline.contents import Contents
@@ -236,6 +237,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info = get_worker_info()
         rank, layout = self.rank_and_layout(info.num_workers if info else 1)
+        check_not_split_again(layout.ranks)
         job = Job(int(self.shared_epoch), (Stage(layout, 0),), rank)
         if not info or info.id == 0:
             self.pipeline.source.before_job(job)
@@ -249,6 +251,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
                 yield message.value
 
     def __getstate__(self) -> dict[str, Any]:
+        check_not_split_again((self.given_rank or detect_rank())[1])
         # A spawned worker has no process group, and this is where its parent can still ask one.
         return self.__dict__ | {"_parent_rank": detect_rank()}
 
