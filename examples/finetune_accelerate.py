@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import send_to_device
-from transformers import Wav2Vec2ForCTC, Wav2Vec2Processor
+from transformers import Wav2Vec2ForCTC, Wav2Vec2Processor, get_linear_schedule_with_warmup
 
 import streamload
 
@@ -45,6 +45,16 @@ def model_inputs(batch, processor):
     return inputs
 
 
+def count_steps(loader, epochs):
+    """Epochs differ by a step or two, so each is counted."""
+    steps = 0
+    for epoch in range(epochs):
+        loader.set_epoch(epoch)
+        steps += loader.num_batches()
+    loader.set_epoch(0)
+    return steps
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards")
@@ -56,15 +66,19 @@ def main(arguments=None):
     parser.add_argument("--save-every", type=int, default=500, help="steps")
     args = parser.parse_args(arguments)
 
-    # LayerDrop leaves some parameters out of each step.
-    accelerator = Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])
+    accelerator = Accelerator(
+        step_scheduler_with_optimizer=False,  # by default, scheduler.step() takes one step for each rank
+        kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],  # for LayerDrop
+    )
     processor = Wav2Vec2Processor.from_pretrained(args.model)
     model = Wav2Vec2ForCTC.from_pretrained(args.model, ctc_loss_reduction="sum", ctc_zero_infinity=True)
     model.freeze_feature_encoder()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     loader = streamload.lockstep(make_loader(args.shards, processor, args.max_duration))
+    steps = count_steps(loader, args.epochs)
+    scheduler = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
 
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
     accelerator.register_for_checkpointing(loader)
     checkpoint = args.out / "checkpoint"
     if checkpoint.exists():
@@ -80,6 +94,7 @@ def main(arguments=None):
             accelerator.backward(loss * accelerator.num_processes / max(batch["totals"]["labels_lens"], 1))
             accelerator.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
+            scheduler.step()
             optimizer.zero_grad()
             summed += loss.detach()
             clips, tokens = clips + batch["totals"]["items"], tokens + batch["totals"]["labels_lens"]

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from support import RATE, ROOT, free_port, ids, imprint, lengths, loader, make_shards, run_ranks, signal
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import streamload
 
@@ -56,18 +58,49 @@ def after_prepare(corpus, folder):
     return {"batches": batches, "resumed": list(steps), "next": list(steps)}
 
 
+def prepared_data_loaders(corpus):
+    """What iterating gives, by dispatch mode, workers and whether the dataset is split by rank."""
+    from accelerate.data_loader import prepare_data_loader
+
+    outcomes = {}
+    for dispatch, workers, split in itertools.product([True, False], [0, 1], [True, False]):
+        dataset = loader(corpus, max_items=1, **{} if split else {"rank": 0, "world_size": 1}).dataset
+        stock = torch.utils.data.DataLoader(dataset, collate_fn=sample_numbers, num_workers=workers)
+        prepared = prepare_data_loader(stock, torch.device("cpu"), put_on_device=True, dispatch_batches=dispatch)
+        if split and dispatch and workers and torch.distributed.get_rank():
+            continue  # only rank 0 reads, and the other would wait until that had exited
+        try:
+            outcomes[dispatch, workers, split] = [NAMES[number] for batch in prepared for number in batch]
+        except RuntimeError as error:
+            outcomes[dispatch, workers, split] = str(error)
+
+    stock = torch.utils.data.DataLoader(loader(corpus).dataset, num_workers=1, multiprocessing_context="spawn")
+    with pytest.raises(RuntimeError, match="would split it again"):
+        next(iter(prepare_data_loader(stock, put_on_device=True, dispatch_batches=True)))
+    unprepared = torch.utils.data.DataLoader(loader(corpus).dataset, batch_size=None)
+    return outcomes | {"unprepared": ids(unprepared)}
+
+
+def sample_numbers(batches):
+    return torch.tensor([NAMES.index(name) for name in ids(batches)])
+
+
 def on_two_ranks(rank, _, corpus, folder, port):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "ACCELERATE_USE_CPU": "true"}
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     results = after_prepare(corpus, folder / "state")
+    results["data loaders"] = prepared_data_loaders(corpus)
 
     example, tiny = runpy.run_path(str(ROOT / "examples" / "finetune_accelerate.py")), folder / "tiny"
     if rank == 0:
         save_tiny_model(tiny)
     torch.distributed.barrier()
     arguments = [corpus, "--model", tiny, "--out", folder / "out", "--max-duration", 1, "--lr", 0.01, "--epochs"]
+    rates = results["rates"] = []
+    register_optimizer_step_pre_hook(lambda optimizer, *_: rates[-1].append(optimizer.param_groups[0]["lr"]))
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         for epochs in "13":
+            rates.append([])
             model = example["main"]([*map(str, arguments), epochs])
     results["printed"] = printed.getvalue()
     results["weights"] = torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
@@ -107,6 +140,29 @@ def test_the_example_learns_and_resumes(ranks):
     assert [(int(epoch), int(clips)) for epoch, clips, _ in lines] == [(epoch, len(NAMES)) for epoch in range(3)]
     assert 0 < float(lines[-1][2]) < float(lines[0][2])
     assert ranks[0]["weights"] == ranks[1]["weights"]
+
+
+def test_the_examples_schedule_reaches_zero_only_after_its_last_step(ranks):
+    first, resumed = ranks[0]["rates"]
+    assert len(first) > 3 and first == pytest.approx(np.linspace(0.01, 0, len(first) + 1)[:-1])
+    assert resumed[-3:] == pytest.approx([3 * resumed[-1], 2 * resumed[-1], resumed[-1]]) and resumed[-1] > 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("dispatch", [True, False])
+def test_accelerate_may_split_only_a_dataset_that_is_whole(ranks, dispatch, workers):
+    first, second = (rank["data loaders"] for rank in ranks)
+    assert "already split for 2 ranks" in first[dispatch, workers, True]
+    assert sorted({*first[dispatch, workers, False], *second[dispatch, workers, False]}) == NAMES
+    assert sorted(first["unprepared"] + second["unprepared"]) == NAMES
+
+
+def test_one_process_may_prepare_a_data_loader_over_its_part(tmp_path):
+    from accelerate import Accelerator
+
+    part = loader(make_shards(tmp_path, DURATIONS), max_items=1, rank=1, world_size=2)
+    prepared = Accelerator().prepare(torch.utils.data.DataLoader(part.dataset, collate_fn=sample_numbers))
+    assert [NAMES[number] for batch in prepared for number in batch] == ids(part) != []
 
 
 def test_the_example_normalises_each_clip_before_padding(ranks):
