@@ -1,0 +1,59 @@
+"""How the losses that a Hugging Face model gives for single batches add up to one mean.
+
+Batches with mean losses of 2 over 10 tokens and of 5 over 20 have a mean of
+(2 * 10 + 5 * 20) / (10 + 20) = 4. A batch's `Share` holds its number above the line and below it.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+REDUCTIONS = ("token_mean", "item_mean", "sum")
+_IGNORED_LABEL = -100
+_TRANSDUCERS = ("ForRNNT", "ForTDT")  # their labels are integers, but they have several reductions
+
+
+class Share(NamedTuple):
+    factor: int  # turns the batch's loss into a sum
+    units: int  # what the batch adds to the mean's divisor
+    tokens: int | None  # its labels that count, if it has integer labels
+
+
+def infer_reduction(model: Any, inputs: Mapping[str, Any]) -> str:
+    """Which of `REDUCTIONS` the model's own loss is."""
+    loss_type = getattr(model, "loss_type", None) or ""
+    if loss_type == "ForCTC":
+        return "sum" if model.config.ctc_loss_reduction == "sum" else "item_mean"
+    if _has_tokens(inputs) and not loss_type.endswith(_TRANSDUCERS):
+        return "token_mean"
+    raise ValueError(
+        f"cannot tell what the loss of {type(model).__name__} is averaged over, which decides how "
+        f"batches of different sizes are weighted; pass the Trainer a loss_reduction: {REDUCTIONS}"
+    )
+
+
+def share_of(inputs: Mapping[str, Any], items: int, reduction: str, shifts_labels: bool) -> Share:
+    """The share of a batch with so many real samples, which is 0 for a filler."""
+    tokens = _count_tokens(inputs, shifts_labels) if _has_tokens(inputs) else None
+    if reduction == "token_mean" and tokens is None:
+        raise ValueError(
+            "loss_reduction='token_mean' needs integer `labels` from the data_collator"
+        )
+    if not items:
+        return Share(0, 0, tokens)
+    if reduction == "sum":
+        return Share(1, items, tokens)
+    count = items if reduction == "item_mean" else tokens or 0
+    return Share(count, count, tokens)
+
+
+def _has_tokens(inputs: Mapping[str, Any]) -> bool:
+    labels = inputs.get("labels")
+    return isinstance(labels, torch.Tensor) and not labels.is_floating_point()
+
+
+def _count_tokens(inputs: Mapping[str, Any], shifts_labels: bool) -> int:
+    """A causal model predicts each label from those before it, so a row's first does not count."""
+    labels = inputs["labels"][..., 1:] if shifts_labels else inputs["labels"]
+    return int(inputs.get("shift_labels", labels).ne(_IGNORED_LABEL).sum())
