@@ -237,7 +237,6 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info = get_worker_info()
         rank, layout = self.rank_and_layout(info.num_workers if info else 1)
-        check_not_split_again(layout.ranks)
         job = Job(int(self.shared_epoch), (Stage(layout, 0),), rank)
         if not info or info.id == 0:
             self.pipeline.source.before_job(job)
@@ -266,6 +265,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             self._parent_rank if get_worker_info() and self._unpickled_by == os.getpid() else None
         )
         rank, ranks = self.given_rank or detect_rank(inherited)
+        check_not_split_again(ranks)
         sampling = self.pipeline.options.sampling
         return rank, Layout(ranks, workers, sampling.budget, sampling.buffer_mb)
 

@@ -58,6 +58,14 @@ def after_prepare(corpus, folder):
     return {"batches": batches, "resumed": list(steps), "next": list(steps)}
 
 
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches
+
+
 def prepared_data_loaders(corpus):
     """What iterating gives, by dispatch mode, workers and whether the dataset is split by rank."""
     from accelerate.data_loader import prepare_data_loader
@@ -77,6 +85,9 @@ def prepared_data_loaders(corpus):
     stock = torch.utils.data.DataLoader(loader(corpus).dataset, num_workers=1, multiprocessing_context="spawn")
     with pytest.raises(RuntimeError, match="would split it again"):
         next(iter(prepare_data_loader(stock, put_on_device=True, dispatch_batches=True)))
+    wrapped = torch.utils.data.DataLoader(Wrapper(loader(corpus)), collate_fn=sample_numbers)
+    with pytest.raises(RuntimeError, match="would split it again"):
+        next(iter(prepare_data_loader(wrapped, dispatch_batches=False)))
     unprepared = torch.utils.data.DataLoader(loader(corpus).dataset, batch_size=None)
     return outcomes | {"unprepared": ids(unprepared)}
 
