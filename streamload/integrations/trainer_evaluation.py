@@ -10,7 +10,7 @@ import torch
 
 from streamload.errors import require
 from streamload.integrations.trainer_feed import Feed, Inputs
-from streamload.integrations.trainer_losses import Share
+from streamload.integrations.trainer_losses import IGNORED_LABEL, Share
 
 if TYPE_CHECKING:
     import accelerate
@@ -77,15 +77,18 @@ class Evaluation:
         return self._compute_metrics(prediction, **options)
 
     def _gather(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        """Each rank's tensor. They may differ in their number of rows."""
+        """Each rank's rows. Their other axes are padded to the longest, as the Trainer pads."""
         accelerator = self._accelerator
-        sizes = accelerator.gather(torch.tensor([len(rows)], device=accelerator.device)).tolist()
-        if not any(sizes):
+        shapes = accelerator.gather(torch.tensor([rows.shape], device=accelerator.device))
+        counts, largest = shapes[:, 0].tolist(), shapes.amax(0).tolist()
+        if not any(counts):
             return [rows]
-        padded = rows.new_zeros((max(sizes), *rows.shape[1:]), device=accelerator.device)
-        padded[: len(rows)] = rows
-        parts = accelerator.gather(padded).split(max(sizes))
-        return [part[:size] for part, size in zip(parts, sizes)]
+        padded = rows.new_zeros(largest, device=accelerator.device)
+        if rows.is_signed():
+            padded.fill_(IGNORED_LABEL)
+        padded[tuple(map(slice, rows.shape))] = rows
+        parts = accelerator.gather(padded).split(largest[0])
+        return [part[:count] for part, count in zip(parts, counts)]
 
     def _gather_json(self, value: Any) -> list[Any]:
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)

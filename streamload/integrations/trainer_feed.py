@@ -6,9 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from streamload.distributed.stepping import lockstep
+from streamload.errors import DataError
 from streamload.pipeline.job import Batch
 
 Inputs = Mapping[str, Any]
+
+_NO_BATCHES = (
+    "the dataset has no batches: its filters leave out every sample, or drop_last does because "
+    "no worker has batch_size samples"
+)
 
 
 class Feed:
@@ -45,7 +51,9 @@ class Feed:
 
     def steps_left(self) -> int:
         """The steps from `place` to the end of its epoch. All ranks must call it."""
-        return self._steps.num_batches() - self.place["step"]
+        if not (steps := self._steps.num_batches()):
+            raise DataError(_NO_BATCHES)
+        return steps - self.place["step"]
 
     def updates_until(self, epochs: float, accumulation: int) -> int:
         """The optimizer's updates from `place` until so many epochs are done.
@@ -68,6 +76,8 @@ class Feed:
         batches: Any = iter(self._steps)
         with contextlib.closing(batches):
             ahead = next(batches, None)
+            if ahead is None and not self.place["step"]:
+                raise DataError(_NO_BATCHES)
             while ahead is not None:
                 batch, place = ahead, self._steps.state_dict()
                 ahead = next(batches, None)

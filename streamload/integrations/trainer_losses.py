@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 REDUCTIONS = ("token_mean", "item_mean", "sum")
-_IGNORED_LABEL = -100
+IGNORED_LABEL = -100
 _TRANSDUCERS = ("ForRNNT", "ForTDT")  # their labels are integers, but they have several reductions
 
 
@@ -56,4 +56,4 @@ def _has_tokens(inputs: Mapping[str, Any]) -> bool:
 def _count_tokens(inputs: Mapping[str, Any], shifts_labels: bool) -> int:
     """A causal model predicts each label from those before it, so a row's first does not count."""
     labels = inputs["labels"][..., 1:] if shifts_labels else inputs["labels"]
-    return int(inputs.get("shift_labels", labels).ne(_IGNORED_LABEL).sum())
+    return int(inputs.get("shift_labels", labels).ne(IGNORED_LABEL).sum())

@@ -135,7 +135,8 @@ class Trainer(hf.Trainer):
         if layout.ranks != self.args.world_size:
             raise ValueError(
                 f"{name} is split for {layout.ranks} ranks, but the Trainer runs on "
-                f"{self.args.world_size}; leave out the dataset's rank= and world_size="
+                f"{self.args.world_size}. Leave out the dataset's rank= and world_size=, and for "
+                "several ranks on CPUs give the TrainingArguments use_cpu=True"
             )
         dataset.set_epoch(0)  # an epoch left over from a stock DataLoader would overrule ours
         return Loader(

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 import os
@@ -23,6 +24,17 @@ DURATIONS = lengths(20, 0.1, 0.3) + lengths(3, 0.9, 1.0)
 NAMES = [f"utt{number:04d}" for number in range(len(DURATIONS))]
 EPOCHS, VOCABULARY = 3, 12
 SEED = 25  # on two ranks, the second epoch is longer than the first
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_runs():
+    """Each run of a Trainer collects garbage, and these models are too small for threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +75,13 @@ def for_classes(batch):
 
 def for_language(batch):
     return {"input_ids": labels(batch).clamp(min=0), "labels": labels(batch)}
+
+
+def for_packed_language(batch):
+    rows = [row[row != -100] for row in labels(batch)]
+    tokens, positions = torch.cat(rows)[None], streamload.position_ids(torch.tensor(list(map(len, rows))))[None]
+    targets = tokens.masked_fill(positions == 0, -100)
+    return {"input_ids": tokens, "position_ids": positions, "labels": targets, "use_cache": False}
 
 
 def whisper(**options):
@@ -110,12 +129,20 @@ class OwnLoss(Trainer):
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
 
+class Echo(torch.nn.Linear):
+    """Its output is (batch, channel, time), so ranks differ on an axis that the Trainer does not pad."""
+
+    def forward(self, audio):
+        return {"audio": audio[:, None]}
+
+
 CASES = {
     "whisper": (whisper, for_whisper, {}),
     "ctc mean": (lambda: wav2vec2(ctc_loss_reduction="mean"), for_ctc, {}),
     "ctc sum": (lambda: wav2vec2(ctc_loss_reduction="sum"), for_ctc, {}),
     "classes": (lambda: wav2vec2(hf.Wav2Vec2ForSequenceClassification), for_classes, {}),
     "causal": (llama, for_language, {}),
+    "packed": (llama, for_packed_language, {}),
     "compute_loss_func": (llama, for_language, {"compute_loss_func": loss_function}),
     "compute_loss": (whisper, for_whisper, {"kind": OwnLoss}),
 }
@@ -123,7 +150,7 @@ CASES = {
 
 def mean_loss(case, names):
     """The loss and gradient of one process that has all these samples in one batch."""
-    make, collate, _ = CASES[case]
+    make, collate, _ = CASES["causal" if case == "packed" else case]
     model = make()
     loss = model(**collate(joined(names))).loss / (len(names) if case == "ctc sum" else 1)
     loss.backward()
@@ -208,6 +235,9 @@ def evaluations(corpus, folder):
     make_trainer(folder, wav2vec2(), for_ctc, batch_eval_metrics=True, **options).evaluate(data)
     results["by batch"] = [(given.ids, len(given.predictions), len(given.losses), last) for given, last in seen]
 
+    trainer = make_trainer(folder, Echo(1, 1), lambda batch: {"audio": batch["audio"]}, eval_do_concat_batches=False)
+    results["echoes"] = trainer.predict(data)
+
     generating = {"predict_with_generate": True, "generation_max_length": 6}
     trainer = make_trainer(folder, whisper(), for_whisper, Seq2SeqTrainer, **generating, **options)
     results["generated"] = trainer.predict(data)
@@ -219,12 +249,14 @@ def evaluations(corpus, folder):
 def on_two_ranks(rank, _, corpus, folder, port):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"}
+    gc.freeze()  # see quick_runs
     data = dataset(corpus, transforms=[streamload.Gain()])  # made before there is a process group
     results = {"evaluations": evaluations(corpus, folder)}
 
     still = {"learning_rate": 0, "num_train_epochs": 2, "gradient_accumulation_steps": 4}
     for case, (make, collate, options) in CASES.items():
-        results[case] = train(folder, dataset(corpus), make(), collate, **still, **options)
+        shape = {"pack": int(1.2 * RATE), "cost": "audio"} if case == "packed" else {}
+        results[case] = train(folder, dataset(corpus, **shape), make(), collate, **still, **options)
 
     evaluated = {"eval_dataset": dataset(corpus), "eval_strategy": "steps", "eval_steps": 4}
     whole = results["whole"] = train(folder / "whole", data, save_strategy="steps", save_steps=1, **evaluated)
@@ -314,6 +346,15 @@ def test_each_prediction_belongs_to_its_id(ranks):
         assert np.array_equal(results["given"].inputs, inputs["input_values"])
         assert results["given"].losses.mean() == pytest.approx(results["ctc mean"], rel=1e-5)
         assert (results["metrics"]["eval_all_rows"], results["metrics"]["eval_one_rows"]) == (len(NAMES), 1)
+
+
+def test_predictions_may_differ_in_length_on_any_axis(ranks):
+    result = ranks[0]["evaluations"]["echoes"]
+    rows = [row[0] for step in result.predictions for row in step]
+    assert sorted(result.ids) == NAMES and len(rows) == len(NAMES)
+    for name, row in zip(result.ids, rows):
+        (clip,) = joined([name])["audio"]
+        assert np.allclose(row[: len(clip)], clip, atol=1e-4) and set(row[len(clip) :]) <= {0, -100}
 
 
 def test_batch_eval_metrics_sees_each_row_once_and_is_told_the_end(ranks):
@@ -439,6 +480,11 @@ def test_misuse_is_named(corpus, tmp_path):
         train(tmp_path, data, auto_find_batch_size=True)
     with pytest.raises(RuntimeError, match="override compute_loss"):
         train(tmp_path, data, kind=OwnStep)
+    nothing = dataset(corpus, max_duration=None, max_items=None, batch_size=len(NAMES) + 1, drop_last=True)
+    with pytest.raises(streamload.DataError, match="has no batches"):
+        train(tmp_path, nothing)
+    with pytest.raises(streamload.DataError, match="has no batches"):
+        make_trainer(tmp_path, whisper(), for_whisper).evaluate(nothing)
     with pytest.raises(ValueError, match="endless Mix cannot be evaluated"):
         make_trainer(tmp_path, whisper(), for_whisper).evaluate(dataset(streamload.Mix([corpus], endless=True)))
 
