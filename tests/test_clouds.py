@@ -163,7 +163,8 @@ def read_twice(url, options):
 
 @pytest.mark.parametrize("scheme", ROOTS)
 def test_outages_and_retry_after(scheme, clouds, confined, monkeypatch):
-    faults, times = [None, (429, {"Retry-After": "1"}), *[500, 503, "hang up"] * 4, None], []
+    outage = [500, 503, "hang up", "close", "garble", "reset", *[500, 503] * 3]
+    faults, times = [None, (429, {"Retry-After": "1"}), *outage, None], []
 
     def fault(path, number):
         if path.endswith("/text"):

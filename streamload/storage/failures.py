@@ -41,7 +41,7 @@ class Failure(Exception):
             retry_after = Retry().parse_retry_after(headers.get("retry-after", "0"))
         return cls(
             cause if code in cause else f"{cause}, {code}",
-            is_final=status < 500 and status not in (408, 429) and code != "RequestTimeout",
+            is_final=300 <= status < 500 and status not in (408, 429) and code != "RequestTimeout",
             is_busy=status in (429, 503) or retry_after > 0,
             may_be_missing=status == 403 and code in ("", "403", "AccessDenied"),
             retry_after=retry_after,

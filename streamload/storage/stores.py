@@ -179,7 +179,7 @@ def _translated() -> Iterator[None]:
 
 def _answer(error: BaseException | None) -> tuple[int, Any, str]:
     """The status, headers and error code behind a client's error, or a status of 0."""
-    while error:
+    while error and not _is_broken_response(error):
         response: Any = getattr(error, "response", None)
         if isinstance(response, dict) and (meta := response.get("ResponseMetadata")):  # botocore
             code = response.get("Error", {}).get("Code") or ""
@@ -192,6 +192,11 @@ def _answer(error: BaseException | None) -> tuple[int, Any, str]:
             return 403, {}, ""
         error = error.__cause__
     return 0, {}, ""
+
+
+def _is_broken_response(error: BaseException) -> bool:
+    """aiohttp gives a cut or garbled response the status 400, which no server sent."""
+    return any(type(e).__module__ == "aiohttp.http_exceptions" for e in (error, error.__cause__))
 
 
 def _forget_event_loop() -> None:

@@ -40,6 +40,9 @@ class RangeHandler(http.server.BaseHTTPRequestHandler):
             self.reply(*fault) if isinstance(fault, tuple) else self.reply(fault)
         elif fault == "hang up":
             self.close_connection = True
+        elif fault == "garble":
+            self.close_connection = True
+            self.wfile.write(b"not HTTP\r\n\r\n")
         elif fault == "drip headers":
             self.drip(b"HTTP/1.1 206 Partial Content\r\nPadding: " + b"x" * 1000)
         else:
