@@ -35,8 +35,7 @@ def icefall_batch(batch: Batch, rng: np.random.Generator | None = None) -> Batch
         "sequence_idx": torch.arange(len(lengths), dtype=torch.int32),
         f"start_{unit}": torch.zeros_like(lengths),
         f"num_{unit}s": lengths,
-        "cut": [
-            SimpleNamespace(id=name) for name in batch["id"]
-        ],  # all that decoding scripts ask of a cut
+        # An id is all that decoding scripts ask of a cut.
+        "cut": [SimpleNamespace(id=name) for name in batch["id"]],
     }
     return batch

@@ -123,6 +123,7 @@ def test_wenet_batches_hold_wenets_keys_types_and_padding(corpus):
         ({"transforms": [icefall_batch]}, "not in `transforms`"),
         ({"batch_transforms": [icefall_batch, icefall_batch]}, "list it once"),
         ({"batch_transforms": [WenetBatch(Letters())]}, r"Fbank.kaldi\(\)"),
+        ({"batch_transforms": [icefall_batch], "max_duration": None, "pack": 160000}, "in place of pack"),
     ],
 )
 def test_a_misplaced_adapter_says_where_it_belongs(corpus, options, message):
