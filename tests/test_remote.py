@@ -2,6 +2,7 @@ import logging
 import multiprocessing
 import shutil
 import sys
+import threading
 import time
 import traceback
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from benchmarks.range_server import web_server
+from benchmarks.range_server import RangeHandler, web_server
 from servers import s3_server
 from support import ids, imprint, lengths, loader, make_corpus, wait_until
 
@@ -36,6 +37,23 @@ def test_the_same_batches_with_each_byte_read_about_once(shards):
         assert batches(server.url) == batches(shards)
         assert server.sent <= 1.1 * size_of(shards)
         assert streamload.verify(server.url, jobs=1) == []
+
+
+def test_indexes_are_fetched_side_by_side(shards):
+    waiting, overlapped = threading.Lock(), threading.Event()
+
+    class AwaitingCompany(RangeHandler):
+        def serve(self, path, fault):
+            if path.endswith(".idx") and self.headers["Range"].startswith("bytes=0-"):  # and not its labels
+                if waiting.acquire(blocking=False):
+                    overlapped.wait(5)
+                    waiting.release()
+                else:
+                    overlapped.set()
+            super().serve(path, fault)
+
+    with web_server(shards, handler=AwaitingCompany) as server:
+        assert ids(loader(server.url)) == ids(loader(shards)) and overlapped.is_set()
 
 
 @pytest.mark.parametrize("fault", ["reset", "close", "stall", 503])

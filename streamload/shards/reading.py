@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from functools import cached_property
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -95,6 +94,7 @@ class ShardReader:
         self.tar = File(tars.find(entry.tar, entry.tar_size), tar_version)
         self.added = [File(tars.find(tar.tar, tar.size), tar.crc or 0) for tar in entry.added]
         self.index_file = File(folder / entry.index, entry.index_crc)
+        self._index: Index | None = None
         self._files = {LABELS: self.index_file}
         for tar, file in zip(entry.added, self.added):
             self._files |= dict.fromkeys(tar.fields, file)
@@ -103,8 +103,14 @@ class ShardReader:
         """The file that holds a field, or the labels."""
         return self._files.get(name, self.tar)
 
-    @cached_property
+    @property
     def index(self) -> Index:
+        # Up to Python 3.11, a cached_property would let only one thread read any index at a time.
+        if self._index is None:
+            self._index = self._read_index()
+        return self._index
+
+    def _read_index(self) -> Index:
         samples, further = self.entry.samples, list(self.entry.fields)
         try:
             if (head := read_now((self.index_file, 0, head_size(samples, len(further))))) is None:
