@@ -7,11 +7,13 @@ import contextlib
 import logging.handlers
 import multiprocessing
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
 import servers
@@ -176,6 +178,23 @@ def test_outages_and_retry_after(scheme, clouds, confined, monkeypatch):
     texts, warnings = confined(with_warnings, read_twice, url, options)
     assert texts == (b"a one\nb two\n",) * 2 and not faults and times[2] - times[1] >= 1
     assert len(warnings) == 2 and "429" in warnings[0] and "answers again" in warnings[1]
+
+
+def read_while_credentials_come_and_go(options):
+    keys = {"AWS_ACCESS_KEY_ID": options.pop("key"), "AWS_SECRET_ACCESS_KEY": options.pop("secret")}
+    file, logger = Location.of("s3://bucket/corpus/text", options), logging.getLogger("streamload")
+    with mock.patch.dict(os.environ, keys):
+        file.read()
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(retrying, "OUTAGE_SECONDS", 10),
+        mock.patch.object(logger, "warning", lambda *_: os.environ.update(keys)),
+    ):
+        return pickle.loads(pickle.dumps(file)).read()  # with a new client, as in the next epoch's worker
+
+
+def test_a_client_that_found_no_credentials_looks_again(clouds, confined):
+    assert confined(read_while_credentials_come_and_go, login("s3", clouds["s3"].url)) == b"a one\nb two\n"
 
 
 def convert(source, out, options, format=None):

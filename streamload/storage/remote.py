@@ -15,6 +15,7 @@ from streamload.storage.stores import Stores
 from streamload.storage.urls import is_http, redact, store_of
 from streamload.storage.web import Web
 
+_SMALL_SPAN = 1 << 14  # copying so many bytes is cheaper than a read of their own
 _MAX_DENIAL_WARNINGS = 20
 _log = logging.getLogger("streamload")
 
@@ -68,10 +69,11 @@ class Remote:
     def read_many(self, url: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         """Several (offset, size) in one request.
 
-        From a web server each arrives as its own piece, and is not copied.
+        From a web server, large ones arrive as pieces of their own, and are not copied.
         """
         cuts = sorted({at for offset, size in spans for at in (offset, offset + size)})
-        pieces = self._pieces(url, cuts[0], cuts[-1] - cuts[0], cuts)
+        total = cuts[-1] - cuts[0]
+        pieces = self._pieces(url, cuts[0], total, cuts if total > len(spans) * _SMALL_SPAN else [])
         starts = list(itertools.accumulate(map(len, pieces), initial=cuts[0]))
 
         def assemble(begin: int, end: int) -> bytes:

@@ -29,12 +29,11 @@ class Stores:
         self._lock = threading.Lock()
 
     def call(self, url: str, method: str, *arguments: Any) -> Any:
-        with _translated():
-            return getattr(self._client(url), method)(*arguments)
+        with self._using(url) as client:
+            return getattr(client, method)(*arguments)
 
     def size(self, url: str) -> int:
-        with _translated():
-            client = self._client(url)
+        with self._using(url) as client:
             return client.info(url, **self._limit(client))["size"]
 
     def pieces(self, url: str, offset: int, size: int | None, cuts: object) -> Iterator[bytes]:
@@ -51,8 +50,7 @@ class Stores:
 
         The Hub's own file objects read 5 MiB ahead, and list the file's folder first.
         """
-        with _translated():
-            client = self._client(url)
+        with self._using(url) as client:
             try:
                 path = client.resolve_path(url)
             except FileNotFoundError as error:  # which is also its answer to a wrong token
@@ -70,8 +68,7 @@ class Stores:
             return address, build_hf_headers(token=client.token)
 
     def _read(self, url: str, start: int, stop: int) -> bytes:
-        with _translated():
-            client = self._client(url)
+        with self._using(url) as client:
             try:
                 return client.cat_file(url, start=start, end=stop, **self._limit(client))
             except Exception as error:
@@ -86,12 +83,23 @@ class Stores:
     def _limit(self, client: Any) -> dict[str, float]:
         return {"timeout": self._timeout} if client.async_impl else {}
 
-    def _client(self, url: str) -> Any:
+    @contextlib.contextmanager
+    def _using(self, url: str) -> Iterator[Any]:
+        """The client for a URL. One that found no credentials never looks again, so it goes."""
         protocol = url.partition("://")[0]
-        with self._lock:
-            if protocol not in self._clients:
-                self._clients[protocol] = self._make_client(protocol)
-        return self._clients[protocol]
+        with _translated():
+            with self._lock:
+                if protocol not in self._clients:
+                    self._clients[protocol] = self._make_client(protocol)
+                client = self._clients[protocol]
+            try:
+                yield client
+            except Exception as error:
+                if type(error).__name__ == "NoCredentialsError" or _answer(error)[0] == 401:
+                    with self._lock:
+                        if self._clients.get(protocol) is client:
+                            del self._clients[protocol]
+                raise
 
     def _make_client(self, protocol: str) -> Any:
         extra = _EXTRAS.get(protocol, "")
@@ -103,8 +111,8 @@ class Stores:
             if not extra:
                 raise
             raise ImportError(missing_extra(f"{protocol}://", extra)) from error
-        except ValueError as error:
-            raise Failure(str(error), is_final=True) from None
+        except ValueError as error:  # a wrong option, unless it wraps a failed request for a token
+            raise Failure(str(error), is_final=not error.__cause__) from None
 
 
 def _other(protocol: str, options: dict[str, Any], keeps_retries: bool) -> Any:
