@@ -88,7 +88,7 @@ class FieldSource(Struct, frozen=True, array_like=True):
     channels: tuple[int, ...] | None = None
     effects: Effects = ()
     in_samples: bool = False
-    tracks: tuple["Track", ...] = ()
+    tracks: "tuple[Track, ...]" = ()  # Python 3.10 resolves no quoted name inside the brackets
 
     def frame_range(self, frames: int, rate: int) -> tuple[int, int]:
         """The first frame and the one after the last, in a recording of `frames` frames."""
