@@ -12,9 +12,10 @@ from streamload.sampling.batching import DurationBatcher
 from streamload.sampling.budget import Budget
 from streamload.sampling.chunks import Clock
 from streamload.sampling.epoch_order import PlacedItems, SourceQuota
+from streamload.sampling.history import History, MixSettings, Origin, Stage
 from streamload.sampling.items import COST, FRAMES, LENGTH, ROW, SHARD, SOURCE, SPEED, TOKENS, make_items
-from streamload.sampling.layout import Layout, PlanData, Stage
-from streamload.sampling.plan import Plan
+from streamload.sampling.layout import Layout, PlanData
+from streamload.sampling.replay import replay
 from streamload.shards import index
 from streamload.units import to_micros
 
@@ -79,10 +80,20 @@ def random_layout(rng, most_ranks=6):
     return Layout(int(rng.integers(1, most_ranks)), int(rng.integers(1, 5)), budget, rng.choice([1, 10, 1000]).item())
 
 
-def run(data, stages, epoch=0, limit=None):
+def plan_of(data, stages, epoch=0, rank=0, version=2):
+    mix = MixSettings((1.0,) * len(data.quotas), endless=data.endless, one_source_per_batch=data.by_source)
+    history = History(Origin(mix=mix), version1_stages=len(stages) * (version == 1))
+    return replay(history, epoch, tuple(stages), rank, lambda _: data).plan
+
+
+def run(data, stages, epoch=0, limit=None, version=2):
     """Each rank's remaining steps."""
-    plan = Plan(data, epoch, stages)
-    return [list(itertools.islice(plan.all_steps(rank), limit)) for rank in range(stages[-1].layout.ranks)]
+    plans = [plan_of(data, stages, epoch, rank, version) for rank in range(stages[-1].layout.ranks)]
+    return [list(itertools.islice(plan.all_steps(rank), limit)) for rank, plan in enumerate(plans)]
+
+
+def counts(data, stages, epoch=0):
+    return [plan_of(data, stages, epoch, rank).schedule(rank).count() for rank in range(stages[-1].layout.ranks)]
 
 
 def keys(steps):
@@ -117,8 +128,7 @@ def test_once_and_bounded_for_any_layout(seed):
         assert len(items) * items[:, TOKENS].max() <= (budget.max_tokens or np.inf)
         penalised = longest + longest**2 / (budget.quadratic_duration or np.inf)
         assert len(items) == 1 or len(items) * penalised <= budget.max_duration + 1e-6
-    plan = Plan(data, seed % 3, [Stage(layout, 0)])
-    assert [plan.schedule(rank).count() for rank in range(layout.ranks)] == list(map(len, ranks))
+    assert counts(data, [Stage(layout, 0)], seed % 3) == list(map(len, ranks))
 
 
 def test_one_shard_feeds_eight_consumers_equally():
@@ -210,15 +220,15 @@ def test_an_endless_run_covers_pass_after_pass_across_a_change_of_layout(by_sour
     sources = [Synthetic([np.random.default_rng(n).uniform(1, 5, 100)] * 3, n) for n in range(2)]
     data = PlanData([source.quota() for source in sources], 0, endless=True, by_source=by_source)
     first, second = Layout(2, 2, Budget(30), 1000), Layout(3, 1, Budget(40), 1000)
-    counts = seen(run(data, [Stage(first, 0)], limit=100)) + seen(
+    times = seen(run(data, [Stage(first, 0)], limit=100)) + seen(
         run(data, [Stage(first, 100), Stage(second, 0)], limit=100)
     )
-    assert len(counts) == 600 and min(counts.values()) >= 7 and max(counts.values()) - min(counts.values()) <= 2
+    assert len(times) == 600 and min(times.values()) >= 7 and max(times.values()) - min(times.values()) <= 2
 
 
 def test_flat_a_first_batch_opens_few_shards_of_many():
     source = asr_like(200_000, 2000)
-    next(Plan(PlanData([source.quota()], 0), 0, [Stage(Layout(64, 4, Budget(600), 1000), 0)]).all_steps(37))
+    next(plan_of(PlanData([source.quota()], 0), [Stage(Layout(64, 4, Budget(600), 1000), 0)]).all_steps(37))
     assert 48 <= len(source.opened) <= 4 * 96  # four workers, each with a run or two in every lane
 
 
@@ -241,10 +251,13 @@ def assert_fits(items, budget):
         assert len(items) * budget.width(items[:, LENGTH].max()) <= budget.micros
 
 
-def dropped(data, stages, epoch=0):
-    plan, layout = Plan(data, epoch, stages), stages[-1].layout
-    places = itertools.product(range(len(plan.groups)), range(layout.ranks), range(layout.workers))
-    return sum(window.dropped for place in places for window in plan.windows(*place))
+def dropped(data, stages):
+    total, layout = 0, stages[-1].layout
+    for rank in range(layout.ranks):
+        plan = plan_of(data, stages, rank=rank)
+        for group, worker in itertools.product(range(len(plan.groups)), range(layout.workers)):
+            total += sum(window.dropped for window in plan.windows(group, rank, worker))
+    return total
 
 
 @pytest.mark.parametrize("kind", ["batch_size", "pack", "pad_to"])
@@ -257,13 +270,13 @@ def test_every_shape_is_once_bounded_counted_and_resumable(kind, seed):
     stages, delivered = [], Counter()
     for _ in range(3):
         layout = replace(random_layout(rng, 12 if seed % 2 else 4), budget=random_shape(rng, kind))
-        plan, whole = Plan(data, 0, [*stages, Stage(layout, 0)]), run(data, [*stages, Stage(layout, 0)])
-        assert [plan.schedule(rank).count() for rank in range(layout.ranks)] == list(map(len, whole))
+        whole = run(data, [*stages, Stage(layout, 0)])
+        assert counts(data, [*stages, Stage(layout, 0)]) == list(map(len, whole))
         batches = [step.items for step in itertools.chain(*whole) if step.items is not None]
         for items in batches:
             assert_fits(items, layout.budget)
         short = sum(len(items) < (layout.budget.batch_size or 0) for items in batches)
-        assert short <= (0 if layout.budget.drop_last else layout.ranks * layout.workers * len(plan.groups))
+        assert short <= (0 if layout.budget.drop_last else layout.ranks * layout.workers * len(data.batch_groups))
 
         everything = delivered + seen(whole)
         assert set(everything.values()) <= {1}

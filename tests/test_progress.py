@@ -3,9 +3,11 @@
 import pytest
 
 from streamload import DataError
-from streamload.loading.progress import Fingerprint, Progress
+from streamload.loading.progress import Progress
+from streamload.loading.state import Fingerprint
 from streamload.sampling.batching import Budget
-from streamload.sampling.layout import Layout, Stage
+from streamload.sampling.history import Stage
+from streamload.sampling.layout import Layout
 
 SMALL, LARGE = Layout(1, 2, Budget(10.0), 100.0), Layout(8, 4, Budget(20.0), 100.0)
 DATASET = Fingerprint({"data": "a", "seed": 0}, {"shuffle": True})

@@ -14,9 +14,10 @@ from msgspec.structs import asdict
 
 from streamload.checks import check_choice, check_positive
 from streamload.errors import DataError
-from streamload.loading.loader import Loader, Pass
-from streamload.loading.progress import to_json
+from streamload.loading.loader import Loader
+from streamload.loading.passes import Pass
 from streamload.loading.ranks import has_process_group
+from streamload.loading.state import to_json
 from streamload.pipeline.job import Batch, Job
 
 _MAX_TOTALS = 30
@@ -71,6 +72,12 @@ class lockstep:
 
     def stats(self) -> dict[str, float]:
         return self._loader.stats()
+
+    def batch_at(
+        self, saved: Mapping[str, Any], *, rank: int | None = None, step: int | None = None
+    ) -> Batch:
+        """As the loader's, and so without `totals`."""
+        return self._loader.batch_at(saved, rank=rank, step=step)
 
     def worst_batches(self) -> dict[str, Batch]:
         return {
@@ -134,12 +141,14 @@ class lockstep:
 
         Returns the rank that each process's dataset has.
         """
-        identity, options = self.dataset.state_fingerprint()
+        identity, options, _, mix = self.dataset.state_fingerprint()
         layout = job.stages[-1].layout
         mine = {
             **identity,
             **options,
+            "mix": asdict(mix),
             "epoch": job.epoch,
+            "history": job.history,
             "until": "first" if self._until_first else "last",
             "world_size": layout.ranks,
             "num_workers": layout.workers,

@@ -35,7 +35,7 @@ class Feed:
 
     @property
     def is_endless(self) -> bool:
-        return self.dataset.pipeline.source.endless
+        return self.dataset.pipeline.source.mix.endless
 
     @property
     def is_countable(self) -> bool:

@@ -1,5 +1,6 @@
 """`ShardDataset`: the options that define the batches."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,11 +14,12 @@ from streamload.audio.extractor import as_extractor, required_rate
 from streamload.audio.fbank import Fbank
 from streamload.audio.mel import Mel
 from streamload.checks import check_choice, check_positive
-from streamload.loading.progress import Fingerprint, to_json
+from streamload.loading import watchdog
 from streamload.loading.ranks import detect_rank
 from streamload.loading.resplitting import check_not_split_again
 from streamload.loading.shaping import fit_to_fields, make_budget
 from streamload.loading.sources import SourceLike, open_source
+from streamload.loading.state import Fingerprint, to_json
 from streamload.pipeline.contents import Contents
 from streamload.pipeline.job import Batch, Job, Tally
 from streamload.pipeline.options import NO_LIMIT, Options, Reading, Sampling
@@ -25,7 +27,7 @@ from streamload.pipeline.source import Pipeline
 from streamload.pipeline.transforms import AudioTransform, Gain, SpeedPerturb, Transform
 from streamload.pipeline.work import work
 from streamload.sampling.chunks import Chunks
-from streamload.sampling.layout import Layout, Stage
+from streamload.sampling.layout import Layout
 from streamload.shards.choosing import Request
 from streamload.shards.fields import AUDIO, CORE_FIELDS
 from streamload.units import MICROS
@@ -218,33 +220,35 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         )
         self._parent_rank: tuple[int, int] | None = None
         self._unpickled_by = 0
-        self.shared_epoch = torch.zeros(
-            1, dtype=torch.int64
-        ).share_memory_()  # persistent workers see it change
+        # The epoch, and how often it was set. Persistent workers see it change.
+        self.shared_epoch = torch.zeros(2, dtype=torch.int64).share_memory_()
 
-    @property
+    @functools.cached_property
     def hours(self) -> float | None:
         """An epoch's audio over all ranks, or None for tars without an index.
 
-        Under duration limits, an estimate.
+        Under duration limits it is an estimate. With `keep`, it reads the labels of some shards.
         """
-        return self.pipeline.source.hours(self.pipeline.options.sampling)
+        return self.pipeline.source.hours(self.pipeline.options)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass of a stock DataLoader. A `Loader` has its own."""
         self.shared_epoch[0] = check_epoch(epoch)
+        self.shared_epoch[1] += 1
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         info = get_worker_info()
         rank, layout = self.rank_and_layout(info.num_workers if info else 1)
-        job = Job(int(self.shared_epoch), (Stage(layout, 0),), rank)
+        job = self.pipeline.first_job(int(self.shared_epoch[0]), layout, rank)
+        if info:
+            watchdog.start()
         if not info or info.id == 0:
             self.pipeline.source.before_job(job)
-        return self._batches(job)
+        return self._batches(job, info.id if info else 0)
 
-    def _batches(self, job: Job) -> Iterator[Batch]:
+    def _batches(self, job: Job, worker: int) -> Iterator[Batch]:
         tally = Tally()
-        for message in work(self.pipeline, job):
+        for message in work(self.pipeline, job, worker):
             tally.receive(message, self.pipeline.options.reading.max_skips)
             if message.kind == "batch":
                 yield message.value
@@ -275,7 +279,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         longest = sampling.longest
         within_epoch: dict[str, Any] = {
             "shuffle": sampling.shuffle,
-            "mix": source.mix_settings(),
+            "endless": source.mix.endless,
             "min_sample_duration": sampling.shortest / MICROS,
             "max_sample_duration": None if longest == NO_LIMIT else longest / MICROS,
             "keep": sampling.keep is not None,
@@ -297,7 +301,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         if len(names) != 1 or names[0] not in CORE_FIELDS:  # the keys above tell those two apart
             within_epoch["load"] = {field.name: field.rate for field in contents.fields}
         identity = {"data": source.fingerprint(), "seed": sampling.seed}
-        return Fingerprint(identity, to_json(within_epoch))
+        return Fingerprint(identity, to_json(within_epoch), source.roster, source.mix)
 
 
 def check_epoch(epoch: int) -> int:

@@ -43,7 +43,7 @@ def feature_stats(
     options = defaults | options
     options["batch_transforms"] = [*options.get("batch_transforms", ()), _sums]
     dataset = ShardDataset(source, features=features, **options)
-    if dataset.pipeline.source.endless:
+    if dataset.pipeline.source.mix.endless:
         raise ValueError("an endless Mix has no statistics; give it hours= instead")
 
     frames, total, squares = 0, 0.0, 0.0

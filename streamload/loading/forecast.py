@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from streamload.loading.dataset import ShardDataset
-from streamload.pipeline.job import Job, Tally
+from streamload.pipeline.job import Tally
 from streamload.sampling import quality
 from streamload.sampling.items import LENGTH, NO_ITEMS
-from streamload.sampling.layout import Layout, Stage
+from streamload.sampling.layout import Layout
 from streamload.sampling.plan import Plan
 from streamload.units import MICROS
 
@@ -21,7 +21,7 @@ _BATCHES_IN_FLIGHT = 4
 def plan_epoch(dataset: ShardDataset, ranks: int, workers: int, epoch: int) -> Plan:
     source, options = dataset.pipeline
     layout = Layout(ranks, workers, options.sampling.budget, options.sampling.buffer_mb)
-    job = Job(epoch, (Stage(layout, 0),), rank=0)
+    job = dataset.pipeline.first_job(epoch, layout, rank=0)
     with contextlib.closing(source.open(options, job, 0, Tally())) as feed:
         return feed.plan()
 

@@ -2,21 +2,23 @@
 
 import contextlib
 import dataclasses
+import logging
 import warnings
 import weakref
-from collections.abc import Generator, Iterator, Mapping
-from time import perf_counter
-from typing import Any, Literal
-
-from msgspec.structs import replace
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from streamload.checks import check_positive
+from streamload.loading.again import batch_again
 from streamload.loading.dataset import ShardDataset, check_epoch
+from streamload.loading.passes import Pass, Shared
 from streamload.loading.progress import Progress
-from streamload.loading.stats import bottleneck, is_starved, report
+from streamload.loading.state import describe_steering
+from streamload.loading.stats import report
 from streamload.loading.workers import WorkerOptions, Workers
-from streamload.pipeline.job import Batch, Job, Tally
-from streamload.shards.choosing import mixed_rates
+from streamload.pipeline.job import Batch, Job, Tally, Want
+
+_log = logging.getLogger("streamload")
 
 
 class Loader:
@@ -37,6 +39,8 @@ class Loader:
         persistent_workers: Keep the workers between passes.
         prefetch_factor: Batches that each worker makes ahead.
         multiprocessing_context: How workers start, such as "fork" or "forkserver".
+        timeout: Seconds to wait for a batch before a `TimeoutError`. With or without it, a wait of
+            a minute draws a warning that names the worker and what it is doing.
     """
 
     def __init__(
@@ -48,12 +52,15 @@ class Loader:
         persistent_workers: bool = False,
         prefetch_factor: int = 2,
         multiprocessing_context: Any = None,
+        timeout: float | None = None,
     ) -> None:
         if not isinstance(dataset, ShardDataset):
             raise TypeError(f"Loader takes a ShardDataset, not {type(dataset).__name__}")
         if num_workers < 0:
             raise ValueError(f"num_workers must be 0 or more, not {num_workers}")
-        check_positive(prefetch_factor=prefetch_factor)
+        check_positive(prefetch_factor=prefetch_factor, timeout=timeout or None)
+        if timeout and not num_workers:
+            raise ValueError("timeout needs workers, since this process cannot interrupt itself")
         self.dataset = dataset
         self._how = WorkerOptions(
             count=int(num_workers),
@@ -61,13 +68,16 @@ class Loader:
             pin_memory=pin_memory,
             prefetch=int(prefetch_factor),
             context=multiprocessing_context,
+            timeout=timeout,
         )
         self._workers = Workers(dataset.pipeline, self._how)
-        self._shared = _Shared(Progress())
+        self._shared = Shared(
+            Progress.at_first(dataset.pipeline.source.roster, dataset.pipeline.source.mix)
+        )
         self._pass: weakref.ref[Pass] | None = None
         self._tally = Tally()
         self._counted: tuple[Job, int] | None = None
-        self._dataset_epoch = 0
+        self._dataset_epoch = [0, 0]  # `dataset.shared_epoch` as it was last seen
 
     @property
     def epoch(self) -> int:
@@ -76,6 +86,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Naming the epoch of a loaded state keeps its place."""
+        self._dataset_epoch = self.dataset.shared_epoch.tolist()
         progress = self._shared.progress.set_epoch(check_epoch(epoch))
         if progress.epoch != self.epoch:
             self._end_pass()
@@ -86,15 +97,53 @@ class Loader:
         return self._shared.progress.to_state(self.dataset.state_fingerprint())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Have the next pass carry on from a saved place, on any number of ranks and workers."""
+        """Have the next pass carry on from a saved place, on any number of ranks and workers.
+
+        The weights and sources of a `Mix` may differ from the saved ones. Each change is logged.
+        """
         progress = Progress.from_state(saved, self.dataset.state_fingerprint())
+        saved_mix = progress.history.mixes(progress.reached)[-1]
+        for change in describe_steering(saved_mix, progress.mix, progress.roster):
+            _log.warning(
+                "the mix changes at epoch %d, step %d: %s", progress.epoch, progress.step, change
+            )
+        if not self._how.count and progress.reached and progress.reached[-1].layout.workers > 1:
+            warnings.warn(
+                f"the state was saved with {progress.reached[-1].layout.workers} workers, so with "
+                "num_workers=0 the rest of the epoch comes in other batches; to see a batch of the "
+                "saved run again, call batch_at(state, rank=..., step=...)",
+                stacklevel=2,
+            )
         self._end_pass()
         self._shared.progress = progress
 
+    def batch_at(
+        self, saved: Mapping[str, Any], *, rank: int | None = None, step: int | None = None
+    ) -> Batch:
+        """Make a batch of a saved run again, in the calling process, where a debugger can follow.
+
+        The loader's own place does not change.
+
+        Args:
+            saved: A state from the epoch of that batch. The number of ranks and workers and the
+                batch limits are taken from it or, if it has no steps yet, from this loader.
+            rank: Whose batch. The default is this process's rank.
+            step: Its number in the epoch, from 0. The default is the first after the state.
+        """
+        progress = Progress.from_state(saved, self.dataset.state_fingerprint())
+        own_rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
+        if not progress.reached:
+            progress = progress.begin(layout)
+        if step is not None and not (int(step) == step >= 0):
+            raise ValueError(f"step must be a whole number from 0, not {step!r}")
+        place = progress.rewound_to(progress.step if step is None else int(step))
+        return batch_again(self.dataset.pipeline, place, own_rank if rank is None else int(rank))
+
     def num_batches(self) -> int:
         """This rank's exact number of steps in the current epoch, with any from before a resume."""
-        if self.dataset.pipeline.source.endless:
+        if self.dataset.pipeline.source.mix.endless:
             raise TypeError("an endless Mix has no number of batches")
+        self._follow_dataset()
         job, _ = self._next_job("count")
         if not self._counted or self._counted[0] != job:
             self._counted = job, self._ask(job)
@@ -108,9 +157,11 @@ class Loader:
         """What this rank's current or last pass delivered, and where its time went.
 
         `wait_share` is the share of the loop's time that it waited for batches. The workers' time
-        is under `plan_seconds`, `read_seconds`, `decode_seconds` and so on.
+        is under `plan_seconds`, `read_seconds`, `decode_seconds` and so on. For a `Mix`,
+        `audio_seconds/<name>` is the time delivered from each source.
         """
-        return report(self._tally)
+        names = [known.name for known in self.dataset.pipeline.source.roster if known.name]
+        return report(self._tally, names)
 
     def __iter__(self) -> Iterator[Batch]:
         with contextlib.closing(self.start_pass()) as current:
@@ -122,27 +173,31 @@ class Loader:
     def start_pass(self, filler: bool = False) -> "Pass":
         """Internal, for `lockstep`. With `filler`, workers end by sending one."""
         self._end_pass()
-        if (epoch := int(self.dataset.shared_epoch)) != self._dataset_epoch:
-            self._dataset_epoch = epoch  # the loop was written for a stock DataLoader
-            self.set_epoch(epoch)
+        self._follow_dataset()
         is_empty = self._shared.progress.next_pass_is_empty
         job, self._shared.progress = self._next_job("batches", filler)
         current = Pass(self._workers, job, self._shared, is_empty)
         self._pass, self._tally = weakref.ref(current), current.tally
         return current
 
+    def _follow_dataset(self) -> None:
+        """A loop that was written for a stock DataLoader calls the dataset's `set_epoch`."""
+        seen, (epoch, calls) = self._dataset_epoch, self.dataset.shared_epoch.tolist()
+        self._dataset_epoch = [epoch, calls]
+        # Some trainers call set_epoch(0) after a resume, which must not undo the resume.
+        if epoch != seen[0] or (calls != seen[1] and not self._shared.progress.just_loaded):
+            self.set_epoch(epoch)
+
     def _end_pass(self) -> None:
         if self._pass and (current := self._pass()):
             current.close()
 
-    def _next_job(
-        self, want: Literal["batches", "count", "worst"], filler: bool = False
-    ) -> tuple[Job, Progress]:
+    def _next_job(self, want: Want, filler: bool = False) -> tuple[Job, Progress]:
         """A job from where the next pass would begin, and the progress if that pass does begin."""
         source = self.dataset.pipeline.source
         rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
-        begun = self._shared.progress.begin(layout, carry_on=source.endless)
-        job = Job(begun.epoch, begun.reached, rank, want, filler, begun.filter_hash)
+        begun = self._shared.progress.begin(layout, carry_on=source.mix.endless)
+        job = begun.job(rank, want, filler)
         source.before_job(job)
         return job, begun
 
@@ -150,95 +205,3 @@ class Loader:
         how = dataclasses.replace(self._how, count=min(self._how.count, 1), persistent=False)
         (answer,) = Workers(self.dataset.pipeline, how).run(job)
         return answer.value
-
-
-@dataclasses.dataclass
-class _Shared:
-    """What outlasts a pass, and is changed by both the loader and its passes."""
-
-    progress: Progress
-    has_warned: bool = False
-
-
-class Pass:
-    """One iteration. Fetching a batch is apart from counting it, since `lockstep` looks ahead."""
-
-    def __init__(self, workers: Workers, job: Job, shared: _Shared, is_empty: bool) -> None:
-        self.job, self.tally = job, Tally()
-        self.filler: Batch | None = None  # arrives after the last batch, if the job asks for one
-        self._workers, self._shared = workers, shared
-        self._batches = None if is_empty else self._fetch()
-        self._closed = False
-        self._began = perf_counter()
-        self._first: float | None = None
-
-    def __iter__(self) -> "Pass":
-        return self
-
-    def __next__(self) -> Batch:
-        self._check_open()
-        asked = perf_counter()
-        batch = next(self._batches, None) if self._batches else None
-        if batch is None:
-            raise StopIteration
-        now = perf_counter()
-        if self._first is None:
-            self._first, self.tally["first_batch_seconds"] = now, now - self._began
-        else:
-            self.tally["wait_seconds"] += now - asked
-            self.tally["elapsed_seconds"] = now - self._first
-        return batch
-
-    def step(self, is_filler: bool) -> None:
-        """Count a batch as delivered."""
-        self._check_open()
-        self._shared.progress = self._shared.progress.advance()
-        self.tally.add(batches=1, fillers=is_filler)
-        if not self._shared.has_warned and is_starved(self.tally):
-            self._shared.has_warned, stats = True, report(self.tally)
-            warnings.warn(
-                f"the training loop waits for data {stats['wait_share']:.0%} of its time: "
-                f"{bottleneck(stats)[1]}",
-                stacklevel=3,
-            )
-
-    def finish(self) -> None:
-        """Count the epoch as done."""
-        self._check_open()
-        if self._batches:
-            self._workers.pipeline.source.after_epoch(self.tally)
-            self._shared.progress = self._shared.progress.finish()
-
-    def close(self) -> None:
-        self._closed = True
-        if self._batches:
-            self._batches.close()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError(
-                "this iterator was ended by a newer one, by set_epoch or by load_state_dict"
-            )
-
-    def _fetch(self) -> Generator[Batch, None, None]:
-        (source, options), job = self._workers.pipeline, self.job
-        to_replay, rates = source.batches_to_replay(job), set[float]()
-        with contextlib.closing(self._workers.run(job)) as messages:
-            try:
-                for message in messages:
-                    progress = self._shared.progress
-                    self._shared.progress = replace(progress, filter_hash=message.filter_hash)
-                    if message.kind != "end" and to_replay:
-                        to_replay -= 1
-                        continue
-                    self.tally.receive(message, options.reading.max_skips)
-                    if message.rate and len(rates := rates | {message.rate}) > 1:
-                        raise mixed_rates("the tars", rates)
-                    if message.kind == "batch":
-                        yield message.value
-                    elif message.value:
-                        self.filler = message.value
-            except RuntimeError as error:  # how DataLoader reports a worker that was killed
-                place = f"rank {job.rank}, epoch {job.epoch}, batch {self.tally['batches']:.0f}"
-                error.args = (f"{error}\n({place})",)
-                raise

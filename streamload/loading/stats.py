@@ -1,6 +1,6 @@
 """Where a pass's time went, and what it delivered."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from streamload.pipeline.job import Tally
 
@@ -18,11 +18,12 @@ _CAUSES = {
 }
 
 
-def report(tally: Tally) -> dict[str, float]:
+def report(tally: Tally, sources: Iterable[str] = ()) -> dict[str, float]:
     padded, elapsed = tally["padded_seconds"], tally["elapsed_seconds"]
     return {
         **{name: int(tally[name]) for name in _COUNTS},
         "audio_seconds": float(tally["audio_seconds"]),
+        **{key: float(tally[key]) for key in (f"audio_seconds/{name}" for name in sources)},
         "padding": 1 - tally["audio_seconds"] / padded if padded else 0.0,
         "first_batch_seconds": float(tally["first_batch_seconds"]),
         "wait_seconds": float(tally["wait_seconds"]),

@@ -26,7 +26,8 @@ import torch
 
 from streamload.pipeline.collate import Shape
 
-_MAILBOX = 1 << 20
+_MAILBOX = 1 << 23  # only the pages that a job fills take memory
+_STATUS = 1 << 12
 _ALIGN = 1 << 16
 _SMALL = (
     1 << 14
@@ -44,12 +45,13 @@ _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary
 
 
 class Arena:
-    """The shared file: a mailbox for the current job, a busy flag for each slot, and the slots."""
+    """The shared file: a mailbox for the job, each worker's status, busy flags, and the slots."""
 
     def __init__(self, workers: int, prefetch: int, slot_bytes: int) -> None:
         self.name, self._owner = uuid.uuid4().hex, os.getpid()
         self.slots_each = prefetch + 2 + _HELD
         self._slots = workers * self.slots_each
+        self._flags_at = _MAILBOX + workers * _STATUS
         self.slot_bytes = _round_up(slot_bytes)
         self._descriptor: int | None = _anonymous_file()
         try:
@@ -64,7 +66,7 @@ class Arena:
         shared = {
             name: value
             for name, value in self.__dict__.items()
-            if name not in ("busy", "_mailbox", "_slot_type")
+            if name not in ("busy", "_header", "_slot_type")
         }
         return shared | {"_descriptor": DupFd(self._descriptor)}
 
@@ -75,7 +77,7 @@ class Arena:
     def _map(self, resize: bool) -> None:
         """Not the mmap module, which would keep a descriptor open while any batch lives."""
         assert self._descriptor is not None
-        self._first_slot = _MAILBOX + _round_up(self._slots)
+        self._first_slot = _round_up(self._flags_at + self._slots)
         size = self._first_slot + self._slots * self.slot_bytes
         if resize:
             os.ftruncate(self._descriptor, size)
@@ -86,16 +88,22 @@ class Arena:
             raise OSError(ctypes.get_errno(), "cannot map memory for batches")
         weakref.finalize(self, _libc.munmap, self._address, size).atexit = False
         self._slot_type = ctypes.c_uint8 * self.slot_bytes
-        header = memoryview((ctypes.c_uint8 * self._first_slot).from_address(self._address)).cast(
-            "B"
-        )
-        self._mailbox, self.busy = header[:_MAILBOX], header[_MAILBOX:][: self._slots]
+        header = (ctypes.c_uint8 * self._first_slot).from_address(self._address)
+        self._header = memoryview(header).cast("B")
+        self.busy = self._header[self._flags_at :][: self._slots]
 
-    def post(self, job: bytes) -> None:
-        self._mailbox[: len(job) + 4] = len(job).to_bytes(4, "little") + job
+    def post(self, message: bytes, worker: int | None = None) -> None:
+        """Write the job, or a worker's status."""
+        self._box(worker)[: len(message) + 4] = len(message).to_bytes(4, "little") + message
 
-    def collect(self) -> bytes:
-        return self._mailbox[4:][: int.from_bytes(self._mailbox[:4].tobytes(), "little")].tobytes()
+    def collect(self, worker: int | None = None) -> bytes:
+        box = self._box(worker)
+        return box[4:][: int.from_bytes(box[:4].tobytes(), "little")].tobytes()
+
+    def _box(self, worker: int | None) -> memoryview:
+        if worker is None:
+            return self._header[:_MAILBOX]
+        return self._header[_MAILBOX + worker * _STATUS :][:_STATUS]
 
     def address(self, slot: int) -> int:
         return self._address + self._first_slot + slot * self.slot_bytes

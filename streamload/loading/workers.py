@@ -1,11 +1,13 @@
 """A DataLoader whose workers run jobs."""
 
+import collections
 import contextlib
 import os
 import sys
 import time
+import warnings
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +15,15 @@ import msgspec
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from streamload.loading import watchdog
 from streamload.loading.transport import Arena, Sender
 from streamload.pipeline.job import Job, Message
 from streamload.pipeline.source import Pipeline
 from streamload.pipeline.work import work
 
 _MAX_SLOT_BYTES = 1 << 30
+_FIRST_WARNING_SECONDS = 60.0
+_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class WorkerOptions:
     pin_memory: bool = False
     prefetch: int = 2
     context: Any = None
+    timeout: float | None = None
 
 
 class _Jobs(IterableDataset[Any]):
@@ -38,10 +44,19 @@ class _Jobs(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
         assert info
+        watchdog.start(lambda status: self._arena.post(msgspec.json.encode(status), info.id))
         sender = self._sender = self._sender or Sender(self._arena, info.id)
         job = msgspec.json.decode(self._arena.collect(), type=Job)
-        with contextlib.closing(work(self._pipeline, job, sender.allocate)) as messages:
+        with contextlib.closing(work(self._pipeline, job, info.id, sender.allocate)) as messages:
             yield from map(sender.pack, messages)
+
+
+class _InPlace(IterableDataset[Message]):
+    def __init__(self, messages: Iterator[Message]) -> None:
+        self._messages = messages
+
+    def __iter__(self) -> Iterator[Message]:
+        return self._messages
 
 
 def _unchanged(value: Any) -> Any:
@@ -60,7 +75,9 @@ class Workers:
 
     def run(self, job: Job) -> Generator[Message, None, None]:
         if not self._how.count:
-            yield from work(self.pipeline, job)
+            with contextlib.closing(work(self.pipeline, job, 0)) as messages:
+                pinning = self._how.pin_memory
+                yield from _loader(_InPlace(messages), pin_memory=True) if pinning else messages
             return
         loader, arena, iterators, _ = self._running = self._running or self._start()
         try:
@@ -70,15 +87,38 @@ class Workers:
                 # the interpreter, as gloo's do just after a collective. Let them finish.
                 time.sleep(0.1)
             iterators[:] = [iter(loader)]
-            # Not __next__, whose profiler record would be a quarter of this process's work on a
-            # batch.
-            yield from iter(iterators[0]._next_data, None)  # noqa: SLF001
+            yield from self._receive(iterators[0], arena, job)
         except Exception:
             self.close()
             raise
         finally:
             if not self._how.persistent:
                 self.close()
+
+    def _receive(self, iterator: Any, arena: Arena, job: Job) -> Iterator[Message]:
+        """The workers' messages, which come from each in turn until it has sent its last."""
+        turns = collections.deque(range(self._how.count))
+        while turns:
+            worker = turns.popleft()
+            message = self._await(iterator, lambda: _name_worker(arena, job, worker))  # noqa: B023
+            if message.kind != "end":
+                turns.append(worker)
+            yield message
+        for _ in iterator:  # persistent workers must be seen to finish
+            pass
+
+    def _await(self, iterator: Any, name_worker: Callable[[], str]) -> Message:
+        began, warn_at, limit = time.monotonic(), _FIRST_WARNING_SECONDS, self._how.timeout
+        while (message := _poll(iterator)) is None:
+            waited = time.monotonic() - began
+            if limit and waited >= limit:
+                raise TimeoutError(f"no batch came within timeout={limit:g} s: {name_worker()}")
+            if waited >= warn_at:
+                warn_at *= 2
+                remedy = "" if limit else "; Loader(timeout=...) would make this an error"
+                stall = f"no batch has come for {waited:.0f} s: {name_worker()}{remedy}"
+                warnings.warn(stall, stacklevel=1)
+        return message
 
     def close(self) -> None:
         if self._running:
@@ -91,17 +131,13 @@ class Workers:
         batch_bytes = options.contents.batch_bytes(seconds) if seconds else _MAX_SLOT_BYTES
         # Twice a full batch leaves room for what transforms add. Untouched memory costs nothing.
         arena = Arena(how.count, how.prefetch, min(2 * batch_bytes + (1 << 20), _MAX_SLOT_BYTES))
-        loader = DataLoader(
+        loader = _loader(
             _Jobs(self.pipeline, arena),
-            batch_size=None,
-            collate_fn=_unchanged,
             num_workers=how.count,
             persistent_workers=how.persistent,
             pin_memory=how.pin_memory,
             prefetch_factor=how.prefetch,
             multiprocessing_context=how.context,
-            # Without its own, starting an epoch would draw from the model's generator.
-            generator=torch.Generator(),
         )
         iterators: list[Any] = []
         return (
@@ -112,9 +148,40 @@ class Workers:
         )
 
 
+def _loader(dataset: IterableDataset[Any], **options: Any) -> DataLoader[Any]:
+    # Without a generator of its own, starting an epoch would draw from the model's.
+    own = torch.Generator()
+    return DataLoader(dataset, batch_size=None, collate_fn=_unchanged, generator=own, **options)
+
+
+def _poll(iterator: Any) -> Message | None:
+    """The next message, or None if it does not come soon. DataLoader can be asked again then."""
+    iterator._timeout = _POLL_SECONDS  # noqa: SLF001
+    try:
+        # Not __next__, whose profiler record would be a quarter of this process's work on a batch.
+        return iterator._next_data()  # noqa: SLF001
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader timed out"):
+            raise
+        return None
+    finally:
+        iterator._timeout = 0  # noqa: SLF001
+
+
+def _name_worker(arena: Arena, job: Job, worker: int) -> str:
+    try:
+        state = msgspec.json.decode(arena.collect(worker), type=watchdog.Status).describe()
+    except msgspec.DecodeError:  # there is no status yet, or it is being written
+        state = "has not reported yet"
+    return f"worker {worker} of rank {job.rank} {state}"
+
+
 def _stop(iterators: list[Any], arena: Arena, owner: int) -> None:
     if os.getpid() == owner:
         while iterators:
+            iterator = iterators.pop()
             # Dropping the iterator would do this too, but not while a traceback refers to it.
-            iterators.pop()._shutdown_workers()  # noqa: SLF001
+            iterator._shutdown_workers()  # noqa: SLF001
+            for process in iterator._workers:  # noqa: SLF001
+                process.kill()  # one that is stopped does not act on torch's SIGTERM
         arena.close()

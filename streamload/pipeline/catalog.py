@@ -17,13 +17,14 @@ from streamload.sampling.items import COST, ROW, SHARD, SOURCE, TOKENS, ShardIte
 from streamload.shards.fields import AUDIO
 from streamload.shards.index import Entry, Index, Payload
 from streamload.shards.labels import Label
-from streamload.shards.reading import SetReader, ShardReader, spread
+from streamload.shards.reading import REPAIR, SetReader, ShardReader, spread
 from streamload.units import MICROS
 
 # To learn what the filters keep, they are tried on enough shards to hold so many samples, but on at
 # least PROBES shards and at most eight times as many.
 PROBES = 32
 _PROBED_SAMPLES = 200_000
+_NO_SKIP = "A resume cannot skip it, as it must replan what was delivered"
 
 
 class OpenShard(NamedTuple):
@@ -40,11 +41,18 @@ class _Loaded(NamedTuple):
 
 
 class Catalog:
-    """The `number`th source of a dataset. A resume is `replanning`, so it cannot skip an index."""
+    """One source, with its number and its name in a mix.
 
-    def __init__(self, shards: SetReader, number: int, options: Options, replanning: bool) -> None:
-        self.shards, self._number = shards, number
-        self._options, self._replanning = options, replanning
+    While a resume is `replanning` delivered batches, damage that would change them is an error.
+    """
+
+    def __init__(
+        self, shards: SetReader, number: int, name: str | None, options: Options, replanning: bool
+    ) -> None:
+        self.shards, self._number, self._name = shards, number, name
+        self._options, self.replanning = options, replanning
+        self._probed: set[int] = set()
+        self.damaged_label: str | None = None  # in a probed shard
         self._open: dict[int, OpenShard] = {}
         self._placed: dict[ShardPass, PlacedItems] = {}
         self.filter_crc = 0  # of what keep and count_tokens say of the probed shards
@@ -91,9 +99,18 @@ class Catalog:
         with ThreadPoolExecutor(PROBES) as pool:
             loads = (pool.map if self.shards.location.is_remote else map)(self._load, missing)
             for number, (reader, index, labels, fault) in zip(missing, loads):
-                selection = select(index, labels, self._options)
+                if None in labels:
+                    self._note_damage(number, reader.name_sample(labels.index(None)))
+                selection = select(index, labels, self._options, self._name)
                 found[number] = OpenShard(reader, selection, fault)
         return {number: shard for number, shard in found.items() if shard}
+
+    def _note_damage(self, number: int, sample: str) -> None:
+        """A damaged label is planned as kept. If the shard is probed, the hash shows that."""
+        if number in self._probed:
+            self.damaged_label = sample
+        elif self.replanning:
+            raise DataError(f"{sample}: its labels are damaged; {REPAIR}. {_NO_SKIP}")
 
     def _probe(self, estimated_micros: np.ndarray) -> None:
         """Make the weights exact for some shards, or all of a small set, and scale the others."""
@@ -107,6 +124,7 @@ class Catalog:
         for at in range(0, len(order), PROBES):
             if at >= len(first) and any(exact.values()):  # a very strict filter must look further
                 break
+            self._probed.update(order[at : at + PROBES])
             for number, shard in self.open(order[at : at + PROBES]).items():
                 made = self._items(number, shard, 0)
                 exact[number] = int(budget.weigh(made.items, made.weights).sum())
@@ -127,10 +145,8 @@ class Catalog:
         except DataError as error:
             if self._options.reading.max_skips is None:
                 raise
-            if self._replanning:
-                raise DataError(
-                    f"{error}. A resume cannot skip it, as it must replan what was delivered"
-                ) from None
+            if self.replanning:
+                raise DataError(f"{error}. {_NO_SKIP}") from None
             return _Loaded(reader, _stand_ins(reader), fault=error)
         return _Loaded(
             reader, index, reader.labels() if self._options.sampling.needs_labels else ()

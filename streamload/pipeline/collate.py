@@ -35,6 +35,7 @@ class Collator:
         arrays = allocate([(self._shape(field), field.dtype) for field in placed])
         self.columns = {f.name: self._column(f, array) for f, array in zip(placed, arrays)}
         self._rest: list[dict[str, Any]] = []  # of each sample, all that has no column
+        self._sources: list[str | None] = []
 
     def room_to_decode(self, field: Field, stretch: Stretch) -> np.ndarray:
         """The field's place, unless it is not part of the batch, or transforms might keep it."""
@@ -42,10 +43,11 @@ class Collator:
             return self.columns[field.name].place(stretch.length, stretch.channels)
         return np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype)
 
-    def add(self, sample: dict[str, Any]) -> None:
+    def add(self, sample: dict[str, Any], source: str | None) -> None:
         for name, column in self.columns.items():
             column.put(sample.pop(name))
         self._rest.append(sample)
+        self._sources.append(source)
 
     def finish(self, tally: Tally) -> Batch | None:
         """The batch of the samples that were added, if there are any."""
@@ -99,6 +101,9 @@ class Collator:
                     width = max(width, field.length_of(batch[field.name][0]) / field.rate)
         total = float(seconds.sum())
         tally.add(samples=count, audio_seconds=total, padded_seconds=count * width or total)
+        if self._sources[0]:
+            for source, duration in zip(self._sources, seconds.tolist()):
+                tally[f"audio_seconds/{source}"] += duration
 
 
 def _fixed_widths(spec: BatchSpec, options: Options) -> dict[str, int]:

@@ -2,17 +2,19 @@
 
 import math
 import operator
-from typing import Any
 
 from streamload.hashing import digest
+from streamload.pipeline.catalogs import Catalogs
 from streamload.pipeline.indexed_feed import IndexedFeed
 from streamload.pipeline.job import Job, Tally
-from streamload.pipeline.mix import Mix, quotas_of
+from streamload.pipeline.mix import Mix, quotas_of, settings_of
 from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.roster import KnownSource, Roster
 from streamload.pipeline.selection import check_budget, kept_micros
 from streamload.shards.choosing import Request, choose_fields
 from streamload.shards.fields import Field
 from streamload.shards.reading import SetReader
+from streamload.storage.location import Location
 from streamload.units import MICROS
 
 
@@ -20,17 +22,20 @@ class IndexedSource:
     """A `Source`. It can do any job from any place, so its hooks have nothing to say."""
 
     def __init__(self, sets: list[SetReader], mix: Mix | None) -> None:
-        self._sets, self._mix = sets, mix
-        self.endless = bool(mix and mix.endless)
+        self._sets, self.mix = sets, settings_of(mix)
+        self.roster: Roster = (KnownSource(sets[0].fingerprint()),)
+        if mix:
+            self.roster = tuple(
+                KnownSource(shards.fingerprint(), str(shards.location), str(Location(name)))
+                for shards, name in zip(sets, mix.sources)
+            )
+        samples = sum(int(shards.totals["samples"].sum()) for shards in sets)
+        self._fingerprint = (
+            f"{samples} samples, {digest(*(s.fingerprint for s in self.roster)):016x}"
+        )
 
     def fingerprint(self) -> str:
-        samples = sum(int(shards.totals["samples"].sum()) for shards in self._sets)
-        return f"{samples} samples, {digest(*(s.fingerprint() for s in self._sets)):016x}"
-
-    def mix_settings(self) -> list[Any] | None:
-        if not (mix := self._mix):
-            return None
-        return [mix.weights, mix.temperature, mix.hours, mix.endless, mix.one_source_per_batch]
+        return self._fingerprint
 
     def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
         fields = choose_fields(self._sets, request)
@@ -38,12 +43,17 @@ class IndexedSource:
             check_budget(shards, sampling)
         return fields
 
-    def hours(self, sampling: Sampling) -> float:
-        sizes = [max(int(kept_micros(shards, sampling).sum()), 1) for shards in self._sets]
-        if self.endless:
+    def hours(self, options: Options) -> float:
+        if self.mix.endless:
             return math.inf
-        timed = [int(s.totals["micros"].sum()) / int(s.totals["weight"].sum()) for s in self._sets]
-        return sum(map(operator.mul, quotas_of(self._mix, sizes), timed)) / MICROS / 3600
+        sets = [self._sets[number] for number in self.mix.active]
+        if options.sampling.keep:
+            catalogs = Catalogs(self._sets, self.roster, self.roster, options, replanning=False)
+            sizes = [catalogs[number].micros for number in self.mix.active]
+        else:
+            sizes = [max(int(kept_micros(shards, options.sampling).sum()), 1) for shards in sets]
+        timed = [int(s.totals["micros"].sum()) / int(s.totals["weight"].sum()) for s in sets]
+        return sum(map(operator.mul, quotas_of(self.mix, sizes), timed)) / MICROS / 3600
 
     def before_job(self, job: Job) -> None:
         pass
@@ -55,4 +65,5 @@ class IndexedSource:
         pass
 
     def open(self, options: Options, job: Job, worker: int, tally: Tally) -> IndexedFeed:
-        return IndexedFeed(self._sets, self._mix, options, job, worker, tally)
+        catalogs = Catalogs(self._sets, self.roster, job.roster, options, job.is_resume)
+        return IndexedFeed(catalogs, options, job, worker, tally)

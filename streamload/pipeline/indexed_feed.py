@@ -1,62 +1,55 @@
 """A worker's view of indexed shards: plan a window, have it read ahead, hand out its batches."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from streamload.errors import DataError
-from streamload.hashing import digest
 from streamload.pipeline.catalog import PROBES, Catalog, OpenShard
+from streamload.pipeline.catalogs import Catalogs
 from streamload.pipeline.indexed_reads import IndexedReads, Shards, by_shard
 from streamload.pipeline.job import Job, Tally
-from streamload.pipeline.mix import Mix, quotas_of
 from streamload.pipeline.options import Options
 from streamload.pipeline.selection import measure
 from streamload.pipeline.spec import BatchSpec, Stored
-from streamload.sampling.epoch_order import SourceQuota
+from streamload.sampling.history import MixSettings
 from streamload.sampling.items import LENGTH, NO_ITEMS, ROW, SHARD, SOURCE, SPEED
-from streamload.sampling.layout import PlanData
 from streamload.sampling.plan import Plan
+from streamload.sampling.replay import replay
 from streamload.sampling.windows import Window
 from streamload.sampling.worst import worst_batches
-from streamload.shards.reading import SetReader, spread
-from streamload.storage.location import Location
+from streamload.shards.reading import spread
 
 
 class IndexedFeed:
     """A `Feed`."""
 
     def __init__(
-        self,
-        sets: Sequence[SetReader],
-        mix: Mix | None,
-        options: Options,
-        job: Job,
-        worker: int,
-        tally: Tally,
+        self, catalogs: Catalogs, options: Options, job: Job, worker: int, tally: Tally
     ) -> None:
         self._options, self._job, self._worker, self._tally = options, job, worker, tally
-        replanning = any(stage.steps for stage in job.stages)
-        self._catalogs = [Catalog(shards, n, options, replanning) for n, shards in enumerate(sets)]
-        self.filter_hash = None
-        if options.sampling.needs_labels:
-            self.filter_hash = digest(*(catalog.filter_crc for catalog in self._catalogs)) >> 32
-        if replanning and job.filter_hash != self.filter_hash:
-            raise DataError(
-                "keep or count_tokens answers differently than when the loader state was saved, so "
-                "the rest of the epoch cannot be told; restore the function, or leave the state "
-                "out and start the epoch afresh"
-            )
-        data = PlanData(
-            _quotas(mix, self._catalogs, options),
-            seed=options.sampling.seed if options.sampling.shuffle else None,
-            endless=bool(mix and mix.endless),
-            by_source=bool(mix and mix.one_source_per_batch and len(sets) > 1),
+        self._catalogs = catalogs
+        mixes = job.history.mixes(job.stages)[1:]
+        if job.is_resume and (job.want != "again" or job.filter_hash is not None):
+            self._check_filters(mixes if job.stages[-1].steps else mixes[:-1])
+        self.filter_hash = catalogs.filter_hash(mixes)
+        self._plan, self.next_origin = replay(
+            job.history, job.epoch, job.stages, job.rank, catalogs.data_of
         )
-        self._plan = Plan(data, job.epoch, job.stages)
-        names = [str(Location(name)) for name in mix.sources] if mix else [None]
-        self._reads = IndexedReads(options, self._plan.window.read_ahead, names)
+        self._reads = IndexedReads(options, self._plan.window.read_ahead, catalogs.names)
         self._shards: dict[int, Shards] = {}  # of each batch group's current window
+
+    def _check_filters(self, mixes_so_far: list[MixSettings]) -> None:
+        if self._job.filter_hash == self._catalogs.filter_hash(mixes_so_far):
+            return
+        cause, remedy = "keep, count_tokens or cost answers differently", "the function"
+        for sample in filter(None, (catalog.damaged_label for catalog in self._catalogs.values())):
+            cause, remedy = f"{sample} has damaged labels, so the filters answer differently", "it"
+        raise DataError(
+            f"{cause} than when the loader state was saved, and the rest of the epoch cannot be "
+            f"told; restore {remedy}, or leave the state out and start the epoch afresh"
+        )
 
     def plan(self) -> Plan:
         return self._plan
@@ -67,8 +60,9 @@ class IndexedFeed:
     def specs(self) -> Iterator[BatchSpec]:
         plan, rank = self._plan, self._job.rank
         worker, schedule = plan.worker_after_resume(rank, self._worker), plan.schedule(rank)
-        groups = range(len(plan.groups))
-        batches = [self._read_ahead(group, plan.windows(group, rank, worker)) for group in groups]
+        windows = [plan.windows(group, rank, worker) for group in range(len(plan.groups))]
+        self._catalogs.end_replanning()
+        batches = list(itertools.starmap(self._read_ahead, enumerate(windows)))
         steps = schedule.steps(worker, batches)
         for turn, (group, items) in enumerate(steps, schedule.turns_taken[worker]):
             spec = self._reads.spec(
@@ -90,7 +84,8 @@ class IndexedFeed:
                 yield self._reads.spec(item[None], self._announce(item[None]))
 
     def worst_specs(self) -> dict[str, BatchSpec]:
-        items = np.concatenate([NO_ITEMS, *(i for c in self._catalogs for i in self._extremes(c))])
+        catalogs = [self._catalogs[quota.number] for quota in self._plan.data.quotas]
+        items = np.concatenate([NO_ITEMS, *(i for c in catalogs for i in self._extremes(c))])
         if not len(items):
             raise DataError("the filters leave no samples in the shards that hold the extremes")
         if len(self._options.sampling.speeds) > 1:
@@ -117,7 +112,8 @@ class IndexedFeed:
 
     def _open(self, items: np.ndarray) -> Shards:
         shards: dict[tuple[int, int], OpenShard] = {}
-        for source, catalog in enumerate(self._catalogs):
+        for source in np.unique(items[:, SOURCE]).tolist():
+            catalog = self._catalogs[source]
             numbers = np.unique(items[items[:, SOURCE] == source, SHARD]).tolist()
             shards |= {(source, number): shard for number, shard in catalog.open(numbers).items()}
         return shards
@@ -148,15 +144,3 @@ class IndexedFeed:
             (reader, selection, _), changed = shards[key], items[members]
             measure(changed, selection, self._options, reader.name_sample)
             items[members] = changed
-
-
-def _quotas(mix: Mix | None, catalogs: list[Catalog], options: Options) -> list[SourceQuota]:
-    """A mix's weights are shares of audio time or, in packs, of cost."""
-    weights = [int(catalog.weights.sum()) for catalog in catalogs]
-    micros = [max(catalog.micros, 1) for catalog in catalogs]
-    sizes = weights if options.sampling.budget.pack else micros
-    shares = quotas_of(mix, sizes, sum(sizes) / sum(micros))
-    return [
-        catalog.quota(max(share * weight // size, 1))
-        for catalog, share, weight, size in zip(catalogs, shares, weights, sizes)
-    ]

@@ -6,18 +6,27 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from streamload.errors import DataError
-from streamload.sampling.layout import Stage
+from streamload.pipeline.roster import Roster
+from streamload.sampling.history import History, Origin, Stage
 
 Batch = dict[str, Any]
+Want = Literal["batches", "again", "count", "worst"]  # "again" is for `Loader.batch_at`
 
 
 class Job(msgspec.Struct):
     epoch: int
     stages: tuple[Stage, ...]  # the last is the current one
     rank: int
-    want: Literal["batches", "count", "worst"] = "batches"
+    want: Want = "batches"
     filler: bool = False  # whether to send a filler after the last batch
     filter_hash: int | None = None  # what `keep` and `count_tokens` answered before a resume
+    history: History = History()
+    roster: Roster = ()  # gives the sources the numbers that the history uses
+
+    @property
+    def is_resume(self) -> bool:
+        """Whether batches that were delivered earlier must be replanned."""
+        return bool(self.history.past) or any(stage.steps for stage in self.stages)
 
 
 class Message(NamedTuple):
@@ -27,6 +36,7 @@ class Message(NamedTuple):
     rate: int | None = None  # of the batch's `audio`, which all workers must agree on
     filter_hash: int | None = None
     last_skip: str = ""  # the error of the sample that the worker skipped last
+    next_origin: Origin | None = None  # at the end: all that later epochs need of this one
 
 
 class Tally(dict[str, float]):

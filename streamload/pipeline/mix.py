@@ -6,6 +6,8 @@ from fractions import Fraction
 from typing import Any
 
 from streamload.checks import check_positive
+from streamload.sampling.history import MixSettings
+from streamload.storage.location import Location
 from streamload.units import MICROS
 
 
@@ -16,11 +18,12 @@ class Mix:
     >>> Mix(["shards/libri", "shards/giga"], temperature=2)
 
     A source that runs out starts again, reshuffled. One that does not carries on in the next epoch.
-    Each sample's `meta["source"]` names its set.
+    Each sample's `meta["source"]` names its set. A loader's state may be loaded into a mix with
+    other weights or sources, and each source then carries on where it was.
 
     Args:
         sources: A dict of sets and their shares of audio time, or a list of sets, whose weights
-            are then their sizes.
+            are then their sizes. A weight of 0 lets a set rest.
         temperature: Weights are raised to the power 1 / temperature, so 2 favours small ones.
         hours: An epoch's length. The default is that of all sources together.
         endless: The first epoch never ends, for training by steps.
@@ -44,19 +47,34 @@ class Mix:
         check_positive(temperature=temperature, hours=hours)
         self.sources, self.weights = [os.fspath(source) for source in sources], None
         if isinstance(sources, Mapping):
-            check_positive(**{f"the weight of {name}": value for name, value in sources.items()})
+            given = {f"the weight of {Location(os.fspath(name))}": w for name, w in sources.items()}
+            check_positive(**{name: weight for name, weight in given.items() if weight != 0})
             self.weights = [float(weight) for weight in sources.values()]
+            if not any(self.weights):
+                raise ValueError("a Mix needs a source whose weight is more than 0")
         self.temperature, self.hours = float(temperature), hours and float(hours)
         self.endless, self.one_source_per_batch = bool(endless), bool(one_source_per_batch)
 
 
-def quotas_of(mix: Mix | None, sizes: list[int], per_micro: float = 1) -> list[int]:
-    """Each source's part of an epoch, in the unit of `sizes`, of which a microsecond has so many.
-
-    This is exact, so that weights by size give every sample once.
-    """
+def settings_of(mix: Mix | None) -> MixSettings:
+    """With the sources numbered as the mix lists them."""
     if mix is None:
+        return MixSettings()
+    weights, by_size = tuple(mix.weights or [1.0] * len(mix.sources)), mix.weights is None
+    rest = mix.temperature, mix.hours, mix.endless, mix.one_source_per_batch
+    return MixSettings(weights, by_size, *rest)
+
+
+def quotas_of(mix: MixSettings, sizes: list[int], per_micro: float = 1) -> list[int]:
+    """Each active source's part of an epoch, in the unit of their `sizes`.
+
+    A microsecond has `per_micro` of that unit. The arithmetic is exact, so that weights by size
+    give every sample once.
+    """
+    if mix.by_size and mix.temperature == 1 and mix.hours is None:
         return sizes
-    weights = [Fraction(float(weight) ** (1 / mix.temperature)) for weight in mix.weights or sizes]
+    given = sizes if mix.by_size else list(filter(None, mix.weights))
+    weights = [Fraction(float(weight) ** (1 / mix.temperature)) for weight in given]
     total = sum(sizes) if mix.hours is None else round(mix.hours * 3600 * MICROS * per_micro)
-    return [max(round(total * weight / sum(weights)), 1) for weight in weights]
+    per_weight = total / sum(weights)
+    return [max(round(weight * per_weight), 1) for weight in weights]

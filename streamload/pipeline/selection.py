@@ -1,6 +1,7 @@
 """Applying a dataset's options to an index: which rows are kept, and how long their items are."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
@@ -35,6 +36,11 @@ from streamload.shards.labels import Label
 from streamload.shards.reading import SetReader
 from streamload.units import MICROS
 
+_OWN_SOURCE = (
+    'a corpus in the Mix has a label "source" of its own, and keep and cost see that label as '
+    'meta["source"]; the name of the set is always in sample["source"]'
+)
+
 
 class Selection(NamedTuple):
     """An index with the verdicts of the filters, which are the same in every epoch."""
@@ -43,9 +49,12 @@ class Selection(NamedTuple):
     kept: np.ndarray
     tokens: np.ndarray
     labels: Sequence[Label | None]  # only if a cost function will want them
+    source: str | None  # the set's name in a mix
 
 
-def select(index: Index, labels: Sequence[Label | None], options: Options) -> Selection:
+def select(
+    index: Index, labels: Sequence[Label | None], options: Options, source: str | None = None
+) -> Selection:
     """Run the filters. Damaged labels stay in, to be reported when they are read."""
     sampling, micros, tokens = options.sampling, index.rows["micros"], index.rows["characters"]
     kept = (micros >= sampling.shortest) & (micros <= sampling.longest)
@@ -53,34 +62,49 @@ def select(index: Index, labels: Sequence[Label | None], options: Options) -> Se
         kept &= micros > 0
     if labels and (keep := sampling.keep):
         views = _views(
-            index, labels, np.arange(len(index)), micros, whole_lens(index, options.contents)
+            index,
+            labels,
+            np.arange(len(index)),
+            micros,
+            whole_lens(index, options.contents),
+            source,
         )
         kept &= [view is None or bool(keep(view)) for view in views]
     if labels and (count := sampling.count_tokens):
         tokens = np.array([count(label.text) if label else 0 for label in labels])
-    return Selection(index, kept, tokens, labels if callable(sampling.cost) else ())
+    return Selection(index, kept, tokens, labels if callable(sampling.cost) else (), source)
 
 
 def _views(
-    index: Index, labels: Sequence[Label | None], rows: np.ndarray, micros: np.ndarray, lens: Lens
+    index: Index,
+    labels: Sequence[Label | None],
+    rows: np.ndarray,
+    micros: np.ndarray,
+    lens: Lens,
+    source: str | None,
 ) -> Iterator[dict[str, Any] | None]:
     """What `keep` and `cost` see of some rows. Fields that are not loaded count as stored."""
     stored = {name: index.payloads(name)["frames"][rows] for name in (*CORE_FIELDS, *index.further)}
     lens = {name: frames for name, frames in stored.items() if frames.any()} | lens
     by_row = zip(*(lengths.tolist() for lengths in lens.values())) if lens else [()] * len(rows)
     for row, length, lengths in zip(rows.tolist(), micros.tolist(), by_row):
-        if view := (label := labels[row]) and label.view(length):
-            view["lens"] = defaultdict(
-                int, zip(lens, lengths)
-            )  # another shard may have more fields
-        yield view or None
+        if not (label := labels[row]):
+            yield None
+            continue
+        view = label.view(length)
+        view["lens"] = defaultdict(int, zip(lens, lengths))  # another shard may have more fields
+        if source:
+            view["source"] = source
+            if label.meta.setdefault("source", source) != source:
+                warnings.warn(_OWN_SOURCE, stacklevel=1)
+        yield view
 
 
 def items_of(
     selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int
 ) -> ShardItems:
     """The items of one pass over a selection. One that no batch could hold is an error."""
-    (index, kept, tokens, _), sampling = selection, options.sampling
+    (index, kept, tokens, *_), sampling = selection, options.sampling
     clock, speeds, seed = clock_of(index, sampling), sampling.speeds, (sampling.seed, *seed)
     made = make_items(clock, index.weights, kept, tokens, sampling.chunks, len(speeds), *seed)
     if not len(items := made.items):
@@ -119,7 +143,9 @@ def measure(
         items[:, COST] = np.maximum(lens[cost], 1)
     elif cost:
         micros = items[:, LENGTH] * (index.rows["micros"][rows] > 0)
-        views = _views(index, selection.labels or [None] * len(index), rows, micros, lens)
+        views = _views(
+            index, selection.labels or [None] * len(index), rows, micros, lens, selection.source
+        )
         costs = [cost(view) if view else 1 for view in views]
         for row, value in zip(rows.tolist(), costs):
             if not (isinstance(value, Real) and 0 <= float(value) < 1 << 53):

@@ -5,12 +5,15 @@ opens it as a `Feed`, which plans and reads that worker's batches.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from streamload.errors import DataError
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.roster import Roster
 from streamload.pipeline.spec import BatchSpec, Stored
+from streamload.sampling.history import History, MixSettings, Origin, Stage
+from streamload.sampling.layout import Layout
 from streamload.sampling.plan import Plan
 from streamload.shards.choosing import Request
 from streamload.shards.fields import Field
@@ -18,6 +21,7 @@ from streamload.shards.fields import Field
 
 class Feed(Protocol):
     filter_hash: int | None  # of what `keep` and `count_tokens` answer, where that can be checked
+    next_origin: Origin | None
 
     def specs(self) -> Iterator[BatchSpec | None]:
         """The worker's batches from the job's place on. None is one from before that place."""
@@ -32,24 +36,22 @@ class Feed(Protocol):
         """The batches that need most memory."""
 
     def plan(self) -> Plan:
-        """The whole epoch's plan."""
+        """The plan of the job's stage."""
 
     def close(self) -> None: ...
 
 
 class Source(Protocol):
-    endless: bool
+    mix: MixSettings  # with the sources numbered as in `roster`
+    roster: Roster  # empty if there is no index
 
     def fingerprint(self) -> str:
         """Tells this data from other data. A saved state must match it."""
 
-    def mix_settings(self) -> list[Any] | None:
-        """Those of a `Mix`, which must not change within an epoch."""
-
     def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
         """The fields to load. Options that cannot work are refused here, before any worker runs."""
 
-    def hours(self, sampling: Sampling) -> float | None:
+    def hours(self, options: Options) -> float | None:
         """An epoch's length, if it is known."""
 
     def before_job(self, job: Job) -> None:
@@ -69,3 +71,8 @@ class Pipeline(NamedTuple):
 
     source: Source
     options: Options
+
+    def first_job(self, epoch: int, layout: Layout, rank: int) -> Job:
+        """The job of an epoch in a run without a history."""
+        history = History(Origin(mix=self.source.mix))
+        return Job(epoch, (Stage(layout, 0),), rank, history=history, roster=self.source.roster)

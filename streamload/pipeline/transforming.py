@@ -18,11 +18,12 @@ class Transformer:
     def __init__(self, options: Options, job: Job) -> None:
         self._contents, self._budget = options.contents, options.sampling.budget
         self._seed = options.sampling.seed, job.epoch, job.rank
+        self._seeds_globals = bool(torch.utils.data.get_worker_info()) or job.want == "again"
 
     def start_batch(self, spec: BatchSpec) -> None:
-        """Seed the global generators too, but never those of the training process."""
+        """Seed the global generators too, but not those of a process that is training."""
         has_transforms = self._contents.transforms or self._contents.batch_transforms
-        if has_transforms and torch.utils.data.get_worker_info():
+        if has_transforms and self._seeds_globals:
             seed = digest(*self._seed, *spec.key)
             random.seed(seed)
             np.random.seed(seed >> 32)

@@ -6,6 +6,7 @@ batches it as the planner would. Nothing is known ahead, so a resume reads its w
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import queue
@@ -25,9 +26,11 @@ from streamload.hashing import digest, permutation
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.lengths import stretch_of
 from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.roster import Roster
 from streamload.pipeline.selection import items_of, nothing_left, select
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
 from streamload.sampling.batching import Batcher, LastBatcher, batcher_for
+from streamload.sampling.history import MixSettings, Origin
 from streamload.sampling.items import KEY, NO_ITEMS, ROW, SPEED, START
 from streamload.sampling.layout import WINDOW_BATCHES
 from streamload.sampling.step_order import leaving_order, worker_phase
@@ -51,18 +54,19 @@ def _cannot_plan(*_: object) -> NoReturn:
 class UnindexedSource:
     """A `Source`."""
 
-    endless = False
+    mix, roster = MixSettings(), Roster()
 
     def __init__(self, tars: list[Location]) -> None:
         self._tars = tars
 
     def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
         """Local tars are known by name and size, so they may move. Others by where they are."""
         names = [f"{t.name} {t.size()}" if os.path.isfile(t.url) else str(t) for t in self._tars]
         return f"{len(names)} tars, {digest(*names):016x}"
-
-    def mix_settings(self) -> None:
-        return None
 
     def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
         loaded = {request.load} if isinstance(request.load, str) else set(request.load or ())
@@ -75,12 +79,12 @@ class UnindexedSource:
             )
         return (audio_field(AudioField(name=AUDIO), request),)
 
-    def hours(self, sampling: Sampling) -> None:
+    def hours(self, options: Options) -> None:
         return None
 
     def before_job(self, job: Job) -> None:
         saved, layout = job.stages[0].layout, job.stages[-1].layout
-        if job.want != "batches":
+        if job.want in ("count", "worst"):
             _cannot_plan()
         if len(job.stages) > 1:
             raise DataError(
@@ -127,6 +131,7 @@ class UnindexedFeed:
     """A `Feed`."""
 
     filter_hash: int | None = None
+    next_origin: Origin | None = None
     plan = worst_specs = _cannot_plan
 
     def __init__(

@@ -36,12 +36,10 @@ _log = logging.getLogger("streamload")
 
 
 def work(
-    pipeline: Pipeline, job: Job, allocate: Allocate = allocate_fresh
+    pipeline: Pipeline, job: Job, number: int, allocate: Allocate = allocate_fresh
 ) -> Generator[Message, None, None]:
-    """Do this worker's part of a job. `allocate` gives the memory for batches."""
-    number = 0
-    if info := get_worker_info():
-        number = info.id
+    """Do the `number`th worker's part of a job. `allocate` gives the memory for batches."""
+    if get_worker_info():
         threadpool_limits(1)
         gc.freeze()  # a collection would walk, and so copy, all that the fork inherited
 
@@ -56,7 +54,8 @@ def work(
             yield from worker.batches()
             if job.filler and number == 0:
                 answer = worker.filler(0)
-        yield Message("end", answer, worker.tally.drain(), None, feed.filter_hash)
+        amounts, origin = worker.tally.drain(), feed.next_origin
+        yield Message("end", answer, amounts, filter_hash=feed.filter_hash, next_origin=origin)
 
 
 class _Worker:
@@ -109,7 +108,7 @@ class _Worker:
                 self._extract(contents.extractor, sample, spec, planned, collator)
                 tally.lap("features")
 
-            collator.add(sample)  # 6. collate
+            collator.add(sample, planned.source)  # 6. collate
 
         if not (batch := collator.finish(tally)):
             return None

@@ -11,8 +11,15 @@ Read the files in this order:
     packing.py      or it is packed, without padding
     step_order.py   a window's batches leave in an order that all ranks share
     schedule.py     a rank takes its steps from its workers in turn
-    remainder.py    after a change of layout, what is left becomes a new line
-    plan.py         puts these together for one epoch
+    plan.py         puts these together for an epoch that runs undisturbed
+
+and for a run whose layout or mix has changed:
+
+    history.py      the stages that a run has been through
+    backlog.py      what workers have left of a source, and how other workers divide it
+    ledger.py       where each source stands, and what it owes after its weight was lowered
+    replay.py       goes through the history, and plans its last stage
+    version1.py     how states of version 1 divide what is left
 
 A saved state names a step of a plan. Any change to a plan's outcome, down to a hash salt such as
 "lane", therefore needs a new state version.

@@ -57,6 +57,18 @@ class LastBatcher:
         return [self._items] * self.count
 
 
+class FillerBatcher:
+    """One batch without items, for which the worker sends a filler."""
+
+    count = 1
+
+    def __init__(self, carried: np.ndarray) -> None:
+        self.over = carried
+
+    def batches(self) -> list[np.ndarray]:
+        return [NO_ITEMS]
+
+
 class SizeBatcher:
     """Batches of exactly `batch_size` items, longest first."""
 

@@ -18,8 +18,8 @@ from streamload.units import MICROS
 
 ITEM_WEIGHT, _COST_WEIGHT = MICROS, 1000
 
-_Seconds = Annotated[float, msgspec.Meta(gt=0)]
-_Count = Annotated[int, msgspec.Meta(gt=0)]
+_Seconds = Annotated[float, msgspec.Meta(ge=1 / MICROS, le=1e300)]
+_Count = Annotated[int, msgspec.Meta(gt=0, le=1 << 62)]
 
 
 class Budget(msgspec.Struct, frozen=True, array_like=True):

@@ -72,6 +72,11 @@ class SourceQuota(NamedTuple):
     weight: int  # in an epoch
     bytes_per_weight: float
     items_per_weight: float
+    start: int = 0  # where epoch 0 begins in the source's passes; a change of the mix moves it
+
+    @property
+    def pass_size(self) -> int:
+        return int(self.shards.weights.sum())
 
 
 class ItemRange(Protocol):
@@ -89,25 +94,31 @@ class EpochOrder:
     def __init__(
         self, quotas: Sequence[SourceQuota], stripes: Sequence[int], epoch: int, seed: int | None
     ) -> None:
-        self._sources = [_SourceOrder(*pair, epoch, seed) for pair in zip(quotas, stripes)]
+        self._sources = [SourceOrder(*pair, seed, epoch) for pair in zip(quotas, stripes)]
         self._weight = sum(quota.weight for quota in quotas)
 
     def weight(self, low: Fraction, high: Fraction) -> Fraction:
         return (high - low) * self._weight
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
-        return gather([part for source in self._sources for part in source.take(low, high)])
+        return gather([part for source in self._sources for part in source.parts(low, high)])
 
 
-class _SourceOrder:
+class SourceOrder:
     """One source's part of an epoch's line. Positions are weights."""
 
-    def __init__(self, quota: SourceQuota, stripes: int, epoch: int, seed: int | None) -> None:
+    def __init__(self, quota: SourceQuota, stripes: int, seed: int | None, epoch: int) -> None:
         self._quota, self._stripes, self._seed = quota, stripes, seed
-        self._start, self._pass_size = epoch * quota.weight, int(quota.shards.weights.sum())
+        self._start, self._pass_size = quota.start + epoch * quota.weight, quota.pass_size
         self._ordered_pass = -1
 
-    def take(self, low: Fraction, high: Fraction) -> list[Taken]:
+    def weight(self, low: Fraction, high: Fraction) -> Fraction:
+        return (high - low) * self._quota.weight
+
+    def take(self, low: Fraction, high: Fraction) -> Taken:
+        return gather(self.parts(low, high))
+
+    def parts(self, low: Fraction, high: Fraction) -> list[Taken]:
         runs = list(self._runs(int(low * self._quota.weight), int(high * self._quota.weight)))
         shards = self._quota.shards.placed(list(dict.fromkeys(shard for shard, _, _ in runs)))
         return [shards[shard].between(begin, end) for shard, begin, end in runs]
@@ -117,8 +128,7 @@ class _SourceOrder:
         size = self._pass_size
         for source_pass in range((self._start + begin) // size, -(-(self._start + end) // size)):
             order, edges = self._shard_order(source_pass)
-            # This epoch's part of the pass is `first` to `last`, and `low` to `high` is wanted of
-            # it.
+            # The epoch has `first` to `last` of this pass. Of that, `low` to `high` is wanted.
             start = self._start - source_pass * size
             first, last = max(start, 0), min(start + self._quota.weight, size)
             low, high = (min(max(start + at, first), last) - first for at in (begin, end))

@@ -1,15 +1,8 @@
-"""What a plan is made from, and the size of window that follows from it.
-
-`PlanData` is fixed for an epoch. A `Layout` may change at any resume, so an epoch is a list of
-stages. A run that took 500 steps on 8 ranks, and then 20 on 6, is at:
-
-    [Stage(Layout(ranks=8, ...), steps=500), Stage(Layout(ranks=6, ...), steps=20)]
-
-`Layout` and `Stage` are saved in states as arrays, so their fields keep their order.
-"""
+"""What a plan is made from, and the size of window that follows from it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from fractions import Fraction
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -23,19 +16,21 @@ _MIN_RUN = 16  # items to a stripe and window, below which stripes would upset t
 
 
 class Layout(msgspec.Struct, frozen=True, array_like=True):
-    ranks: int
-    workers: int  # on each rank
+    """States save these as an array, so they keep their order. The limits guard against damage."""
+
+    ranks: Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+    workers: Annotated[int, msgspec.Meta(ge=1, le=1024)]  # on each rank
     budget: Budget
-    buffer_mb: float
+    buffer_mb: Annotated[float, msgspec.Meta(gt=0, le=1e300)]
 
-
-class Stage(msgspec.Struct, frozen=True, array_like=True):
-    layout: Layout
-    steps: int  # that each rank has taken under it
+    def share(self, rank: int, worker: int) -> tuple[Fraction, Fraction]:
+        """A worker's part of the line from 0 to 1."""
+        place, places = rank * self.workers + worker, self.ranks * self.workers
+        return Fraction(place, places), Fraction(place + 1, places)
 
 
 class PlanData(NamedTuple):
-    quotas: Sequence[SourceQuota]
+    quotas: Sequence[SourceQuota]  # of the sources that have a weight
     seed: int | None  # None: no shuffling
     endless: bool = False
     by_source: bool = False  # whether a batch holds one source only
@@ -58,7 +53,7 @@ class WindowSize:
 
         longest: float = WINDOW_BATCHES * batch * len(data.batch_groups)
         # A window that held a small source twice would put copies of a sample into one batch.
-        one_pass = min(int(quota.shards.weights.sum()) * total / quota.weight for quota in quotas)
+        one_pass = min(quota.pass_size * total / quota.weight for quota in quotas)
         if one_pass < total:
             longest = min(longest, max(one_pass, 16 * batch))
         in_buffer = _WINDOW_SHARE * layout.buffer_mb * 1e6 / self.bytes_per_weight

@@ -1,39 +1,52 @@
-"""The plan of one epoch: the batches of each worker of each rank, after any history of layouts.
+"""The plan of one stage: the batches of each worker of each rank.
 
-The first stage divides the epoch's line equally among all workers. Each later stage divides what
-the stage before it left. On 2 ranks with 2 workers each:
+An epoch's first stage divides the epoch's line equally among all workers. On 2 ranks with 2 workers
+each:
 
     rank 0, worker 0    rank 0, worker 1    rank 1, worker 0    rank 1, worker 1
     0 to 1/4            1/4 to 1/2          1/2 to 3/4          3/4 to 1
 
-Every worker makes its own `Plan`, and only the parts that it asks for are computed.
+In a later stage, each worker has a backlog of each source instead. Every worker makes its own
+`Plan`, and only the parts that it asks for are computed.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache, partial
 
-from streamload.sampling.epoch_order import EpochOrder, ItemRange
-from streamload.sampling.layout import PlanData, Stage, WindowSize
-from streamload.sampling.remainder import Piece, Remainder, Undelivered
+import numpy as np
+
+from streamload.sampling.backlog import OPENED, Backlog, Backlogs, Piece, Tail, Undelivered
+from streamload.sampling.epoch_order import (
+    EpochOrder,
+    ItemRange,
+    SourceOrder,
+    SourceQuota,
+    Taken,
+    gather,
+)
+from streamload.sampling.history import Stage
+from streamload.sampling.items import SOURCE
+from streamload.sampling.layout import PlanData, WindowSize
 from streamload.sampling.schedule import BySourceSchedule, MixedSchedule, Step
 from streamload.sampling.step_order import worker_phase
 from streamload.sampling.windows import Window, WorkerWindows
 
+Lines = Callable[[int], ItemRange]  # by epoch
+WHOLE = Fraction(0), Fraction(1)
+
 
 class Plan:
-    """The last of an epoch's stages."""
+    """Its two kinds differ in where a worker's items come from."""
 
-    def __init__(self, data: PlanData, epoch: int, stages: Sequence[Stage]) -> None:
-        self._data, self._epoch, self._stage = data, epoch, stages[-1]
-        self._before = Plan(data, epoch, stages[:-1]) if len(stages) > 1 else None
-        self.layout, self.groups = self._stage.layout, data.batch_groups
+    def __init__(self, data: PlanData, epoch: int, stage: Stage) -> None:
+        self.data, self._epoch, self._stage = data, epoch, stage
+        self.layout, self.groups = stage.layout, data.batch_groups
         self.window = WindowSize(data, self.layout)
         self.schedule = cache(self._make_schedule)
-        self._line = lru_cache(maxsize=2 * len(self.groups))(self._make_line)
         self._worker_windows = cache(self._make_worker_windows)
-        self._current_window = cache(self._find_current_window)
 
     def worker_after_resume(self, rank: int, worker: int) -> int:
         """A new DataLoader starts at its worker 0, which must carry on for the one that is due."""
@@ -54,56 +67,138 @@ class Plan:
             workers.append(self.schedule(rank).steps(worker, batches))
         return (step for turn in itertools.zip_longest(*workers) for step in turn if step)
 
-    def left_by(self, group: int, epoch: int, rank: int) -> list[Piece]:
-        """What a rank had not delivered of an epoch's line when this stage ended."""
-        pieces = []
-        for worker in range(self.layout.workers):
-            window = self._current_window(group, rank, worker)
-            low, high = self._worker_windows(group, rank, worker).share
-            if window is None or epoch < window.interval.epoch:
+    def left_by(self, rank: int, worker: int) -> Backlogs:
+        """What a worker had not delivered when this stage ended."""
+        left = {}
+        for group, quotas in enumerate(self.groups):
+            if (window := next(self.windows(group, rank, worker), None)) is None:
                 continue
-            if epoch == window.interval.epoch:
-                low = window.interval.high if window.begun else window.interval.low
-                items = Undelivered([*window.batches, window.held], self.layout.budget)
-                pieces.append(Piece(items, Fraction(0), Fraction(1)))
-            pieces.append(Piece(self._line(group, epoch), low, high))
-        return pieces
+            epoch, low, high = window.interval
+            items = np.concatenate([*(window.batches if window.begun else ()), window.held])
+            for quota in quotas:
+                rest = self._rest(quota, rank, worker, epoch, high if window.begun else low)
+                opened = Undelivered(items[items[:, SOURCE] == quota.number], self.layout.budget)
+                pieces = [Piece.of(OPENED, opened, *WHOLE), *rest.pieces]
+                left[quota.number] = Backlog(pieces, rest.tail)
+        return left
+
+    def stripes(self, quota: SourceQuota) -> int:
+        return 1 if self.data.seed is None else self.window.stripes(quota)
+
+    def lines_of(self, quota: SourceQuota) -> Lines:
+        """The lines of one source."""
+        return lru_cache(2)(partial(SourceOrder, quota, self.stripes(quota), self.data.seed))
 
     @cached_property
     def paces(self) -> list[float]:
+        return self.measure_paces()
+
+    def measure_paces(self, most_windows: float = math.inf) -> list[float]:
         """Each group's expected number of batches. All ranks ask the same worker, so they agree."""
-        if self._data.endless and self._before:
-            return self._before.paces
-        groups = range(len(self.groups))
-        return [max(self._worker_windows(group, 0, 0).expected_count(), 0.5) for group in groups]
+        firsts = (self._worker_windows(group, 0, 0) for group in range(len(self.groups)))
+        return [max(windows.expected_count(most_windows), 0.5) for windows in firsts]
+
+    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, tuple[Fraction, Fraction]]:
+        """The lines that a worker reads, and its interval of each."""
+        raise NotImplementedError
+
+    def _rest(
+        self, quota: SourceQuota, rank: int, worker: int, epoch: int, low: Fraction
+    ) -> Backlog:
+        """What a worker has of a source from a place on its lines."""
+        raise NotImplementedError
 
     def _make_schedule(self, rank: int) -> MixedSchedule | BySourceSchedule:
-        if self._data.by_source:
+        if self.data.by_source:
             return BySourceSchedule(self._stage, rank, self._worker_windows, self.paces)
-        return MixedSchedule(self._stage, rank, self._worker_windows)
-
-    def _make_line(self, group: int, epoch: int) -> ItemRange:
-        if before := self._before:
-            return Remainder(before.layout.ranks, partial(before.left_by, group, epoch))
-        quotas, seed = self.groups[group], self._data.seed
-        stripes = [1 if seed is None else self.window.stripes(quota) for quota in quotas]
-        return EpochOrder(quotas, stripes, epoch, seed)
+        return MixedSchedule(self._stage, rank, self._worker_windows, self.data.endless)
 
     def _make_worker_windows(self, group: int, rank: int, worker: int) -> WorkerWindows:
-        layout, seed = self.layout, self._data.seed
-        place, places = rank * layout.workers + worker, layout.ranks * layout.workers
+        (lines, share), seed = self._share(group, rank, worker), self.data.seed
         salt = () if seed is None else (seed, self._epoch)
         return WorkerWindows(
-            partial(self._line, group),
-            epochs=itertools.count(self._epoch) if self._data.endless else [self._epoch],
-            share=(Fraction(place, places), Fraction(place + 1, places)),
+            lines,
+            epoch=self._epoch,
+            endless=self.data.endless,
+            share=share,
             window_weight=self.window.weight_of(self.groups[group]),
-            budget=layout.budget,
+            budget=self.layout.budget,
             shuffle=seed is not None,
-            phase=worker_phase(worker, layout.workers, group, *salt),
+            phase=worker_phase(worker, self.layout.workers, group, *salt),
         )
 
-    def _find_current_window(self, group: int, rank: int, worker: int) -> Window | None:
-        """The window that a worker was in or about to open. Only a begun one keeps its batches."""
-        window = next(self.windows(group, rank, worker), None)
-        return window if window is None or window.begun else window._replace(batches=[])
+
+class LinePlan(Plan):
+    """All workers divide one line."""
+
+    def __init__(self, data: PlanData, epoch: int, stage: Stage) -> None:
+        super().__init__(data, epoch, stage)
+        self._line = lru_cache(maxsize=2 * len(self.groups))(self._make_line)
+
+    def _make_line(self, group: int, epoch: int) -> ItemRange:
+        quotas = self.groups[group]
+        return EpochOrder(quotas, list(map(self.stripes, quotas)), epoch, self.data.seed)
+
+    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, tuple[Fraction, Fraction]]:
+        return partial(self._line, group), self.layout.share(rank, worker)
+
+    def _rest(
+        self, quota: SourceQuota, rank: int, worker: int, epoch: int, low: Fraction
+    ) -> Backlog:
+        lines, share = self.lines_of(quota), self.layout.share(rank, worker)
+        tail = Tail(lines, quota.weight, epoch + 1, *share) if self.data.endless else None
+        return Backlog([Piece.of(epoch, lines(epoch), low, share[1])], tail)
+
+
+class BacklogPlan(Plan):
+    """Each worker has a backlog of each source, and goes through them side by side.
+
+    An epoch takes all that they hold. In an endless run, it takes the worker's share of the quota.
+    """
+
+    def __init__(
+        self,
+        data: PlanData,
+        epoch: int,
+        stage: Stage,
+        backlogs_of: Callable[[Plan, Fraction, Fraction], Backlogs],
+    ) -> None:
+        super().__init__(data, epoch, stage)
+        self._backlogs = cache(lambda *place: backlogs_of(self, *self.layout.share(*place)))
+
+    def left_by(self, rank: int, worker: int) -> Backlogs:
+        active = {quota.number for quota in self.data.quotas}
+        resting = {s: held for s, held in self._backlogs(rank, worker).items() if s not in active}
+        return resting | super().left_by(rank, worker)
+
+    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, tuple[Fraction, Fraction]]:
+        sources = [self._drawn(quota, rank, worker) for quota in self.groups[group]]
+        return lambda epoch: _BacklogLine(sources, epoch - self._epoch), WHOLE
+
+    def _rest(
+        self, quota: SourceQuota, rank: int, worker: int, epoch: int, low: Fraction
+    ) -> Backlog:
+        backlog, weight = self._drawn(quota, rank, worker)
+        return backlog.after(int((epoch - self._epoch + low) * weight))
+
+    def _drawn(self, quota: SourceQuota, rank: int, worker: int) -> tuple[Backlog, Fraction]:
+        """A worker's backlog of a source, and how much of it goes to each epoch."""
+        backlog = self._backlogs(rank, worker).get(quota.number, Backlog())
+        if self.data.endless:
+            return backlog, Fraction(quota.weight, self.layout.ranks * self.layout.workers)
+        return backlog, Fraction(backlog.size)
+
+
+class _BacklogLine:
+    """The line of one worker's nth epoch in a stage."""
+
+    def __init__(self, sources: Sequence[tuple[Backlog, Fraction]], nth: int) -> None:
+        self._sources, self._nth = sources, nth
+
+    def weight(self, low: Fraction, high: Fraction) -> Fraction:
+        return (high - low) * sum(weight for _, weight in self._sources)
+
+    def take(self, low: Fraction, high: Fraction) -> Taken:
+        begin, end = self._nth + low, self._nth + high
+        parts = (held.between(int(begin * each), int(end * each)) for held, each in self._sources)
+        return gather([piece.take() for pieces in parts for piece in pieces])

@@ -14,13 +14,13 @@ worker's turns might be A B A A B A. A worker that has run out of a source gives
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from streamload.sampling.layout import Stage
+from streamload.sampling.history import Stage
 from streamload.sampling.step_order import stagger
 from streamload.sampling.windows import WorkerWindows
 
@@ -35,8 +35,11 @@ class Step(NamedTuple):
 class MixedSchedule:
     """One rank's turns, where all sources share their batches."""
 
-    def __init__(self, stage: Stage, rank: int, windows_of: WindowsOf) -> None:
+    def __init__(self, stage: Stage, rank: int, windows_of: WindowsOf, endless: bool) -> None:
         self._workers = [windows_of(0, rank, worker) for worker in range(stage.layout.workers)]
+        if endless:  # no worker ever finishes, so none needs to count another's batches
+            self.turns_taken, self.due = _strict_turns(stage)
+            return
         self.turns_taken = taken = [0] * len(self._workers)
         active, steps, due = list(range(len(taken))), stage.steps, 0
         while steps and active:
@@ -71,9 +74,9 @@ class BySourceSchedule:
         self, stage: Stage, rank: int, windows_of: WindowsOf, paces: Sequence[float]
     ) -> None:
         self._rank, self._windows_of, self._paces = rank, windows_of, paces
-        self._workers = workers = stage.layout.workers
-        self.turns_taken = [math.ceil((stage.steps - at) / workers) for at in range(workers)]
-        self.due = stage.steps % workers
+        self._workers = stage.layout.workers
+        self.turns_taken, self.due = _strict_turns(stage)
+        self._delivered = cache(self._count_delivered)
         self._count: int | None = None
 
     def count(self) -> int:
@@ -82,11 +85,11 @@ class BySourceSchedule:
         return self._count
 
     def delivered(self, group: int, worker: int) -> int:
-        return Counter(itertools.islice(self._groups(worker), self.turns_taken[worker]))[group]
+        return self._delivered(worker)[group]
 
     def steps(self, worker: int, batches: Sequence[Iterator[np.ndarray]]) -> Iterator[Step]:
-        turns = enumerate(self._groups(worker))
-        for turn, group in itertools.islice(turns, self.turns_taken[worker], None):
+        coming = self._groups(worker, self._delivered(worker))
+        for turn, group in enumerate(coming, self.turns_taken[worker]):
             items = next(batches[group], None)
             if items is None and turn * self._workers + worker >= self.count():
                 return
@@ -96,20 +99,44 @@ class BySourceSchedule:
         """The rank's steps up to and with this worker's last real batch."""
         groups = range(len(self._paces))
         left = [self._windows_of(group, self._rank, worker).count() for group in groups]
-        steps = 0
-        for turn, group in enumerate(self._groups(worker)):
-            if max(left) <= 0:
-                break
+        turns, steps = enumerate(self._groups(worker, [0] * len(left))), 0
+        real_batches = sum(left)
+        while real_batches:
+            turn, group = next(turns)
+            real_batches -= left[group] > 0
             left[group] -= 1
             steps = turn * self._workers + worker + 1
         return steps
 
-    def _groups(self, worker: int) -> Iterator[int]:
-        """The group of each of a worker's turns. Workers are staggered, so that they alternate."""
+    def _count_delivered(self, worker: int) -> list[int]:
+        """Each group's turns so far. It starts from a time that is surely not too late."""
+        turns, paces = self.turns_taken[worker], self._paces
+        time = max(turns - len(paces) - 1, 0) / sum(paces)
+        phases = self._phases(worker)
+        counts = [
+            max(math.ceil(time * pace - phase - 1e-3), 0) for pace, phase in zip(paces, phases)
+        ]
+        for group in itertools.islice(self._groups(worker, list(counts)), turns - sum(counts)):
+            counts[group] += 1
+        return counts
+
+    def _groups(self, worker: int, done: Sequence[int]) -> Iterator[int]:
+        """The group of each of a worker's turns, after so many of each."""
+
+        def times(group: int, phase: float) -> Iterator[tuple[float, int]]:
+            pace = self._paces[group]
+            return (((nth + phase) / pace, group) for nth in itertools.count(done[group]))
+
+        merged = heapq.merge(*itertools.starmap(times, enumerate(self._phases(worker))))
+        return (group for _, group in merged)
+
+    def _phases(self, worker: int) -> list[float]:
+        """Workers are staggered, so that they alternate between the groups."""
         offset = stagger(worker, self._workers)
+        return [1 - offset if group % 2 else offset for group in range(len(self._paces))]
 
-        def times(group: int) -> Iterator[tuple[float, int]]:
-            phase = 1 - offset if group % 2 else offset
-            return (((nth + phase) / self._paces[group], group) for nth in itertools.count())
 
-        return (group for _, group in heapq.merge(*map(times, range(len(self._paces)))))
+def _strict_turns(stage: Stage) -> tuple[list[int], int]:
+    """The turns that each worker has had, and the one that is due, if none is ever passed over."""
+    rounds, due = divmod(stage.steps, stage.layout.workers)
+    return [rounds + (worker < due) for worker in range(stage.layout.workers)], due

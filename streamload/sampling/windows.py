@@ -17,13 +17,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.sampling.batching import Batcher, LastBatcher, batcher_for
+from streamload.sampling.batching import Batcher, FillerBatcher, LastBatcher, batcher_for
 from streamload.sampling.budget import Budget
 from streamload.sampling.epoch_order import ItemRange
 from streamload.sampling.items import NO_ITEMS
 from streamload.sampling.step_order import leaving_order
 
 _SAMPLED_BATCHES = 400
+# In an endless run, a worker's share of a source may be empty for good. After so many empty windows
+# in a row, each further one gives a filler, so that the other ranks are not kept waiting.
+_EMPTY_WINDOWS = 256
 
 
 class Interval(NamedTuple):
@@ -48,7 +51,8 @@ class WorkerWindows:
     def __init__(
         self,
         line_of: Callable[[int], ItemRange],
-        epochs: Iterable[int],
+        epoch: int,
+        endless: bool,
         share: tuple[Fraction, Fraction],
         window_weight: float,
         budget: Budget,
@@ -57,7 +61,11 @@ class WorkerWindows:
     ) -> None:
         self.share = share
         self._line_of, self._budget, self._shuffle, self._phase = line_of, budget, shuffle, phase
-        self._coming = self._cut_share(epochs, window_weight)
+        self._endless, self._empty_windows = endless, 0
+        self._coming = self._cut_share(
+            itertools.count(epoch) if endless else [epoch], window_weight
+        )
+        self._filled: set[int] = set()  # the windows that give a filler
         self._intervals: list[Interval] = []
         self._batches_before = [0]  # each window that has been counted, and the one after those
         self._carried = [NO_ITEMS]  # into each of them
@@ -70,10 +78,14 @@ class WorkerWindows:
         return int(min(before[-1], limit))
 
     def after(self, skip: int) -> Iterator[Window]:
-        """The windows that are left after `skip` batches."""
+        """The windows that are left after `skip` batches. Those before are counted at once."""
         skip, before = self.count(skip), self._batches_before
         first = bisect_left(before, skip)
-        for number in itertools.count(first - (before[first] > skip)):
+        return self._windows(first - (before[first] > skip), skip)
+
+    def _windows(self, first: int, skip: int) -> Iterator[Window]:
+        before = self._batches_before
+        for number in itertools.count(first):
             if not (interval := self._interval(number)):
                 return
             batcher, filtered = self._batcher(number)
@@ -88,11 +100,15 @@ class WorkerWindows:
                 dropped=len(batcher.over) if isinstance(batcher, LastBatcher) else 0,
             )
 
-    def expected_count(self) -> float:
+    def expected_count(self, most_windows: float = math.inf) -> float:
         """Batches in one epoch's share, as its first windows let one expect."""
-        self.count(_SAMPLED_BATCHES)
-        before = self._batches_before
-        windows = min(bisect_left(before, _SAMPLED_BATCHES), len(before) - 1)
+        before, windows = self._batches_before, 0
+        while before[windows] < _SAMPLED_BATCHES and windows < most_windows:
+            if not self._interval(windows):
+                break
+            if windows == len(before) - 1:
+                self._batcher(windows)
+            windows += 1
         covered = sum(interval.high - interval.low for interval in self._intervals[:windows])
         return before[windows] * float((self.share[1] - self.share[0]) / (covered or 1))
 
@@ -100,11 +116,17 @@ class WorkerWindows:
         """Plan a window, and note its count. The second value is its filtered samples."""
         (epoch, low, high), carried = self._intervals[number], self._carried[number]
         batcher: Batcher = LastBatcher(carried, self._budget)
-        filtered = 0
+        items, filtered = NO_ITEMS, 0
         if low < high:
             items, filtered = self._line_of(epoch).take(low, high)
             batcher = batcher_for(items, carried, self._budget, self._shuffle)
-        if number == len(self._batches_before) - 1:
+        is_new = number == len(self._batches_before) - 1
+        if is_new and self._endless:
+            self._empty_windows = 0 if len(items) else self._empty_windows + 1
+        if self._empty_windows > _EMPTY_WINDOWS if is_new else number in self._filled:
+            self._filled.add(number)
+            batcher = FillerBatcher(carried)
+        if is_new:
             self._batches_before.append(self._batches_before[-1] + batcher.count)
             self._carried.append(batcher.over.copy())
         return batcher, filtered

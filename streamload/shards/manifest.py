@@ -15,6 +15,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
+from streamload.limits import MAX_SHARD_SAMPLES
 from streamload.shards.fields import AUDIO, FEATURES, ArrayField, AudioField, Field, StoredField
 from streamload.shards.index import Index
 from streamload.storage.location import Location
@@ -84,6 +85,22 @@ class Shard(msgspec.Struct, omit_defaults=True):
     fields: dict[str, FieldTotals] = {}  # the further ones, in the order of the index's tables
     untimed: int = 0  # the `Index.weights` of the samples that have no duration
     added: list[AddedTar] = []
+
+    def __post_init__(self) -> None:
+        """Version 1 has no checksum, and planning on such numbers would take all memory or time."""
+        is_possible = (
+            0 < self.samples <= MAX_SHARD_SAMPLES
+            and len(self.quantiles) == len(QUANTILES)
+            and 0 <= self.samples * self.quantiles[0] <= self.micros
+            and self.micros <= self.samples * self.quantiles[-1]
+            and self.untimed >= 0
+            and self.samples <= self.weight < 1 << 56
+        )
+        if not is_possible:
+            raise DataError(
+                f"lists impossible totals for {self.index}: {self.samples} samples that last "
+                f"{self.micros} microseconds; restore it, or make the set again"
+            )
 
     @property
     def weight(self) -> int:
@@ -228,7 +245,7 @@ def decode_manifest(data: bytes) -> Manifest:
                 "upgrade streamload"
             )
         return msgspec.json.decode(data, type=Manifest)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise DataError(
             f"is damaged or not a streamload manifest ({error}); convert or index the data again"
         ) from None

@@ -50,7 +50,7 @@ class SetReader:
                 "`streamload convert` (again, if it was interrupted), or `streamload index` for "
                 "existing tars"
             ) from None
-        except (ValueError, OverflowError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             raise DataError(f"{file}: {error}") from None
         if not parsed.shards:
             raise DataError(f"{file} lists no shards; convert the corpus again")
@@ -115,7 +115,10 @@ class ShardReader:
         try:
             if (head := read_now((self.index_file, 0, head_size(samples, len(further))))) is None:
                 raise DataError("is missing")
-            return Index.decode(head, samples, further, self.entry.index_crc)
+            index = Index.decode(head, samples, further, self.entry.index_crc)
+            if index.rows["micros"].sum() != self.entry.micros:
+                raise DataError("does not last as long as the manifest says")
+            return index
         except DataError as error:
             raise DataError(
                 f"{self.tar.location}, samples 0 to {samples - 1}: "

@@ -53,7 +53,6 @@ def test_a_batch_in_which_no_sample_has_a_field_crosses_to_the_loop(fielded):
         ({"channel": "both"}, "'all', 'mix' or a channel number"),
         ({"load": ["codes"], "transforms": [streamload.Gain()]}, "add 'audio' to load"),
         ({"transforms": [streamload.SpeedPerturb()]}, r"SpeedPerturb .* codes, f0; leave them out with load=\['audio'"),
-        ({"chunks": streamload.Chunks(0.2)}, "Chunks would part"),
     ],
 )
 def test_what_cannot_work_is_refused_at_once(fielded, options, message):
@@ -190,7 +189,7 @@ def test_chunks_cut_aligned_audio_alike_and_leave_the_rest_whole(fielded):
         name, start = chunk.split("@")
         wanted = {field: values for field, values in expected(name).items() if field in load}
         first = round(float(start) * RATE)
-        for field in ("audio", "clean", "other"):
+        for field in wanted.keys() & {"audio", "clean", "other"}:
             wanted[field] = wanted[field][round(first * RATES[field] / RATE) :][: RATES[field] // 4]
         assert_same(fields, wanted)
 

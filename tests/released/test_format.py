@@ -11,7 +11,8 @@ from test_planner import Synthetic, keys, run
 import streamload
 from streamload.hashing import uniform
 from streamload.sampling.batching import Budget
-from streamload.sampling.layout import Layout, PlanData, Stage
+from streamload.sampling.history import Stage
+from streamload.sampling.layout import Layout, PlanData
 
 V1 = ROOT / "tests/fixtures/v1"
 
@@ -43,5 +44,5 @@ def test_the_plans_that_states_of_version_1_refer_to(by_source, expected):
     sources = [Synthetic(np.split(1 + 9 * uniform(np.arange(40_000), n), 50), n, (0.9, 1.0, 1.1)) for n in range(2)]
     data = PlanData([sources[0].quota(0.7), sources[1].quota(1.6)], 3, by_source=by_source)
     stages = [Stage(Layout(10, 2, Budget(100), 2000), 31), Stage(Layout(3, 2, Budget(150, 40, 2000, 30), 200), 17)]
-    batches = [keys([step]) for steps in run(data, stages, epoch=4) for step in steps]
+    batches = [keys([step]) for steps in run(data, stages, epoch=4, version=1) for step in steps]
     assert hashlib.md5(json.dumps(batches).encode()).hexdigest() == expected

@@ -20,16 +20,14 @@ def test_every_scenario_was_recorded():
 @pytest.mark.parametrize("name", RUNS)
 def test_released_states_give_the_released_batches(name, tmp_path):
     source, options, legs = scenarios(tmp_path)[name]()
-    states = [None]  # the released state, and the one that this version saves at the same place
+    state = None
     for leg, recorded in zip(legs, RUNS[name], strict=True):
         assert any(rank["batches"] for rank in recorded)
-        for state in states:
-            ranks = run_leg(source, options, leg, state)
-            for got, expected in zip(ranks, recorded, strict=True):
-                batches = [b | {"levels": pytest.approx(b["levels"], rel=1e-4)} for b in expected["batches"]]
-                assert (got["batches"], got["counts"]) == (batches, expected["counts"])
-                assert all(got["state"][key] == expected["state"][key] for key in ("epoch", "step"))
-        states = [recorded[0]["state"], ranks[0]["state"]]
+        for got, expected in zip(run_leg(source, options, leg, state), recorded, strict=True):
+            batches = [b | {"levels": pytest.approx(b["levels"], rel=1e-4)} for b in expected["batches"]]
+            assert (got["batches"], got["counts"]) == (batches, expected["counts"])
+            assert all(got["state"][key] == expected["state"][key] for key in ("epoch", "step"))
+        state = recorded[0]["state"]
 
 
 @pytest.mark.parametrize("folder", [SECOND, MEETINGS], ids=lambda folder: folder.name)

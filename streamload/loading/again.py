@@ -1,0 +1,51 @@
+"""Making one batch of a run again, in the calling process."""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from streamload.loading.progress import Progress
+from streamload.pipeline.job import Batch, Message
+from streamload.pipeline.source import Pipeline
+from streamload.pipeline.work import work
+
+
+def batch_again(pipeline: Pipeline, place: Progress, rank: int) -> Batch:
+    """The first batch from a place. The workers take their turns here, one after another."""
+    job, layout = place.job(rank, "again"), place.reached[-1].layout
+    if not 0 <= rank < layout.ranks:
+        raise ValueError(f"the run had {layout.ranks} ranks at that step, so it has no rank {rank}")
+    pipeline.source.before_job(job)
+    with _global_generators_kept(), contextlib.ExitStack() as stack:
+        workers = [work(pipeline, job, number) for number in range(layout.workers)]
+        in_turn = _in_turn([stack.enter_context(contextlib.closing(one)) for one in workers])
+        for message in itertools.islice(in_turn, pipeline.source.batches_to_replay(job), None):
+            return message.value
+    raise ValueError(
+        f"rank {rank} has no step {place.step} in epoch {place.epoch}: its share had ended, so it "
+        "got a filler from lockstep, or waited in join"
+    )
+
+
+def _in_turn(workers: list[Iterator[Message]]) -> Iterator[Message]:
+    while workers:
+        worker = workers.pop(0)
+        if (message := next(worker)).kind != "end":
+            workers.append(worker)
+            yield message
+
+
+@contextlib.contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """They are seeded for the batch, as they were in its worker."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

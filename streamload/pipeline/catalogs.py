@@ -1,0 +1,90 @@
+"""The catalogs of all of a run's sources, and their quotas under any mix."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from urllib.parse import urlsplit
+
+from streamload.errors import DataError, StorageError
+from streamload.hashing import digest
+from streamload.pipeline.catalog import Catalog
+from streamload.pipeline.mix import quotas_of
+from streamload.pipeline.options import Options
+from streamload.pipeline.roster import Roster, enrol
+from streamload.sampling.history import MixSettings
+from streamload.sampling.layout import PlanData
+from streamload.shards.reading import SetReader
+from streamload.storage.location import Location, absolute
+
+
+class Catalogs(dict[int, Catalog]):
+    """By the numbers of the run's roster. A catalog is made when it is first asked for.
+
+    Args:
+        sets, own: The dataset's sets, and what they are known as.
+        roster: The run's, which may have more sources and another order.
+        replanning: Whether delivered batches are being replanned, so that damage cannot be skipped.
+    """
+
+    def __init__(
+        self,
+        sets: Sequence[SetReader],
+        own: Roster,
+        roster: Roster,
+        options: Options,
+        replanning: bool,
+    ) -> None:
+        self._roster, numbers = enrol(roster, own)
+        self._sets, self._options = dict(zip(numbers, sets)), options
+        self.names = [known.name for known in self._roster]
+        self._replanning = replanning
+        self.data_of = cache(self._make_data)
+
+    def __missing__(self, number: int) -> Catalog:
+        shards = self._sets[number] if number in self._sets else self._reopen(number)
+        self[number] = Catalog(shards, number, self.names[number], self._options, self._replanning)
+        return self[number]
+
+    def end_replanning(self) -> None:
+        self._replanning = False
+        for catalog in self.values():
+            catalog.replanning = False
+
+    def filter_hash(self, mixes: Iterable[MixSettings]) -> int | None:
+        """Of what the user's functions say of the sources of these mixes."""
+        if not self._options.sampling.needs_labels:
+            return None
+        numbers = sorted({number for mix in set(mixes) for number in mix.active})
+        return digest(*(self[number].filter_crc for number in numbers)) >> 32
+
+    def _make_data(self, mix: MixSettings) -> PlanData:
+        """A mix's weights are shares of audio time or, in packs, of cost."""
+        sampling, catalogs = self._options.sampling, [self[number] for number in mix.active]
+        weights = [int(catalog.weights.sum()) for catalog in catalogs]
+        micros = [max(catalog.micros, 1) for catalog in catalogs]
+        sizes = weights if sampling.budget.pack else micros
+        shares = quotas_of(mix, sizes, sum(sizes) / sum(micros))
+        quotas = [
+            catalog.quota(max(share * weight // size, 1))
+            for catalog, share, weight, size in zip(catalogs, shares, weights, sizes)
+        ]
+        seed = sampling.seed if sampling.shuffle else None
+        return PlanData(quotas, seed, mix.endless, mix.by_source)
+
+    def _reopen(self, number: int) -> SetReader:
+        """A source that has left the mix. Credentials go only to a server still in it."""
+        known = self._roster[number]
+        location = Location(absolute(known.location or ""))
+        for shards in self._sets.values():
+            if urlsplit(str(shards.location))[:2] == urlsplit(location.url)[:2]:
+                location = shards.location.at(location.url)
+        try:
+            if (shards := SetReader(location)).fingerprint() == known.fingerprint:
+                return shards
+            cause = "it now holds other data"
+        except (DataError, StorageError, OSError) as error:
+            cause = str(error)
+        raise DataError(
+            f"{location} has left the mix, but the resume must replan batches that it was in, and "
+            f"cannot open it ({cause}). List it in the Mix with a weight of 0, at the place where "
+            "its manifest and indexes are now"
+        )

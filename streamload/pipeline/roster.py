@@ -1,0 +1,35 @@
+"""The sources that a run has drawn from, by the numbers that they keep for good.
+
+A source is known by its data, not by its path or its place in a `Mix`. If a run starts with A and
+B, and resumes with C and A, then A is still 0, B stays 1 though it has left, and C becomes 2.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+
+class KnownSource(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """States save these as an array, so they keep their order."""
+
+    fingerprint: str
+    # A source that has left a mix is looked for here if its part of an epoch must be replanned.
+    location: str | None = None  # without credentials
+    name: str | None = None  # as in `meta["source"]`
+
+
+Roster = tuple[KnownSource, ...]
+
+
+def enrol(roster: Roster, sources: Sequence[KnownSource]) -> tuple[Roster, list[int]]:
+    """The roster with any new sources at its end, and the number of each of these sources."""
+    free = defaultdict(list)  # a mix may list the same data twice
+    for number, known in enumerate(roster):
+        free[known.fingerprint].append(number)
+    enrolled, numbers = dict(enumerate(roster)), []
+    for source in sources:
+        same_data = free[source.fingerprint]
+        numbers.append(same_data.pop(0) if same_data else len(enrolled))
+        enrolled[numbers[-1]] = source
+    return tuple(enrolled.values()), numbers

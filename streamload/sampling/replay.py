@@ -1,0 +1,134 @@
+"""From a run's history to the plan of its current stage.
+
+Stages are replayed in order, and each hands its leftovers to the next. Only the old ranks beside
+the wanted one are replanned. For rank 5 of 10, after stages on 12 and on 16 ranks:
+
+    stage 3, 10 ranks      5          has 0.5 to 0.6 of the line, which was left by
+    stage 2, 16 ranks      8, 9       which had 0.5 to 0.625, left by
+    stage 1, 12 ranks      6, 7
+"""
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import partial
+from typing import NamedTuple
+
+from streamload.sampling.backlog import Backlog, Backlogs, Leftovers, Tail, rank_sets
+from streamload.sampling.epoch_order import SourceQuota
+from streamload.sampling.history import History, MixSettings, Origin, Stage
+from streamload.sampling.layout import PlanData
+from streamload.sampling.ledger import Draw, Ledger, backlog_of
+from streamload.sampling.plan import BacklogPlan, LinePlan, Plan
+from streamload.sampling.version1 import Version1Plan
+
+_PACED_WINDOWS = 32
+
+
+class Replayed(NamedTuple):
+    plan: Plan  # after a change within the history, it serves the given rank only
+    next_origin: Origin | None  # the next epoch's start, unless a source will still owe samples
+
+
+class _Leg(NamedTuple):
+    """A stage with what it inherits."""
+
+    epoch: int
+    stage: Stage
+    mix: MixSettings
+    opens_epoch: bool
+
+
+def replay(
+    history: History,
+    epoch: int,
+    stages: tuple[Stage, ...],
+    rank: int,
+    data_of: Callable[[MixSettings], PlanData],
+) -> Replayed:
+    legs = _legs(history, epoch, stages)
+    ledger, mix, next_epoch = Ledger(history.origin), history.origin.mix, history.origin.epoch
+    is_steered, plan = history.steered, None
+    for at, (leg, wanted) in enumerate(zip(legs, _wanted_leftovers(legs, rank))):
+        data, is_steered = data_of(leg.mix), is_steered or leg.stage.mix is not None
+        if leg.opens_epoch:
+            ledger.end_epoch(mix)
+            if leg.epoch != next_epoch:
+                ledger.skip(leg.epoch - next_epoch, data_of(mix))
+            plan = _open_epoch(leg, data, ledger, is_steered)
+        else:
+            assert plan
+            if at < history.version1_stages and not is_steered:
+                plan = Version1Plan(plan.data, leg.epoch, [leg.stage for leg in legs[: at + 1]])
+            else:
+                plan = _carry_on(leg, data, ledger, plan, _leftovers(plan, wanted))
+        mix, next_epoch = leg.mix, leg.epoch + 1
+    assert plan
+    ledger.end_epoch(mix)
+    return Replayed(plan, ledger.origin(next_epoch, mix))
+
+
+def _legs(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_Leg]:
+    legs: list[_Leg] = []
+    for (at, stage), mix in zip(history.stages_with(epoch, stages), history.mixes(stages)[1:]):
+        legs.append(_Leg(at, stage, mix, opens_epoch=not legs or legs[-1].epoch != at))
+    return legs
+
+
+def _wanted_leftovers(legs: Sequence[_Leg], rank: int) -> list[set[range]]:
+    """For each leg, the sets of ranks of the leg before it that must be replanned."""
+    wanted: list[set[range]] = [set() for _ in legs]
+    ranks = {rank}
+    for at in range(len(legs) - 1, 0, -1):
+        (_, stage, mix, _), old_ranks = legs[at], legs[at - 1].stage.layout.ranks
+        if (mix.by_source or stage.mix) and not mix.endless:
+            ranks.add(0)  # it sets the paces of sources, and tells how much of each is left
+        for one in ranks:
+            share = Fraction(one, stage.layout.ranks), Fraction(one + 1, stage.layout.ranks)
+            wanted[at].update(rank_sets(old_ranks, *share))
+        ranks = {one for members in wanted[at] for one in members}
+    return wanted
+
+
+def _leftovers(plan: Plan, sets: set[range]) -> Leftovers:
+    workers = range(plan.layout.workers)
+    left = {ranks: [plan.left_by(r, worker) for r in ranks for worker in workers] for ranks in sets}
+    return Leftovers(plan.layout.ranks, left)
+
+
+def _open_epoch(leg: _Leg, data: PlanData, ledger: Ledger, is_steered: bool) -> Plan:
+    if is_steered and not data.endless:
+        draws = {quota.number: ledger.draw(quota, quota.weight, data.seed) for quota in data.quotas}
+        return BacklogPlan(data, leg.epoch, leg.stage, partial(_from_draws, draws))
+    quotas = [q._replace(start=ledger.position(q) - leg.epoch * q.weight) for q in data.quotas]
+    ledger.skip(1, data)
+    return LinePlan(data._replace(quotas=quotas), leg.epoch, leg.stage)
+
+
+def _carry_on(leg: _Leg, data: PlanData, ledger: Ledger, old: Plan, left: Leftovers) -> Plan:
+    if leg.stage.mix and not data.endless:
+        draws = ledger.steer(left, old.data, data)
+        return BacklogPlan(data, leg.epoch, leg.stage, partial(_from_draws, draws))
+    # An endless run needs no debts: a source's backlog waits with the workers until it is wanted.
+    newcomers = [q for q in data.quotas if data.endless and q.number not in left.sources]
+    newcomers = [quota._replace(start=ledger.position(quota)) for quota in newcomers]
+    plan = BacklogPlan(data, leg.epoch, leg.stage, partial(_from_leftovers, left, newcomers))
+    if data.endless and data.by_source:  # the paces must hold for good, not for the leftovers
+        fresh = LinePlan(data, leg.epoch, leg.stage)
+        plan.paces = fresh.measure_paces(_PACED_WINDOWS) if leg.stage.mix else old.paces
+    return plan
+
+
+def _from_draws(
+    draws: dict[int, list[Draw]], plan: Plan, low: Fraction, high: Fraction
+) -> Backlogs:
+    quotas = plan.data.quotas
+    return {q.number: backlog_of(draws[q.number], low, high, plan.stripes(q)) for q in quotas}
+
+
+def _from_leftovers(
+    left: Leftovers, newcomers: list[SourceQuota], plan: Plan, low: Fraction, high: Fraction
+) -> Backlogs:
+    backlogs = {source: left.share(source, low, high) for source in left.sources}
+    for quota in newcomers:
+        backlogs[quota.number] = Backlog([], Tail(plan.lines_of(quota), quota.weight, 0, low, high))
+    return backlogs
