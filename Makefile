@@ -21,8 +21,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 # The pinned torch is for development. An install without make takes any version that pyproject.toml allows.
-.venv/.runtime: pyproject.toml
+# Each install also builds the mel kernel, next to its source.
+.venv/.runtime: pyproject.toml streamload/audio/mel_kernel.c
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	rm -f streamload/audio/mel_kernel.*.so
 	$(BIN)/pip install --quiet torch==2.13.0 --editable .
 	touch $@
 

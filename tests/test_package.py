@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from support import ROOT, make_corpus
 
 import streamload
@@ -48,22 +49,26 @@ def test_public_names_explain_themselves_in_an_editor():
                 assert re.search(rf"\b{parameter}\b", value.__doc__), (name, parameter)
 
 
-def test_a_built_wheel_works_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_a_built_wheel_works_outside_the_checkout(tmp_path, has_compiler):
+    if has_compiler and not shutil.which("cc"):
+        pytest.skip("no C compiler is installed")
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "streamload", source / "streamload")
+    shutil.copytree(ROOT / "streamload", source / "streamload", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
 
     def run(*command):
-        environment = os.environ | {"PYTHONPATH": str(site)}
+        environment = os.environ | {"PYTHONPATH": str(site)} | ({} if has_compiler else {"CC": str(tmp_path / "none")})
         return subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True, timeout=120
         ).stdout
 
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+    run(sys.executable, "-m", "build", "--no-isolation", source)  # a source archive, and from that the wheel
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *source.glob("dist/*.whl"))
     run(site / "bin/streamload", "convert", make_corpus(tmp_path / "corpus", [0.5, 1.0]), "shards")
-    code = "import streamload as s; (batch,) = s.Loader(s.ShardDataset('shards', max_duration=5))"
-    code += "; print(s.__file__, batch['audio'].shape)"
-    assert run(sys.executable, "-c", code) == f"{site}/streamload/__init__.py torch.Size([2, 16000])\n"
+    code = "import streamload as s; print(s.__file__, s.Fbank()(s.ShardSet('shards')['utt0001']['audio'], 16000).shape)"
+    assert run(sys.executable, "-c", code) == f"{site}/streamload/__init__.py (100, 80)\n"
+    report = run(site / "bin/streamload", "bench", "shards", "--workers", "1", "--features", "fbank")
+    assert f"Fbank and Mel use {'the compiled kernel' if has_compiler else 'numpy'}," in report
     assert (site / "streamload/py.typed").exists()

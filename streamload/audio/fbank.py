@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamload.audio.extractor import Extractor, make_plain
-from streamload.audio.filterbank import Filterbank, triangles_between
+from streamload.audio.filterbank import NO_EDGE, Filterbank, mirrored_edges, triangles_between
 from streamload.checks import check_choice
 
 _FLOOR = float(np.finfo(np.float32).eps)
@@ -93,7 +93,12 @@ class Fbank(Extractor):
         if self.dither:
             noise = (rng or np.random.default_rng(0)).standard_normal(len(samples), np.float32)
             samples = samples + noise * np.float32(self.dither / self.scale)
-        bank.compute_into(out, self._with_edges(samples, len(out), bank.width, bank.hop))
+        left = right = NO_EDGE
+        if not self.snip_edges:
+            before = (bank.width - bank.hop) // 2
+            after = max(0, (len(out) - 1) * bank.hop + bank.width - before - len(samples))
+            left, right = mirrored_edges(samples, before, after, repeats_ends=True)
+        bank.compute_into(out, left, samples, right)
 
     @property
     def is_random(self) -> bool:
@@ -108,15 +113,6 @@ class Fbank(Extractor):
     def _stated(self) -> dict[str, Any]:
         settings = dataclasses.asdict(self).items()
         return {name: value for name, value in settings if _UNSTATED.get(name) != value}
-
-    def _with_edges(self, samples: np.ndarray, count: int, width: int, hop: int) -> np.ndarray:
-        if self.snip_edges:
-            return samples
-        left = (width - hop) // 2
-        right = max(0, (count - 1) * hop + width - left - len(samples))
-        if max(left, right) > len(samples):
-            return np.pad(samples, (left, right), "symmetric")
-        return np.concatenate([samples[:left][::-1], samples, samples[::-1][:right]])
 
 
 @lru_cache(maxsize=16)

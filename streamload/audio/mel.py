@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamload.audio.extractor import Extractor, make_plain
-from streamload.audio.filterbank import Filterbank, triangles_between
+from streamload.audio.filterbank import Filterbank, mirrored_edges, triangles_between
 from streamload.checks import check_choice, check_positive, check_sample_rate
 
 _WHISPER_RANGE = 8.0  # powers of ten below a clip's peak
@@ -121,23 +121,18 @@ class Mel(Extractor):
         rng: np.random.Generator | None = None,
     ) -> None:
         """Like calling, but write to `out`, a float32 array of `num_frames` rows."""
-        if len(out):
-            _filterbank(self).compute_into(out, np.pad(samples, self._edge, "reflect"))
-            if self.whisper_scaling:
-                out *= np.float32(1 / math.log(10))
-                np.maximum(out, out.max() - _WHISPER_RANGE, out=out)
-                out += 4
-                out /= 4
+        self._compute(out, np.asarray(samples, np.float32), zeros=0)
 
     @property
     def pads_with_silence(self) -> bool:
         return self.whisper_scaling
 
     def compute_padded_into(self, out: np.ndarray, samples: np.ndarray, padded: int) -> None:
-        """Frames of pure silence are all alike, so only the first few are computed."""
-        zeros = min(padded - len(samples), 2 * self.fft_size)
+        """Frames of pure silence are all alike, so the first is copied to the rest."""
+        enough_for_silence = self.fft_size - self._edge + 2 * self.hop_length
+        zeros = min(padded - len(samples), enough_for_silence)
         frames = int(self.num_frames(len(samples) + zeros, self.sample_rate))
-        self.compute_into(out[:frames], np.pad(samples, (0, zeros)), self.sample_rate)
+        self._compute(out[:frames], samples, zeros)
         out[frames:] = out[frames - 1 : frames]
 
     def frame_format(self, rate: int) -> tuple[int, float]:
@@ -145,6 +140,23 @@ class Mel(Extractor):
 
     def settings(self) -> dict[str, Any]:
         return {"type": "mel", **dataclasses.asdict(self)}
+
+    def _compute(self, out: np.ndarray, samples: np.ndarray, zeros: int) -> None:
+        """The features of the samples with so many zeros after them."""
+        if not len(out):
+            return
+        edge, ends = self._edge, samples
+        if zeros:  # the edges need only the two ends, so the middle is not copied
+            silence, head = np.zeros(zeros, np.float32), samples[: edge + 1]
+            ends = np.concatenate([head, samples[len(head) :][-edge - 1 :], silence])
+        left, right = mirrored_edges(ends, edge, edge, repeats_ends=False)
+        if zeros:
+            right = np.concatenate([silence, right])
+        _filterbank(self).compute_into(out, left, samples, right)
+        if self.whisper_scaling:
+            np.maximum(out, out.max() - np.float32(_WHISPER_RANGE * math.log(10)), out=out)
+            out *= np.float32(1 / (4 * math.log(10)))
+            out += 1
 
     @property
     def _edge(self) -> int:

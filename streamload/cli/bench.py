@@ -8,6 +8,12 @@ import streamload
 from streamload.cli import common
 
 _GOOD_ENOUGH = 0.9  # of the best throughput
+_FEATURES_BY = {
+    "avx2": "the compiled kernel, with AVX2",
+    "baseline": "the compiled kernel, without AVX2",
+    "numpy": "numpy, which is several times slower than the compiled kernel. "
+    "To build that, install a C compiler and Python's headers, then reinstall streamload",
+}
 
 
 def bench(
@@ -25,6 +31,7 @@ def bench(
     json: common.Json = False,
 ) -> None:
     """Time the loader on your data and storage for each number of workers."""
+    from streamload.audio.filterbank import IMPLEMENTATION
     from streamload.checks import check_choice
     from streamload.converting.corpus import FEATURE_PRESETS
     from streamload.converting.jobs import usable_cores
@@ -81,10 +88,12 @@ def bench(
                 "workers": choice["workers"],
                 "bottleneck": stage,
                 "advice": recommendation,
+                "mel_implementation": IMPLEMENTATION,
             }
         )
     else:
         common.say(f"\n{recommendation}")
+        common.say(f"Fbank and Mel use {_FEATURES_BY[IMPLEMENTATION]}.")
 
 
 def _time(dataset: Any, workers: int, epoch: int, seconds: float) -> dict[str, Any]:
