@@ -8,6 +8,8 @@ import importlib
 import json
 from pathlib import Path
 
+from benchmarks.workloads import WORKLOADS
+
 SUITES = ("speed", "conversion", "overlap", "remote", "scale", "quality", "chunks", "rows")
 
 
@@ -17,11 +19,11 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: the first two")
     parser.add_argument("--speech", type=Path, help="a folder of 16 kHz mono speech to cut the test corpora from")
     parser.add_argument("--manifest", type=Path, help="your own corpus instead: NeMo JSONL of whole 16 kHz mono files")
+    parser.add_argument("--clips", type=int, default=6000, help="in the long-clip corpus; the others grow with it")
+    parser.add_argument("--repeats", type=int, default=3, help="with 0, the speed suite only makes its shards")
     parser.add_argument(
-        "--clips", type=int, default=6000, help="in the long-clip corpus; the short one is as many hours"
+        "--only", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=f"of the speed suite's {', '.join(WORKLOADS)}"
     )
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", nargs="+", metavar="WORKLOAD", help="run just these workloads of the speed suite")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")

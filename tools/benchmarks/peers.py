@@ -1,7 +1,8 @@
-"""Lhotse Shar and WebDataset, each set up as a careful user would: 2 workers, padded batches of at most 600 s."""
+"""The peers' own shards, with the same payloads as streamload's, and the steps that both peers' pipelines share."""
 
 import io
 import json
+import math
 import shutil
 import time
 from pathlib import Path
@@ -12,38 +13,72 @@ import numpy as np
 import soundfile
 import torch
 import webdataset
-from lhotse import dataset as strategies
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from lhotse.shar import JsonlShardWriter, SharWriter, TarWriter
+from lhotse.shar.utils import to_shar_placeholder
 
-from benchmarks.corpus import BUDGET, RATE, rows
-from benchmarks.timing import drain
+from benchmarks.corpus import LOSSY, RATE, codes, rows
+from benchmarks.workloads import PACK
+
+SHARDS = 8  # so that two workers get four each
 
 
 def convert_lhotse(corpus, stored, out):
-    began, cuts = time.perf_counter(), []
-    for row in rows(corpus):
-        cut = lhotse.Recording.from_file(row["audio_filepath"], row["id"]).to_cut()
-        cut.supervisions = [lhotse.SupervisionSegment(cut.id, cut.recording_id, 0, cut.duration, text=row["text"])]
-        cuts.append(cut)
+    began = time.perf_counter()
+    cuts = [_cut(row, lhotse.Recording.from_file(row["audio_filepath"], row["id"])) for row in rows(corpus)]
     cuts, fields, scratch = lhotse.CutSet.from_cuts(cuts), {"recording": stored}, corpus / "lhotse-features"
     if stored == "lilcom":
         cuts = cuts.compute_and_store_features(
             lhotse.Fbank(), scratch, num_jobs=2, storage_type=lhotse.LilcomChunkyWriter
         )
         cuts, fields = cuts.drop_recordings(), {"features": "lilcom"}
-    cuts.to_shar(out, fields=fields, shard_size=len(cuts) // 8, num_jobs=2)
+    cuts.to_shar(out, fields=fields, shard_size=_shard_size(cuts), num_jobs=2)
     seconds = time.perf_counter() - began
     shutil.rmtree(scratch, ignore_errors=True)
     return {"seconds": seconds}
 
 
-def convert_webdataset(corpus, stored, out):
-    everything, fbank = rows(corpus), lhotse.Fbank()
-    with webdataset.ShardWriter(str(out / "%06d.tar"), maxcount=len(everything) // 8, verbose=0) as sink:
+def _copy_to_shar(corpus, stored, out):
+    """Store lossy files as they are. `to_shar` would encode them again, at a bit rate of its own."""
+    everything = rows(corpus)
+    with (
+        JsonlShardWriter(f"{out}/cuts.%06d.jsonl.gz", _shard_size(everything)) as cuts,
+        TarWriter(f"{out}/recording.%06d.tar", _shard_size(everything)) as tars,
+    ):
         for row in everything:
             path = Path(row["audio_filepath"])
-            if stored == "lilcom":
+            info, sources = soundfile.info(path), [lhotse.AudioSource("file", [0], str(path))]
+            recording = lhotse.Recording(row["id"], sources, info.samplerate, info.frames, info.duration)
+            recording = to_shar_placeholder(recording)
+            tars.write(f"{row['id']}.{stored}", io.BytesIO(path.read_bytes()))
+            tars.write(f"{row['id']}.json", io.BytesIO(json.dumps(recording.to_dict()).encode()), count=False)
+            cuts.write(_cut(row, recording))
+
+
+def _tokens_to_shar(corpus, stored, out):
+    everything = rows(corpus)
+    with SharWriter(out, fields={"codes": "numpy"}, shard_size=_shard_size(everything)) as writer:
+        for row in everything:
+            writer.write(_cut(row).attach_tensor("codes", codes(row).astype(np.int16)))
+
+
+def _cut(row, recording=None):
+    supervision = lhotse.SupervisionSegment(row["id"], row["id"], 0, row["duration"], text=row["text"])
+    return lhotse.MonoCut(row["id"], 0, row["duration"], 0, [supervision], recording=recording)
+
+
+def _shard_size(samples):
+    return math.ceil(len(samples) / SHARDS)
+
+
+def convert_webdataset(corpus, stored, out):
+    everything, fbank = rows(corpus), lhotse.Fbank()
+    with webdataset.ShardWriter(str(out / "%06d.tar"), maxcount=_shard_size(everything), verbose=0) as sink:
+        for row in everything:
+            path = Path(row.get("audio_filepath", ""))
+            if stored == "codes":
+                np.save(buffer := io.BytesIO(), codes(row).astype(np.int16))
+                payload = buffer.getvalue()
+            elif stored == "lilcom":
                 payload = lilcom.compress(fbank.extract(*soundfile.read(path, dtype="float32")), -5)
             elif path.suffix == f".{stored}":
                 payload = path.read_bytes()
@@ -57,17 +92,10 @@ def shards(peer, corpus, stored):
     out = corpus / f"{peer}-{stored}"
     if not out.exists():
         (unfinished := out.with_suffix(".unfinished")).mkdir(exist_ok=True)
-        {"lhotse": convert_lhotse, "webdataset": convert_webdataset}[peer](corpus, stored, unfinished)
+        to_shar = _copy_to_shar if stored in LOSSY else _tokens_to_shar if stored == "codes" else convert_lhotse
+        (to_shar if peer == "lhotse" else convert_webdataset)(corpus, stored, unfinished)
         unfinished.rename(out)
     return out
-
-
-class LhotseBatches(torch.utils.data.Dataset):
-    def __init__(self, inputs):
-        self.inputs = inputs
-
-    def __getitem__(self, cuts):
-        return *self.inputs(cuts)[:2], [cut.supervisions[0].text for cut in cuts]
 
 
 def duration_bins(seconds, count=30):
@@ -76,53 +104,34 @@ def duration_bins(seconds, count=30):
     return ordered[np.searchsorted(np.cumsum(ordered), np.linspace(0, ordered.sum(), count + 1)[1:-1])].tolist()
 
 
-def load_lhotse(out, stored, fbank):
-    def build():
-        cuts = lhotse.CutSet.from_shar(in_dir=out, shuffle_shards=True, split_for_dataloading=True)
-        bins = duration_bins([row["duration"] for row in rows(out.parent)])
-        sampler = strategies.DynamicBucketingSampler(
-            cuts, max_duration=BUDGET, shuffle=True, duration_bins=bins, buffer_size=4000, rank=0, world_size=1
-        )
-        inputs = strategies.PrecomputedFeatures() if stored == "lilcom" else strategies.AudioSamples()
-        batches = LhotseBatches(strategies.OnTheFlyFeatures(lhotse.Fbank()) if fbank else inputs)
-        dataset, start = (
-            strategies.IterableDatasetWrapper(batches, sampler),
-            strategies.make_worker_init_fn(0, 1, seed=0),
-        )
-        return DataLoader(dataset, batch_size=None, num_workers=2, worker_init_fn=start)
+def whisper_extractor():
+    """A function from clips to (B, 3000, 80) features and their lengths, by transformers' extractor."""
+    from transformers import WhisperFeatureExtractor
 
-    return drain(build, lambda batch: batch[:2])
+    extractor = WhisperFeatureExtractor()
+
+    def extract(clips):
+        # One clip at a time stays in the processor's cache, and is faster than one call for the batch.
+        mels = [extractor(clip, sampling_rate=RATE, return_tensors="pt").input_features[0] for clip in clips]
+        return torch.stack(mels).mT, torch.tensor([len(clip) // extractor.hop_length for clip in clips])
+
+    return extract
 
 
-def load_webdataset(out, stored, fbank):
-    """Shuffle and sort encoded samples, and decode once a batch is chosen."""
-    extractor = lhotse.Fbank()
+def greedy_packs(samples):
+    """Join (tokens, text) pairs in their order, and close a pack when the next does not fit."""
+    pack, used = [], 0
+    for tokens, text in samples:
+        if used + len(tokens) > PACK:
+            yield _joined(pack)
+            pack, used = [], 0
+        pack.append((tokens, text))
+        used += len(tokens)
+    if pack:
+        yield _joined(pack)
 
-    def decode(sample):
-        if stored == "lilcom":
-            return torch.from_numpy(lilcom.decompress(sample["lilcom"])).float()
-        audio = soundfile.read(io.BytesIO(sample[stored]), dtype="float32")[0]
-        return torch.from_numpy(extractor.extract(audio, RATE) if fbank else audio)
 
-    def collate(batch):
-        items = [decode(sample) for sample in batch]
-        lengths = torch.tensor([len(item) for item in items])
-        return pad_sequence(items, batch_first=True), lengths, [sample["json"]["text"] for sample in batch]
-
-    def batches(pools):
-        for pool in pools:
-            batch = []
-            for sample in sorted(
-                ({**s, "json": json.loads(s["json"])} for s in pool), key=lambda s: s["json"]["duration"]
-            ):
-                if (len(batch) + 1) * sample["json"]["duration"] > BUDGET:
-                    yield collate(batch)
-                    batch = []
-                batch.append(sample)
-            yield collate(batch)
-
-    def build():
-        source = webdataset.WebDataset(sorted(map(str, out.glob("*.tar"))), shardshuffle=100)
-        return DataLoader(source.shuffle(1000).listed(2000).compose(batches), batch_size=None, num_workers=2)
-
-    return drain(build, lambda batch: batch[:2])
+def _joined(pack):
+    """The lengths stay a numpy array, since each tensor from a worker costs a file of shared memory."""
+    tokens, texts = zip(*pack)
+    return torch.from_numpy(np.concatenate(tokens, dtype=np.int64)), np.array([len(t) for t in tokens]), texts

@@ -1,84 +1,70 @@
-"""Throughput beside the peers, and beside decoding alone."""
+"""Throughput beside the peers, and as a share of the limit that the workload's arithmetic sets."""
 
-import time
-from concurrent.futures import ProcessPoolExecutor
-
-import numpy as np
+import importlib
+import math
 
 from benchmarks import corpus
-from benchmarks.timing import interleaved, isolated, load_streamload, set_cached
-
-# name: corpus, what is stored, features on the fly, warm page cache
-WORKLOADS = {
-    "flac": ("long", "flac", False, True),
-    "wav": ("long", "wav", False, True),
-    "lilcom": ("long", "lilcom", False, True),
-    "fbank": ("long", "flac", True, True),
-    "short": ("short", "flac", False, True),
-    "float16": ("long", "float16", False, True),
-    "flac-cold": ("long", "flac", False, False),
-}
+from benchmarks.timing import drain, interleaved, isolated, set_cached
+from benchmarks.workloads import WORKLOADS
 
 
 def run(args):
-    from benchmarks import peers
-
-    for name in args.only or [name for name in WORKLOADS if not (args.manifest and name == "short")]:
-        profile, stored, fbank, warm = WORKLOADS[name]
-        folder = corpus.build(args, profile)
-        sets = {"streamload": corpus.shards(folder, stored)}
-        trials = {"streamload": (load_streamload, sets["streamload"], fbank)}
-        if stored != "float16":  # its peers are those of lilcom
-            for peer, load in (("lhotse", peers.load_lhotse), ("webdataset", peers.load_webdataset)):
-                sets[peer] = isolated(peers.shards, peer, folder, stored)
-                trials[peer] = (load, sets[peer], stored, fbank)
-        sets["limit"], trials["limit"] = sets["streamload"], (decoding_alone, sets["streamload"], fbank)
-        results = interleaved(trials, args.repeats, lambda name, sets=sets, warm=warm: set_cached(sets[name], warm))
-        limit = results.pop("limit")["speed"]
-        best = max((result["speed"] for loader, result in results.items() if loader != "streamload"), default=None)
-        for loader, result in results.items():
-            yield {
-                "Workload": name,
-                "Loader": loader,
-                "x real time": result["speed"],
-                "x faster peer": best and result["speed"] / best,
-                "% of decoding alone": 100 * result["speed"] / limit,
-                "First batch, s": result["first"],
-                "Padding, %": 100 * result["padding"],
-                "Worker peak, MB": result["mb"],
-                "Samples": int(result["samples"]),
-            }
+    for name in args.only or WORKLOADS:
+        if not (args.manifest and name == "short"):
+            yield from _compare(name, args)
 
 
-def decoding_alone(source, fbank):
-    with ProcessPoolExecutor(2) as pool:
-        return {"speed": sum(pool.map(_decode_for_two_seconds, [source] * 2, [fbank] * 2))}
+def _compare(name, args):
+    workload = WORKLOADS[name]
+    folder, banks = corpus.build(args, workload.corpus), corpus.build_banks(args.work)
+    sets = {"streamload": corpus.shards(folder, workload.stored)}
+    sets |= {peer: isolated(_peer_shards, peer, folder, workload.stored, with_torch=True) for peer in workload.peers}
+    if not args.repeats:
+        return
+    trials = {loader: (_epoch, loader, shards, workload, banks) for loader, shards in sets.items()}
+    sets["limits"], trials["limits"] = sets["streamload"], (_limits, sets["streamload"], workload, banks)
+    results = interleaved(trials, args.repeats, lambda trial: set_cached(sets[trial], workload.warm), with_torch=True)
+    limits = results.pop("limits")
+    _check_equal_work(name, results, corpus.rows(folder))
+    for loader, result in results.items():
+        peers = {peer: result["speed"] / results[peer]["speed"] for peer in workload.peers}
+        yield {
+            "Workload": name,
+            "Loader": loader,
+            "x real time": result["speed"],
+            "x real time a core": result["core_speed"],
+            "x Lhotse": peers.get("lhotse"),
+            "x WebDataset": peers.get("webdataset"),
+            "% of limit": 100 * result["speed"] / limits["arithmetic"],
+            "% of decoding alone": 100 * result["speed"] / limits["decoding"],
+            "First batch, s": result["first"],
+            "Padding, %": 100 * result["padding"],
+            "Worker peak, MB": result["mb"],
+            "Hours": result["hours"],
+        }
 
 
-def _decode_for_two_seconds(source, fbank):
-    """The bytes are in memory, and the output buffer stays in the processor's cache."""
-    from streamload import Fbank
-    from streamload.audio.arrays import decode_array_into
-    from streamload.audio.decode import decode_into
-    from streamload.shards.reading import SetReader
-    from streamload.storage.location import Location
+def _check_equal_work(name, results, rows):
+    """Each loader must give the whole corpus. Its hours may differ a little, by rounding and by the speeds drawn."""
+    hours = sum(row["duration"] for row in rows) / 3600
+    for loader, result in results.items():
+        if result["samples"] != len(rows) or not math.isclose(result["hours"], hours, rel_tol=0.05):
+            raise SystemExit(
+                f"{name}: {loader} gave {result['samples']} samples and {result['hours']:.2f} h, but the corpus has "
+                f"{len(rows)} and {hours:.2f} h; use an empty work folder"
+            )
 
-    shards = SetReader(Location.of(source))
-    shard, name = shards.shard(0), "features" if shards.features else "audio"
-    rows = shard.index.rows[:200]
-    payloads = [shard.read(name, shard.index.payload(name, row)) for row in range(len(rows))]
-    sizes = shard.index.payloads(name)["frames"][:200].tolist()
-    out, extract = np.empty((max(sizes), 80) if shards.features else max(sizes), np.float32), Fbank()
-    features = np.empty((max(sizes) // 160 + 1, 80), np.float32)
-    np.empty(30 << 20, np.uint8)  # as in any process that has run a while, malloc now keeps the blocks that it frees
-    began, seconds = time.perf_counter(), 0.0
-    while time.perf_counter() - began < 2:
-        for payload, size in zip(payloads, sizes):
-            if shards.features:
-                decode_array_into(payload, out[:size])
-            else:
-                decode_into(payload, 0, out[:size])
-            if fbank:
-                extract.compute_into(features[: extract.num_frames(size, corpus.RATE)], out[:size], corpus.RATE)
-        seconds += rows["micros"].sum() / 1e6
-    return seconds / (time.perf_counter() - began)
+
+# These run in processes of their own, and each imports only the library that it measures.
+
+
+def _peer_shards(peer, folder, stored):
+    return importlib.import_module("benchmarks.peers").shards(peer, folder, stored)
+
+
+def _epoch(loader, shards, workload, banks):
+    return drain(*importlib.import_module(f"benchmarks.with_{loader}").pipeline(shards, workload, banks))
+
+
+def _limits(shards, workload, banks):
+    return importlib.import_module("benchmarks.limits").measure(shards, workload, banks)

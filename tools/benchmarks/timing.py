@@ -8,13 +8,18 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.corpus import BUDGET, RATE
+from benchmarks.corpus import BUDGET, RATE, TOKEN_RATE
 
 
-def isolated(function, *arguments):
-    """Call in a fresh process with one compute thread, so that runs share neither memory nor imports."""
+def isolated(function, *arguments, with_torch=False):
+    """Call in a fresh process with one compute thread, so that no run warms or fills the memory of another.
+
+    `with_torch` forks that process from one that has imported torch, which saves seconds before each run.
+    """
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _as_a_plain_script) as pool:
+    multiprocessing.set_forkserver_preload(["torch"])
+    context = multiprocessing.get_context("forkserver" if with_torch else "spawn")
+    with ProcessPoolExecutor(1, context, _as_a_plain_script) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -23,28 +28,43 @@ def _as_a_plain_script():
     warnings.simplefilter("ignore")
 
 
-def interleaved(trials, repeats, before=lambda name: None):
+def interleaved(trials, repeats, before=lambda name: None, with_torch=False):
     """Run the named trials in turn, several times over, and give the median of each figure."""
     runs = {name: [] for name in trials}
     for _ in range(repeats):
         for name, trial in trials.items():
             before(name)
-            runs[name].append(isolated(*trial))
+            runs[name].append(isolated(*trial, with_torch=with_torch))
     return {name: {key: statistics.median(run[key] for run in done) for key in done[0]} for name, done in runs.items()}
 
 
 def drain(build, tensors):
-    """Build a loader and consume one epoch. `tensors` maps a batch to its padded data and its lengths."""
-    began, first, real, padded, samples = time.perf_counter(), None, 0, 0, 0
+    """Build a loader and consume one epoch. `tensors` maps a batch to its data and its lengths."""
+    began, cpu_before, first, real, padded, samples = time.perf_counter(), cpu_seconds(), None, 0, 0, 0
     for batch in build():
         first = first or time.perf_counter() - began
         data, lengths = tensors(batch)
-        data.view(-1)[::1024].sum()  # touch every page, as a copy to the GPU would
-        rate = 100 if data.ndim == 3 else RATE
-        real, padded = real + int(lengths.sum()) / rate, padded + data.shape[0] * data.shape[1] / rate
-        samples += len(lengths)
-    speed = real / (time.perf_counter() - began)
-    return {"speed": speed, "first": first, "padding": 1 - real / padded, "samples": samples, "mb": worker_peak_mb()}
+        page = 4096 // data.element_size()
+        data.as_strided([data.numel() // page], [page]).sum()  # touch every page, as a copy to the GPU would
+        if data.is_floating_point():  # padded features or audio
+            rate, steps = 100 if data.ndim == 3 else RATE, data.shape[0] * data.shape[1]
+        else:  # a pack of tokens
+            rate, steps = TOKEN_RATE, len(data)
+        real, padded, samples = real + int(lengths.sum()) / rate, padded + steps / rate, samples + len(lengths)
+    return {
+        "speed": real / (time.perf_counter() - began),
+        "core_speed": real / (cpu_seconds() - cpu_before),
+        "first": first,
+        "padding": 1 - real / padded,
+        "samples": samples,
+        "hours": real / 3600,
+        "mb": worker_peak_mb(),
+    }
+
+
+def cpu_seconds():
+    """The processor time of this process, and of its workers that have ended."""
+    return sum(os.times()[:4])
 
 
 def worker_peak_mb():
