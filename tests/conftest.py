@@ -1,8 +1,12 @@
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+
+# Many tests pass lambdas to workers. Those of other start methods ask for them.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(scope="session")

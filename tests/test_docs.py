@@ -4,6 +4,8 @@ import inspect
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import soundfile
@@ -53,7 +55,7 @@ def test_the_code_runs(page, project, tmp_path, monkeypatch):
         shutil.rmtree("shards")
     model = Model(1, 1)
     names = {
-        "__name__": "docs",
+        "__name__": "__main__",
         "epochs": 1,
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters()),
@@ -68,6 +70,21 @@ def test_the_code_runs(page, project, tmp_path, monkeypatch):
                 prompt, program, *arguments = shlex.split(line, comments=True)
                 assert (prompt, program) == ("$", "streamload")
                 assert not app(arguments, standalone_mode=False)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+def test_the_first_loops_run_as_scripts_under_forkserver(page, project, tmp_path):
+    """That is how Python 3.14 starts workers."""
+    code = next(code for kind, code in BLOCK.findall((ROOT / page).read_text()) if kind == "python")
+    given = "model = torch.nn.Identity(); model.forward = print; epochs, optimizer, scheduler = 1, None, None"
+    start = (
+        "multiprocessing.set_start_method('forkserver', force=True); multiprocessing.set_forkserver_preload(['torch'])"
+    )
+    (tmp_path / "train.py").write_text(f"import multiprocessing, torch; {start}; {given}\n{code}\nprint(__name__)")
+    run = subprocess.run(
+        [sys.executable, tmp_path / "train.py"], cwd=project, capture_output=True, text=True, timeout=200
+    )
+    assert run.returncode == 0 and "__mp_main__" in run.stdout, run.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

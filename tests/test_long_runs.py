@@ -40,6 +40,12 @@ def test_any_number_of_changes_resumes(version, changes, endless):
         assert set(left.values()) == {1} and 1.5 * changes <= 2000 - len(left) <= 4 * 1.5 * changes
 
 
+def test_a_change_of_layout_does_not_put_two_passes_of_an_endless_run_into_one_batch():
+    data = PlanData([Synthetic([np.linspace(1, 2, 100)]).quota()], 0, endless=True)
+    stages = [Stage(Layout(2, 1, Budget(20), 1000), 2), Stage(Layout(1, 1, Budget(20), 1000), 0)]
+    assert all(seen([[step]]).most_common(1)[0][1] == 1 for step in run(data, stages, limit=40)[0])
+
+
 def test_a_worker_replans_only_the_old_ranks_beside_it():
     source = asr_like(200_000, 2000)
     stages = [Stage(Layout(ranks, 1, Budget(600), 30), 1) for ranks in (64, 60, 62, 56, 64)]

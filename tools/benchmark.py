@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
 
-SUITES = ("speed", "conversion", "overlap", "remote", "scale", "quality", "chunks", "rows")
+SUITES = ("speed", "conversion", "overlap", "remote", "scale", "resume", "quality", "chunks", "rows")
 
 
 def main():

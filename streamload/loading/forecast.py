@@ -48,12 +48,12 @@ def forecast(dataset: ShardDataset, ranks: int, workers: int, epoch: int = 0) ->
     facts = quality.measure(map(lengths_of, range(ranks)), budget)
     if budget.pack:
         facts["fill"] = totals["weight"] / (totals["batches"] * budget.weight)
-    share = totals["weight"] / (ranks * workers)
+    share = totals["weight"] / (ranks * plan.layout.workers)
     window = share / math.ceil(share / plan.window.weight)
     batch_mb = contents.batch_bytes(budget.max_duration or totals["largest"]) / 1e6
     return facts | {
         "window_hours": facts["hours"] * window / totals["weight"],
-        "window_mb": window * plan.window.bytes_per_weight / 1e6,
+        "window_mb": window * plan.window.bytes_per_weight / 1e6 * plan.layout.workers / workers,
         "batch_mb": batch_mb,
         "batch_buffers_mb": _BATCHES_IN_FLIGHT * batch_mb,
     }

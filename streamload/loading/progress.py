@@ -54,7 +54,7 @@ class Progress(msgspec.Struct, frozen=True):
         if epoch > self.epoch and not self.mix.endless:
             return self._enter(epoch, self._history_with(_with_steps(self.reached)))
         origin = replace(self.history.origin, mix=self.mix)
-        return self._enter(epoch, History(origin, steered=self.history.steered))
+        return self._enter(epoch, self.history.restarted_at(origin))
 
     def begin(self, layout: Layout, carry_on: bool = False) -> "Progress":
         """Start a pass under a layout. With `carry_on` it starts where the last one stopped."""
@@ -76,7 +76,7 @@ class Progress(msgspec.Struct, frozen=True):
         """The epoch's last batch was delivered. With the next one's origin, no history is kept."""
         history = self._history_with(self.reached)
         if origin:
-            history = History(origin, steered=history.steered or bool(history.past))
+            history = history.restarted_at(origin)
         entered = self._enter(self.epoch + 1, history)
         return replace(entered, after_epoch=True, filter_hash=filter_hash)
 

@@ -110,6 +110,7 @@ def _from_version_1(state: State, dataset: Fingerprint) -> State:
         mix = msgspec.convert([weights or by_size, weights is None, *rest], MixSettings)
     # The stage that this resume may add is planned as version 1 would have planned it, too.
     history = {"origin": Origin(mix=mix), "version1_stages": len(state.stages) + 1}
+    history["began_in_version1"] = True
     return replace(
         state,
         options=options | {"endless": mix.endless},

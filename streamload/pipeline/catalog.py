@@ -1,7 +1,7 @@
 """A shard set as the planner sees it. Only the indexes in use are in memory."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -47,11 +47,20 @@ class Catalog:
     """
 
     def __init__(
-        self, shards: SetReader, number: int, name: str | None, options: Options, replanning: bool
+        self,
+        shards: SetReader,
+        number: int,
+        name: str | None,
+        options: Options,
+        replanning: bool,
+        on_use: Callable[["Catalog"], None],
     ) -> None:
         self.shards, self._number, self._name = shards, number, name
         self._options, self.replanning = options, replanning
+        self._on_use = on_use
         self._probed: set[int] = set()
+        # What the functions said of the rows of probed shards, so that they need not run again.
+        self._verdicts: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
         self.damaged_label: str | None = None  # in a probed shard
         self._open: dict[int, OpenShard] = {}
         self._placed: dict[ShardPass, PlacedItems] = {}
@@ -88,22 +97,42 @@ class Catalog:
 
     def placed(self, wanted: Sequence[ShardPass]) -> dict[ShardPass, PlacedItems]:
         """The items of these shards. All other shards are dropped from memory."""
+        self._on_use(self)
         self._open = self.open(number for number, _ in wanted)
         self._placed = {key: self._placed.get(key) or self._place(*key) for key in wanted}
         return self._placed
+
+    def drop_shards(self) -> None:
+        self._open, self._placed = {}, {}
 
     def open(self, numbers: Iterable[int]) -> dict[int, OpenShard]:
         """Remote indexes are fetched side by side. The user's filters run on this thread only."""
         found = {number: self._open.get(number) for number in numbers}
         missing = [number for number, shard in found.items() if shard is None]
-        with ThreadPoolExecutor(PROBES) as pool:
-            loads = (pool.map if self.shards.location.is_remote else map)(self._load, missing)
-            for number, (reader, index, labels, fault) in zip(missing, loads):
-                if None in labels:
-                    self._note_damage(number, reader.name_sample(labels.index(None)))
-                selection = select(index, labels, self._options, self._name)
-                found[number] = OpenShard(reader, selection, fault)
+        if self.shards.location.is_remote and len(missing) > 1:
+            with ThreadPoolExecutor(PROBES) as pool:
+                found |= zip(missing, map(self._select, missing, pool.map(self._load, missing)))
+        else:
+            found |= {number: self._select(number, self._load(number)) for number in missing}
         return {number: shard for number, shard in found.items() if shard}
+
+    def _select(self, number: int, loaded: _Loaded) -> OpenShard:
+        reader, index, labels, fault = loaded
+        if number in self._verdicts and not fault:
+            bits, tokens = self._verdicts[number]
+            kept = np.unpackbits(bits, count=len(index)).view(bool)
+            tokens = index.rows["characters"] if tokens is None else tokens
+            return OpenShard(reader, Selection(index, kept, tokens, (), self._name), None)
+        if not all(labels):
+            self._note_damage(number, reader.name_sample(labels.index(None)))
+        selection, sampling = (
+            select(index, labels, self._options, self._name),
+            self._options.sampling,
+        )
+        if labels and number in self._probed and not callable(sampling.cost):
+            tokens = selection.tokens.astype(np.int32) if sampling.count_tokens else None
+            self._verdicts[number] = np.packbits(selection.kept), tokens
+        return OpenShard(reader, selection, fault)
 
     def _note_damage(self, number: int, sample: str) -> None:
         """A damaged label is planned as kept. If the shard is probed, the hash shows that."""
@@ -148,9 +177,8 @@ class Catalog:
             if self.replanning:
                 raise DataError(f"{error}. {_NO_SKIP}") from None
             return _Loaded(reader, _stand_ins(reader), fault=error)
-        return _Loaded(
-            reader, index, reader.labels() if self._options.sampling.needs_labels else ()
-        )
+        needs_labels = self._options.sampling.needs_labels and number not in self._verdicts
+        return _Loaded(reader, index, reader.labels() if needs_labels else ())
 
     def _place(self, number: int, source_pass: int) -> PlacedItems:
         made = self._items(number, self._open[number], source_pass)

@@ -15,6 +15,8 @@ from streamload.sampling.layout import PlanData
 from streamload.shards.reading import SetReader
 from streamload.storage.location import Location, absolute
 
+MOST_OPEN = 32  # local sources whose indexes stay in memory; others are read again when needed
+
 
 class Catalogs(dict[int, Catalog]):
     """By the numbers of the run's roster. A catalog is made when it is first asked for.
@@ -37,11 +39,19 @@ class Catalogs(dict[int, Catalog]):
         self._sets, self._options = dict(zip(numbers, sets)), options
         self.names = [known.name for known in self._roster]
         self._replanning = replanning
+        self._in_use: dict[Catalog, None] = {}  # the latest is last
         self.data_of = cache(self._make_data)
 
     def __missing__(self, number: int) -> Catalog:
         shards = self._sets[number] if number in self._sets else self._reopen(number)
-        self[number] = Catalog(shards, number, self.names[number], self._options, self._replanning)
+        self[number] = Catalog(
+            shards,
+            number,
+            self.names[number],
+            self._options,
+            self._replanning,
+            self._note_use,
+        )
         return self[number]
 
     def end_replanning(self) -> None:
@@ -56,6 +66,13 @@ class Catalogs(dict[int, Catalog]):
         numbers = sorted({number for mix in set(mixes) for number in mix.active})
         return digest(*(self[number].filter_crc for number in numbers)) >> 32
 
+    def _note_use(self, catalog: Catalog) -> None:
+        if not catalog.shards.location.is_remote:
+            self._in_use[catalog] = self._in_use.pop(catalog, None)
+        if len(self._in_use) > MOST_OPEN:
+            del self._in_use[oldest := next(iter(self._in_use))]
+            oldest.drop_shards()
+
     def _make_data(self, mix: MixSettings) -> PlanData:
         """A mix's weights are shares of audio time or, in packs, of cost."""
         sampling, catalogs = self._options.sampling, [self[number] for number in mix.active]
@@ -68,7 +85,8 @@ class Catalogs(dict[int, Catalog]):
             for catalog, share, weight, size in zip(catalogs, shares, weights, sizes)
         ]
         seed = sampling.seed if sampling.shuffle else None
-        return PlanData(quotas, seed, mix.endless, mix.by_source)
+        is_padded = not sampling.budget.pack and not sampling.chunks
+        return PlanData(quotas, seed, mix.endless, mix.by_source, may_share_windows=is_padded)
 
     def _reopen(self, number: int) -> SetReader:
         """A source that has left the mix. Credentials go only to a server still in it."""

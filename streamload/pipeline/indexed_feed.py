@@ -7,7 +7,7 @@ import numpy as np
 
 from streamload.errors import DataError
 from streamload.pipeline.catalog import PROBES, Catalog, OpenShard
-from streamload.pipeline.catalogs import Catalogs
+from streamload.pipeline.catalogs import MOST_OPEN, Catalogs
 from streamload.pipeline.indexed_reads import IndexedReads, Shards, by_shard
 from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.options import Options
@@ -17,7 +17,7 @@ from streamload.sampling.history import MixSettings
 from streamload.sampling.items import LENGTH, NO_ITEMS, ROW, SHARD, SOURCE, SPEED
 from streamload.sampling.plan import Plan
 from streamload.sampling.replay import replay
-from streamload.sampling.windows import Window
+from streamload.sampling.windows import Window, dealt
 from streamload.sampling.worst import worst_batches
 from streamload.shards.reading import spread
 
@@ -62,12 +62,15 @@ class IndexedFeed:
         worker, schedule = plan.worker_after_resume(rank, self._worker), plan.schedule(rank)
         windows = [plan.windows(group, rank, worker) for group in range(len(plan.groups))]
         self._catalogs.end_replanning()
+        first_turn, sharing = schedule.turns_taken[worker], 1
+        if plan.layout != self._job.stages[-1].layout:  # see `planned_layout`
+            first_turn, sharing = first_turn + self._worker, self._job.stages[-1].layout.workers
+            windows = [dealt(windows[0], self._worker, sharing)]
         batches = list(itertools.starmap(self._read_ahead, enumerate(windows)))
         steps = schedule.steps(worker, batches)
-        for turn, (group, items) in enumerate(steps, schedule.turns_taken[worker]):
-            spec = self._reads.spec(
-                NO_ITEMS if items is None else items, self._shards.get(group, {})
-            )
+        for turn, (group, items) in zip(itertools.count(first_turn, sharing), steps):
+            items = NO_ITEMS if items is None else items
+            spec = self._reads.spec(items, self._shards.get(group) or self._open(items))
             self._tally.lap("plan")
             yield spec._replace(group=group, key=(len(self._job.stages), worker, turn))
             self._reads.ahead.start()
@@ -95,7 +98,7 @@ class IndexedFeed:
 
     def _read_ahead(self, group: int, windows: Iterator[Window]) -> Iterator[np.ndarray]:
         """The windows' batches. The next window is announced once this one's first batch is out."""
-        announced = ((w, self._announce(np.concatenate([NO_ITEMS, *w.batches]))) for w in windows)
+        announced = ((window, self._announce_window(group, window)) for window in windows)
         ahead = next(announced, None)
         while ahead:
             window, self._shards[group] = ahead
@@ -104,6 +107,12 @@ class IndexedFeed:
             yield from window.batches[:1]
             ahead = next(announced, None)
             yield from window.batches[1:]
+
+    def _announce_window(self, group: int, window: Window) -> Shards:
+        """Its shards, to hold while it is in use, unless very many windows are in use at once."""
+        shards = self._announce(np.concatenate([NO_ITEMS, *window.batches]))
+        source = self._catalogs[self._plan.groups[group][0].number].shards
+        return shards if len(self._plan.groups) <= MOST_OPEN or source.location.is_remote else {}
 
     def _announce(self, items: np.ndarray) -> Shards:
         shards = self._open(items)

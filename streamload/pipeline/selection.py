@@ -1,17 +1,14 @@
 """Applying a dataset's options to an index: which rows are kept, and how long their items are."""
 
 import math
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from streamload.errors import DataError
 from streamload.pipeline.lengths import (
-    Lens,
     clock_of,
     item_lens,
     micros_in_batch,
@@ -19,6 +16,7 @@ from streamload.pipeline.lengths import (
     whole_lens,
 )
 from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.views import views_of
 from streamload.sampling.crops import place_crops
 from streamload.sampling.items import (
     COST,
@@ -30,16 +28,10 @@ from streamload.sampling.items import (
     ShardItems,
     make_items,
 )
-from streamload.shards.fields import CORE_FIELDS
 from streamload.shards.index import Index
 from streamload.shards.labels import Label
 from streamload.shards.reading import SetReader
 from streamload.units import MICROS
-
-_OWN_SOURCE = (
-    'a corpus in the Mix has a label "source" of its own, and keep and cost see that label as '
-    'meta["source"]; the name of the set is always in sample["source"]'
-)
 
 
 class Selection(NamedTuple):
@@ -61,7 +53,7 @@ def select(
     if sampling.chunks:
         kept &= micros > 0
     if labels and (keep := sampling.keep):
-        views = _views(
+        views = views_of(
             index,
             labels,
             np.arange(len(index)),
@@ -73,31 +65,6 @@ def select(
     if labels and (count := sampling.count_tokens):
         tokens = np.array([count(label.text) if label else 0 for label in labels])
     return Selection(index, kept, tokens, labels if callable(sampling.cost) else (), source)
-
-
-def _views(
-    index: Index,
-    labels: Sequence[Label | None],
-    rows: np.ndarray,
-    micros: np.ndarray,
-    lens: Lens,
-    source: str | None,
-) -> Iterator[dict[str, Any] | None]:
-    """What `keep` and `cost` see of some rows. Fields that are not loaded count as stored."""
-    stored = {name: index.payloads(name)["frames"][rows] for name in (*CORE_FIELDS, *index.further)}
-    lens = {name: frames for name, frames in stored.items() if frames.any()} | lens
-    by_row = zip(*(lengths.tolist() for lengths in lens.values())) if lens else [()] * len(rows)
-    for row, length, lengths in zip(rows.tolist(), micros.tolist(), by_row):
-        if not (label := labels[row]):
-            yield None
-            continue
-        view = label.view(length)
-        view["lens"] = defaultdict(int, zip(lens, lengths))  # another shard may have more fields
-        if source:
-            view["source"] = source
-            if label.meta.setdefault("source", source) != source:
-                warnings.warn(_OWN_SOURCE, stacklevel=1)
-        yield view
 
 
 def items_of(
@@ -143,7 +110,7 @@ def measure(
         items[:, COST] = np.maximum(lens[cost], 1)
     elif cost:
         micros = items[:, LENGTH] * (index.rows["micros"][rows] > 0)
-        views = _views(
+        views = views_of(
             index, selection.labels or [None] * len(index), rows, micros, lens, selection.source
         )
         costs = [cost(view) if view else 1 for view in views]

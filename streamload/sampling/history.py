@@ -77,6 +77,11 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True):
     past: tuple[tuple[Count, tuple[Stage, ...]], ...] = ()
     steered: bool = False  # whether the mix changed before the origin
     version1_stages: Annotated[int, msgspec.Meta(ge=0, le=256)] = 0  # the first so many
+    began_in_version1: bool = False  # its workers never share windows
+
+    def restarted_at(self, origin: Origin) -> "History":
+        steered = self.steered or bool(self.past)
+        return History(origin, steered=steered, began_in_version1=self.began_in_version1)
 
     def stages_with(self, epoch: int, stages: tuple[Stage, ...]) -> list[tuple[int, Stage]]:
         """Every stage with its epoch, given those of the current one."""

@@ -11,6 +11,7 @@ from streamload.sampling.epoch_order import SourceQuota
 
 WINDOW_BATCHES = 128  # beyond this, a larger window saves next to no padding
 _WINDOW_SHARE = 0.85  # of the buffer; the rest lets reading run ahead into the next window
+_FEW_BATCHES = 40  # a window of fewer pads more than 3.5%, on lengths like those of ASR
 _MAX_STRIPES = 48
 _MIN_RUN = 16  # items to a stripe and window, below which stripes would upset the balance
 
@@ -34,6 +35,7 @@ class PlanData(NamedTuple):
     seed: int | None  # None: no shuffling
     endless: bool = False
     by_source: bool = False  # whether a batch holds one source only
+    may_share_windows: bool = False  # whether larger windows would save padding
 
     @property
     def batch_groups(self) -> list[Sequence[SourceQuota]]:
@@ -46,6 +48,7 @@ class WindowSize:
 
     def __init__(self, data: PlanData, layout: Layout) -> None:
         quotas, batch, buffer = data.quotas, layout.budget.weight, layout.buffer_mb * 1e6
+        self._batch = batch
         self._total = total = sum(quota.weight for quota in quotas)
         self.bytes_per_weight = (
             sum(quota.weight * quota.bytes_per_weight for quota in quotas) / total
@@ -64,6 +67,11 @@ class WindowSize:
             buffer, max(self.weight * self.bytes_per_weight / _WINDOW_SHARE, 128e6)
         )
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a worker's whole share is too small to sort well, and a larger one would help."""
+        return self._worker_weight < min(self.weight, _FEW_BATCHES * self._batch)
+
     def weight_of(self, group: Sequence[SourceQuota]) -> float:
         """The part of a window that goes to some of the sources."""
         return self.weight * (sum(quota.weight for quota in group) / self._total)
@@ -73,3 +81,14 @@ class WindowSize:
         share = quota.weight / self._total
         items = min(self.weight, self._worker_weight) * share * quota.items_per_weight
         return max(int(min(max(_MAX_STRIPES * share, 4), items / _MIN_RUN)), 1)
+
+
+def planned_layout(data: PlanData, layout: Layout) -> Layout:
+    """A rank whose workers would have small windows is planned as one worker.
+
+    Its real workers then all sort the same windows, and make their batches in turn. At 100 hours on
+    8 ranks with 8 workers each, a window has 75 batches of 600 s in place of 9.
+    """
+    if data.may_share_windows and not data.by_source and WindowSize(data, layout).is_cut_short:
+        return msgspec.structs.replace(layout, workers=1)
+    return layout

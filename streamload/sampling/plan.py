@@ -15,6 +15,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -81,6 +82,11 @@ class Plan:
                 pieces = [Piece.of(OPENED, opened, *WHOLE), *rest.pieces]
                 left[quota.number] = Backlog(pieces, rest.tail)
         return left
+
+    def forget(self) -> None:
+        """Free what was planned. A plan refers to itself, so dropping it would not do that soon."""
+        self.schedule.cache_clear()
+        self._worker_windows.cache_clear()
 
     def stripes(self, quota: SourceQuota) -> int:
         return 1 if self.data.seed is None else self.window.stripes(quota)
@@ -153,7 +159,9 @@ class LinePlan(Plan):
 class BacklogPlan(Plan):
     """Each worker has a backlog of each source, and goes through them side by side.
 
-    An epoch takes all that they hold. In an endless run, it takes the worker's share of the quota.
+    The stage's first epoch takes all their pieces, and in an endless run each later one takes an
+    epoch of their tails. If the mix of such a run has changed, the backlogs no longer have the
+    right ratio. With `by_quota`, every epoch then takes the worker's share of each source's quota.
     """
 
     def __init__(
@@ -162,43 +170,65 @@ class BacklogPlan(Plan):
         epoch: int,
         stage: Stage,
         backlogs_of: Callable[[Plan, Fraction, Fraction], Backlogs],
+        by_quota: bool = False,
     ) -> None:
         super().__init__(data, epoch, stage)
-        self._backlogs = cache(lambda *place: backlogs_of(self, *self.layout.share(*place)))
+        self._backlogs_of, self._by_quota = backlogs_of, by_quota
+        self._backlogs: dict[tuple[int, int], Backlogs] = {}
+
+    def forget(self) -> None:
+        super().forget()
+        self._backlogs, self._backlogs_of = {}, lambda *_: {}
 
     def left_by(self, rank: int, worker: int) -> Backlogs:
         active = {quota.number for quota in self.data.quotas}
-        resting = {s: held for s, held in self._backlogs(rank, worker).items() if s not in active}
+        resting = {s: held for s, held in self._held_by(rank, worker).items() if s not in active}
         return resting | super().left_by(rank, worker)
 
     def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, tuple[Fraction, Fraction]]:
-        sources = [self._drawn(quota, rank, worker) for quota in self.groups[group]]
-        return lambda epoch: _BacklogLine(sources, epoch - self._epoch), WHOLE
+        def line(epoch: int) -> ItemRange:
+            return _BacklogLine([self._drawn(q, rank, worker, epoch) for q in self.groups[group]])
+
+        return line, WHOLE
 
     def _rest(
         self, quota: SourceQuota, rank: int, worker: int, epoch: int, low: Fraction
     ) -> Backlog:
-        backlog, weight = self._drawn(quota, rank, worker)
-        return backlog.after(int((epoch - self._epoch + low) * weight))
+        drawn = self._drawn(quota, rank, worker, epoch)
+        return drawn.backlog.after(drawn.position(low))
 
-    def _drawn(self, quota: SourceQuota, rank: int, worker: int) -> tuple[Backlog, Fraction]:
-        """A worker's backlog of a source, and how much of it goes to each epoch."""
-        backlog = self._backlogs(rank, worker).get(quota.number, Backlog())
-        if self.data.endless:
-            return backlog, Fraction(quota.weight, self.layout.ranks * self.layout.workers)
-        return backlog, Fraction(backlog.size)
+    def _held_by(self, rank: int, worker: int) -> Backlogs:
+        if (rank, worker) not in self._backlogs:
+            self._backlogs[rank, worker] = self._backlogs_of(self, *self.layout.share(rank, worker))
+        return self._backlogs[rank, worker]
+
+    def _drawn(self, quota: SourceQuota, rank: int, worker: int, epoch: int) -> "_Drawn":
+        backlog, nth = self._held_by(rank, worker)[quota.number], epoch - self._epoch
+        if self._by_quota:
+            weight = Fraction(quota.weight, self.layout.ranks * self.layout.workers)
+            return _Drawn(backlog, nth * weight, weight)
+        if nth and backlog.tail:
+            return _Drawn(backlog, backlog.size + (nth - 1) * backlog.tail.size, backlog.tail.size)
+        return _Drawn(backlog, 0, backlog.size)
 
 
-class _BacklogLine:
-    """The line of one worker's nth epoch in a stage."""
+class _Drawn(NamedTuple):
+    """The part of a backlog that goes to one epoch."""
 
-    def __init__(self, sources: Sequence[tuple[Backlog, Fraction]], nth: int) -> None:
-        self._sources, self._nth = sources, nth
+    backlog: Backlog
+    start: Fraction | int
+    weight: Fraction | int
+
+    def position(self, share: Fraction) -> int:
+        return int(self.start + share * self.weight)
+
+
+class _BacklogLine(NamedTuple):
+    sources: Sequence[_Drawn]
 
     def weight(self, low: Fraction, high: Fraction) -> Fraction:
-        return (high - low) * sum(weight for _, weight in self._sources)
+        return (high - low) * sum(source.weight for source in self.sources)
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
-        begin, end = self._nth + low, self._nth + high
-        parts = (held.between(int(begin * each), int(end * each)) for held, each in self._sources)
+        parts = (s.backlog.between(s.position(low), s.position(high)) for s in self.sources)
         return gather([piece.take() for pieces in parts for piece in pieces])

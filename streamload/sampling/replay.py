@@ -13,10 +13,12 @@ from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from streamload.sampling.backlog import Backlog, Backlogs, Leftovers, Tail, rank_sets
 from streamload.sampling.epoch_order import SourceQuota
 from streamload.sampling.history import History, MixSettings, Origin, Stage
-from streamload.sampling.layout import PlanData
+from streamload.sampling.layout import PlanData, planned_layout
 from streamload.sampling.ledger import Draw, Ledger, backlog_of
 from streamload.sampling.plan import BacklogPlan, LinePlan, Plan
 from streamload.sampling.version1 import Version1Plan
@@ -36,6 +38,7 @@ class _Leg(NamedTuple):
     stage: Stage
     mix: MixSettings
     opens_epoch: bool
+    is_steered: bool  # whether the mix has ever changed
 
 
 def replay(
@@ -47,17 +50,21 @@ def replay(
 ) -> Replayed:
     legs = _legs(history, epoch, stages)
     ledger, mix, next_epoch = Ledger(history.origin), history.origin.mix, history.origin.epoch
-    is_steered, plan = history.steered, None
+    plan = None
     for at, (leg, wanted) in enumerate(zip(legs, _wanted_leftovers(legs, rank))):
-        data, is_steered = data_of(leg.mix), is_steered or leg.stage.mix is not None
+        data = data_of(leg.mix)
+        if not history.began_in_version1:
+            leg = leg._replace(
+                stage=replace(leg.stage, layout=planned_layout(data, leg.stage.layout))
+            )
         if leg.opens_epoch:
             ledger.end_epoch(mix)
             if leg.epoch != next_epoch:
                 ledger.skip(leg.epoch - next_epoch, data_of(mix))
-            plan = _open_epoch(leg, data, ledger, is_steered)
+            plan = _open_epoch(leg, data, ledger)
         else:
             assert plan
-            if at < history.version1_stages and not is_steered:
+            if at < history.version1_stages and not leg.is_steered:
                 plan = Version1Plan(plan.data, leg.epoch, [leg.stage for leg in legs[: at + 1]])
             else:
                 plan = _carry_on(leg, data, ledger, plan, _leftovers(plan, wanted))
@@ -68,9 +75,10 @@ def replay(
 
 
 def _legs(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_Leg]:
-    legs: list[_Leg] = []
+    legs, is_steered = list[_Leg](), history.steered
     for (at, stage), mix in zip(history.stages_with(epoch, stages), history.mixes(stages)[1:]):
-        legs.append(_Leg(at, stage, mix, opens_epoch=not legs or legs[-1].epoch != at))
+        is_steered = is_steered or stage.mix is not None
+        legs.append(_Leg(at, stage, mix, not legs or legs[-1].epoch != at, is_steered))
     return legs
 
 
@@ -79,7 +87,7 @@ def _wanted_leftovers(legs: Sequence[_Leg], rank: int) -> list[set[range]]:
     wanted: list[set[range]] = [set() for _ in legs]
     ranks = {rank}
     for at in range(len(legs) - 1, 0, -1):
-        (_, stage, mix, _), old_ranks = legs[at], legs[at - 1].stage.layout.ranks
+        (_, stage, mix, *_), old_ranks = legs[at], legs[at - 1].stage.layout.ranks
         if (mix.by_source or stage.mix) and not mix.endless:
             ranks.add(0)  # it sets the paces of sources, and tells how much of each is left
         for one in ranks:
@@ -92,11 +100,12 @@ def _wanted_leftovers(legs: Sequence[_Leg], rank: int) -> list[set[range]]:
 def _leftovers(plan: Plan, sets: set[range]) -> Leftovers:
     workers = range(plan.layout.workers)
     left = {ranks: [plan.left_by(r, worker) for r in ranks for worker in workers] for ranks in sets}
+    plan.forget()
     return Leftovers(plan.layout.ranks, left)
 
 
-def _open_epoch(leg: _Leg, data: PlanData, ledger: Ledger, is_steered: bool) -> Plan:
-    if is_steered and not data.endless:
+def _open_epoch(leg: _Leg, data: PlanData, ledger: Ledger) -> Plan:
+    if leg.is_steered and not data.endless:
         draws = {quota.number: ledger.draw(quota, quota.weight, data.seed) for quota in data.quotas}
         return BacklogPlan(data, leg.epoch, leg.stage, partial(_from_draws, draws))
     quotas = [q._replace(start=ledger.position(q) - leg.epoch * q.weight) for q in data.quotas]
@@ -111,7 +120,8 @@ def _carry_on(leg: _Leg, data: PlanData, ledger: Ledger, old: Plan, left: Leftov
     # An endless run needs no debts: a source's backlog waits with the workers until it is wanted.
     newcomers = [q for q in data.quotas if data.endless and q.number not in left.sources]
     newcomers = [quota._replace(start=ledger.position(quota)) for quota in newcomers]
-    plan = BacklogPlan(data, leg.epoch, leg.stage, partial(_from_leftovers, left, newcomers))
+    backlogs_of = partial(_from_leftovers, left, newcomers)
+    plan = BacklogPlan(data, leg.epoch, leg.stage, backlogs_of, data.endless and leg.is_steered)
     if data.endless and data.by_source:  # the paces must hold for good, not for the leftovers
         fresh = LinePlan(data, leg.epoch, leg.stage)
         plan.paces = fresh.measure_paces(_PACED_WINDOWS) if leg.stage.mix else old.paces
@@ -128,7 +138,8 @@ def _from_draws(
 def _from_leftovers(
     left: Leftovers, newcomers: list[SourceQuota], plan: Plan, low: Fraction, high: Fraction
 ) -> Backlogs:
-    backlogs = {source: left.share(source, low, high) for source in left.sources}
+    sources = left.sources | {quota.number for quota in plan.data.quotas}
+    backlogs = {source: left.share(source, low, high) for source in sources}
     for quota in newcomers:
         backlogs[quota.number] = Backlog([], Tail(plan.lines_of(quota), quota.weight, 0, low, high))
     return backlogs

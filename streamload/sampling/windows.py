@@ -144,3 +144,12 @@ class WorkerWindows:
                 width = (high - low) / count
                 yield Interval(epoch, low + at * width, low + (at + 1) * width)
         yield Interval(epoch, high, high)  # an empty window, for what is over at the end
+
+
+def dealt(windows: Iterable[Window], worker: int, workers: int) -> Iterator[Window]:
+    """Windows that several workers share, with the batches that fall to one of them in turn."""
+    first = worker
+    for window in windows:
+        own = window._replace(batches=window.batches[first::workers])
+        yield own if worker == 0 else own._replace(filtered=0, dropped=0)
+        first = (first - len(window.batches)) % workers

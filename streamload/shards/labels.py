@@ -11,7 +11,7 @@ from streamload.units import MICROS
 Turn = tuple[float, float, str]  # start and end in seconds, and the speaker
 
 
-class Label(msgspec.Struct, omit_defaults=True):
+class Label(msgspec.Struct, omit_defaults=True, gc=False):
     id: str
     text: str
     meta: dict[str, Any]

@@ -144,13 +144,16 @@ class ShardReader:
 
     def labels(self, rows: slice = slice(None)) -> list[Label | None]:
         """The labels of consecutive rows, in one request, with None for any that are damaged."""
-        places = self.index.payloads(LABELS)[rows][["offset", "size", "crc"]].tolist()
-        first, end = places[0][0], places[-1][0] + places[-1][1]
-        data = self.index_file.location.read(first, end - first)
-        lines = (
-            (data[offset - first : offset - first + size], crc) for offset, size, crc in places
-        )
-        return [decode_label(line) if crc32(line) == crc else None for line, crc in lines]
+        places = self.index.payloads(LABELS)[rows]
+        first = places["offset"].item(0)
+        begins = places["offset"] - first
+        ends = begins + places["size"]
+        data = self.index_file.location.read(first, ends.item(-1))
+        lines = [data[begin:end] for begin, end in zip(begins.tolist(), ends.tolist())]
+        found, expected = list(map(crc32, lines)), places["crc"].tolist()
+        if found == expected:
+            return list(map(decode_label, lines))
+        return [decode_label(x) if a == b else None for x, a, b in zip(lines, found, expected)]
 
     def whole_labels(self) -> list[Label]:
         """The labels of every row. Damage is an error."""

@@ -20,7 +20,7 @@ def test_every_scenario_was_recorded():
 @pytest.mark.parametrize("name", RUNS)
 def test_released_states_give_the_released_batches(name, tmp_path):
     source, options, legs = scenarios(tmp_path)[name]()
-    state = None
+    state = RUNS[name][0][0]["state"] | {"epoch": 3, "step": 0, "stages": [], "after_epoch": False}  # at first
     for leg, recorded in zip(legs, RUNS[name], strict=True):
         assert any(rank["batches"] for rank in recorded)
         for got, expected in zip(run_leg(source, options, leg, state), recorded, strict=True):

@@ -1,6 +1,5 @@
 """Very large shard sets that take little room: many indexes over one tar."""
 
-import json
 import os
 import shutil
 
@@ -19,15 +18,29 @@ _DISTINCT = 400  # indexes; larger sets name them again
 
 def scaled(args, hours):
     """A set of about `hours`, in whole shards. Each index draws its rows from the samples of one real tar."""
-    folder = corpus.build(args)
-    base, out = folder / "one-tar", folder / f"scaled-{hours}"
-    if not (base / "entries.json").exists():
-        streamload.convert(folder / "manifest.jsonl", base, shard_size=1e6)
-        (base / "entries.json").write_bytes(msgspec.json.encode(list(_draw_indexes(base))))
-    entries = [manifest.Shard(**entry) for entry in json.loads((base / "entries.json").read_text())]
+    entries, out = _entries(args), corpus.build(args) / f"scaled-{hours}"
     shards = [entries[at % len(entries)] for at in range(round(hours / _SHARD_HOURS))]
     Location.of(out / manifest.NAME).write(manifest.encode_manifest(shards, None))
     return out
+
+
+def many_sets(args, count):
+    """Sets of three shards, or 24 h, of which no two are the same."""
+    entries, rng = _entries(args), np.random.default_rng(0)
+    folders = [corpus.build(args) / "many" / str(number) for number in range(count)]
+    for folder in folders:
+        shards = [entries[at] for at in rng.choice(len(entries), 3, replace=False)]
+        Location.of(folder / manifest.NAME).write(manifest.encode_manifest(shards, None))
+    return folders
+
+
+def _entries(args):
+    folder = corpus.build(args)
+    base = folder / "one-tar"
+    if not (base / "entries.json").exists():
+        streamload.convert(folder / "manifest.jsonl", base, shard_size=1e6)
+        (base / "entries.json").write_bytes(msgspec.json.encode(list(_draw_indexes(base))))
+    return msgspec.json.decode((base / "entries.json").read_bytes(), type=list[manifest.Shard])
 
 
 def _draw_indexes(base):

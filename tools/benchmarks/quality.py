@@ -15,9 +15,24 @@ from streamload.shards.index import Entry, Index, Payload
 from streamload.units import to_micros
 
 _SAMPLES, _RANKS, _SPEAKER_RUN, _SHARD = 240_000, 8, 120, 1000  # 552 h; about 2.3 h or 150 MB a shard
+_FEW_SAMPLES = 44_000  # 101 h
 
 
 def run(args):
+    yield from _large(args)
+    yield from _small(args)
+
+
+def _small(args):
+    frames = (durations(_FEW_SAMPLES, "long", np.random.default_rng(0)) * RATE).astype(int)
+    seconds, order = frames / RATE, np.random.default_rng(1).permutation(_FEW_SAMPLES)
+    for workers in (1, 4, 8):
+        epochs = _ours(args.work / "quality", frames, order, workers, 1.09)
+        yield {"Sampler at 100 h": f"streamload, FLAC, {workers} x 8 workers"} | _measure(epochs, seconds)
+    yield {"Sampler at 100 h": "Lhotse, shuffled manifest"} | _measure(_lhotse(seconds, order), seconds)
+
+
+def _large(args):
     frames = (durations(_SAMPLES, "long", np.random.default_rng(0)) * RATE).astype(int)
     seconds, ordered = frames / RATE, np.arange(_SAMPLES)
     shuffled = np.random.default_rng(1).permutation(_SAMPLES)
@@ -91,7 +106,7 @@ def _lhotse(seconds, order):
 def _measure(epochs, seconds):
     facts = quality.measure(([seconds[batch] for batch in rank] for rank in epochs[0]), Budget(BUDGET))
     batches, steps = list(itertools.chain(*epochs[0])), facts["steps"]
-    later = np.zeros(_SAMPLES, int)
+    later = np.zeros(len(seconds), int)
     for number, batch in enumerate(itertools.chain(*epochs[1])):
         later[batch] = number
     again = sum((n * (n - 1)).sum() for n in (np.unique(later[batch], return_counts=True)[1] for batch in batches))
