@@ -34,7 +34,7 @@ def main(arguments=None):
         args.shards,
         max_duration=args.max_duration,
         features=streamload.Fbank(),
-        batch_transforms=[streamload.SpecAugment(), icefall_batch],
+        batch_transforms=[streamload.SpecAugment(p=0.9), icefall_batch],
     )
     train_dl = streamload.lockstep(streamload.Loader(dataset, num_workers=2))
 

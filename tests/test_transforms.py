@@ -82,6 +82,17 @@ def test_specaugment_masks_bands_and_stretches_within_their_limits(shards):
     assert 15 < max(bands) <= 20 and np.mean(bands) > 7 and 0.15 < max(stretches) <= 0.2
 
 
+def test_specaugment_changes_the_share_p_of_the_samples(shards):
+    plain = loader(shards, features=streamload.Fbank(), min_sample_duration=0.5)
+    for p, low, high in ((0, 0, 0), (0.7, 0.55, 0.85)):
+        masks = [streamload.SpecAugment(p=p)]
+        masked = loader(shards, features=streamload.Fbank(), min_sample_duration=0.5, batch_transforms=masks)
+        changed = [(a["features"] != b["features"]).flatten(1).any(1) for a, b in zip(masked, plain)]
+        assert low <= torch.cat(changed).float().mean() <= high
+    with pytest.raises(ValueError, match="probability"):
+        streamload.SpecAugment(p=90)
+
+
 def _draw(value, rng):
     return value | {"draw": (int(rng.integers(1 << 60)), random.getrandbits(60), int(torch.randint(1 << 60, ())))}
 

@@ -18,6 +18,7 @@ class SpecAugment:
         max_time_share: The most of a sample's frames that all its stretches may cover.
         time_warp: Before masking, a random frame moves by up to so many frames, and those on either
             side are stretched to follow. icefall uses 80. Aligned fields and turns do not follow.
+        p: The share of samples that are changed. Lhotse's recipes use 0.9.
     """
 
     freq_masks: int = 2
@@ -26,10 +27,13 @@ class SpecAugment:
     time_width: int = 100
     max_time_share: float = 0.15
     time_warp: int = 0
+    p: float = 1.0
 
     def __post_init__(self) -> None:
         if self.time_warp != int(self.time_warp) or self.time_warp < 0:
             raise ValueError(f"time_warp is a number of frames from 0, not {self.time_warp!r}")
+        if not 0 <= self.p <= 1:
+            raise ValueError(f"p is a probability from 0 to 1, not {self.p!r}")
 
     def __call__(self, batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
         if "features_lens" not in batch:
@@ -38,6 +42,8 @@ class SpecAugment:
                 "list it in `batch_transforms`, with features"
             )
         for features in each_sample(batch):
+            if self.p < 1 and rng.random() >= self.p:  # at 1, no number is drawn
+                continue
             if self.time_warp:
                 _warp(features, self.time_warp, rng)
             self._mask(features, rng)
