@@ -47,8 +47,8 @@ def save_npy(values: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def load_npy(data: bytes) -> np.ndarray:
-    """A read-only view of the values in `data`.
+def load_npy(data: bytes, may_be_cut: bool = False) -> np.ndarray:
+    """A read-only view of the values in `data`, or with `may_be_cut`, of the frames that it holds.
 
     `np.load` would allocate whatever a header claims, and its parser takes longer than decoding.
     """
@@ -63,6 +63,9 @@ def load_npy(data: bytes) -> np.ndarray:
             pickled = "it holds pickled objects, which are never loaded"
             raise ValueError(pickled if b"O" in descr[1] else f"its dtype is {descr[1].decode()}")
         shape = [int(size.rstrip(b"L")) for size in dimensions[1].replace(b",", b" ").split()]
+        if may_be_cut and shape and (step := math.prod(shape[1:])):
+            present = (len(data) - end) // (step * np.dtype(descr[1].decode()).itemsize)
+            shape[0] = min(shape[0], present)
         values = np.frombuffer(data, descr[1].decode(), math.prod(shape), end)
         return values.reshape(shape, order="F" if b"True" in header else "C")
     except (ValueError, OverflowError) as error:
@@ -94,7 +97,7 @@ def decode_array_stretch(data: bytes, first: int, out: np.ndarray) -> None:
     """Fill `out` with the frames from `first` on. lilcom can only decode them all."""
     try:
         if data.startswith(NPY_MAGIC):
-            values = load_npy(data).reshape(-1, *out.shape[1:])
+            values = load_npy(data, may_be_cut=True).reshape(-1, *out.shape[1:])
         else:
             values = lilcom.decompress(data)
         out[...] = values[first : first + len(out)].reshape(out.shape)

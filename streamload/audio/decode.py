@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 import soundfile
 from miniaudio import ffi, lib
 
+from streamload.audio.framing import skip_id3
+from streamload.audio.seeking import excerpt_from
 from streamload.audio.wav import parse_wav, with_true_sizes
 from streamload.audio.wholeness import check_not_cut, check_one_flac_stream, cut_short
 from streamload.errors import DataError
@@ -105,15 +108,19 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
         pcm = np.frombuffer(data, "<i2", out.size, wav.offset + 2 * start * channels)
         np.multiply(pcm, _SCALE, out=out.reshape(-1))
         return
-    with _open(data) as decoder:
+    with ExitStack() as stack:
+        decoder = stack.enter_context(_open(data))
         if decoder.channels != channels:
             raise DataError(
                 f"the audio has {decoder.channels} channels where {channels} were expected"
             )
         if start and decoder.suffix in ("wav", "flac"):
             decoder.seek(start)
-        elif start:  # seeking in lossy streams is not exact
-            decoder.read(np.empty((start, channels), np.float32))
+        elif start:  # the decoders' own seeking in lossy streams is not exact
+            if decoder.suffix in ("mp3", "opus"):
+                rest, start = excerpt_from(data, decoder.rate, start)
+                decoder = stack.enter_context(_open(rest))
+            _skip(decoder, start)
         got = decoder.read(out.reshape(-1, channels))
     if got != len(out):
         raise DataError(f"only {got} of {len(out)} frames decode")
@@ -136,6 +143,12 @@ def check_length(frames: int, rate: int, channels: int) -> None:
             f"the audio is longer than the limit of {MAX_DECODED_SECONDS // 3600} hours or "
             f"{MAX_DECODED_VALUES:,} samples over all channels; split the recording"
         )
+
+
+def _skip(decoder: _Decoder, frames: int) -> None:
+    block = np.empty((min(frames, _BLOCK_VALUES // decoder.channels), decoder.channels), np.float32)
+    while frames and (got := decoder.read(block[:frames])):
+        frames -= got
 
 
 def _read_to_end(decoder: _Decoder) -> np.ndarray:
@@ -175,9 +188,7 @@ def _open(data: bytes) -> _Decoder:
 
 
 def _is_untagged_mp3(data: bytes) -> bool:
-    at = 0
-    while data[at : at + 3] == b"ID3" and at + 10 < len(data):
-        at += 10 + sum(byte << shift for byte, shift in zip(data[at + 6 : at + 10], (21, 14, 7, 0)))
+    at = skip_id3(data)
     head = data[at : at + 4096].lstrip(b"\0")[:48]
     layer3 = len(head) > 4 and head[0] == 0xFF and head[1] & 0xE6 == 0xE2
     return layer3 and b"Xing" not in head and b"Info" not in head
@@ -208,13 +219,17 @@ def _miniaudio(
     return _Decoder(rate, channels, frames, bits, suffix, read, seek, close)
 
 
+class _SoundFile(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """soundfile would seek after every read, which in Opus decodes a stretch once more."""
+        return False
+
+
 def _libsndfile(data: bytes) -> _Decoder:
     wav = parse_wav(data)
     mended = wav is not None and wav.size != wav.stated
     try:
-        file = soundfile.SoundFile(
-            io.BytesIO(with_true_sizes(data, wav) if wav and mended else data)
-        )
+        file = _SoundFile(io.BytesIO(with_true_sizes(data, wav) if wav and mended else data))
     except soundfile.LibsndfileError as error:
         raise UnknownCodec(
             f"the audio cannot be decoded: {error.error_string.rstrip('.')}"

@@ -5,9 +5,9 @@ import struct
 
 import numpy as np
 import soundfile
-from zlib_ng.zlib_ng import crc32
 
 from streamload.audio.decode import Sound
+from streamload.audio.framing import ogg_page, seal_ogg_page
 from streamload.errors import DataError
 
 _OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
@@ -69,22 +69,15 @@ def float_wav(samples: np.ndarray, rate: int) -> bytes:
     )
 
 
-_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-
-
 def _with_fixed_serial(ogg: bytes) -> bytes:
     """libsndfile draws an Ogg stream's serial number from the clock.
 
     Fix it, and renew each page's checksum.
     """
-    pages, at = bytearray(ogg), 0
-    while at < len(pages):
-        body = at + 27 + pages[at + 26]
-        end = body + sum(pages[at + 27 : body])
-        pages[at + 14 : at + 18] = b"\1\0\0\0"
-        pages[at + 22 : at + 26] = bytes(4)
-        # Ogg's CRC is zlib's with the bit order mirrored and without the two inversions.
-        mirrored = crc32(pages[at:end].translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
-        pages[at + 22 : at + 26] = mirrored.to_bytes(4, "big").translate(_MIRRORED)
-        at = end
-    return bytes(pages)
+    pages, at = [], 0
+    while page := ogg_page(ogg, at):
+        changed = bytearray(ogg[at : page.end])
+        changed[14:18] = b"\1\0\0\0"
+        pages.append(seal_ogg_page(changed))
+        at = page.end
+    return b"".join(pages)

@@ -2,6 +2,7 @@
 
 import re
 
+from streamload.audio.framing import first_flac_frame, flac_frame_number
 from streamload.audio.wav import parse_wav
 from streamload.errors import DataError
 
@@ -56,14 +57,14 @@ def _is_placeholder(size: int) -> bool:
 
 def check_one_flac_stream(data: bytes) -> None:
     """Each frame states its rate, channels and depth. A decoder takes all to be like the first."""
-    at, is_last = 4, False
-    while not is_last and at < len(data):
-        is_last, at = data[at] >= 128, at + 4 + int.from_bytes(data[at + 1 : at + 4], "big")
+    at = first_flac_frame(data)
     usual, before = _format(data[at : at + 4].ljust(4, b"\0")), None
     is_mixed = FLAC_START.search(data, at) is not None
     for found in _FLAC_FRAME.finditer(data, at, len(data) - 16):
         header = data[found.start() : found.start() + 16]
-        if (format := _format(header)) != usual and (number := _frame_number(header)) is not None:
+        if (format := _format(header)) != usual and (
+            number := flac_frame_number(header)
+        ) is not None:
             # Compressed bytes may look like one header, but hardly like two that count on.
             step = 65535 if header[1] & 1 else 1  # the number counts samples, or frames
             is_mixed |= bool(before and before[0] == format and 0 < number - before[1] <= step)
@@ -78,19 +79,3 @@ def check_one_flac_stream(data: bytes) -> None:
 def _format(header: bytes) -> tuple[int, int, int]:
     layout = header[3] >> 4
     return header[2] & 15, 2 if layout > 7 else layout + 1, header[3] & 15
-
-
-def _frame_number(header: bytes) -> int | None:
-    """None if the header's CRC is wrong. The number is coded as UTF-8 codes a character."""
-    length = max(1, 8 - (header[4] ^ 255).bit_length())
-    number = header[4] & (127 if length == 1 else 127 >> length)
-    for byte in header[5 : 4 + length]:
-        number = number << 6 | byte & 63
-    block_bytes = {6: 1, 7: 2}.get(header[2] >> 4, 0)
-    rate_bytes = {12: 1, 13: 2, 14: 2}.get(header[2] & 15, 0)
-    crc = 0
-    for byte in header[: 5 + length + block_bytes + rate_bytes]:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc << 1 ^ 0x107) if crc & 128 else crc << 1
-    return None if crc else number

@@ -152,11 +152,11 @@ class _Adder:
                     where = shard.name_sample(row)
                     raise DataError(f"{where}: compute gave something unusable: {error}") from None
         samples = [by_row[row] for row in range(len(labels))]
-        entries, added = [sample.entry for sample in samples], []
+        entries, added, tables = [sample.entry for sample in samples], [], {}
         if fields:
             tar = self.out / f"added-{number:06d}.tar"
             writer = _write_tar(tar, samples)
-            entries = writer.entries
+            entries, tables = writer.entries, writer.seek_tables
             added.append(AddedTar(tar.name, writer.size, writer.crc, sorted(fields)))
         index = Index.of(entries)
         if any(isinstance(field, AudioField) for field in fields.values()):
@@ -164,7 +164,7 @@ class _Adder:
         receipt = Receipt(_inputs(shard), features=self.source.features)
         receipt.fields = [*self.source.listed_fields, *fields.values()]
         encoded = [sample.label for sample in samples]
-        receipt.write_derived_index(self.out, number, shard, index, encoded, added)
+        receipt.write_derived_index(self.out, number, shard, index, encoded, added, tables)
         receipt_file.write(msgspec.json.encode(receipt))
         return receipt
 

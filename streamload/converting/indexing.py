@@ -31,6 +31,7 @@ from streamload.shards.index import Entry, Index, Payload
 from streamload.shards.labels import encode_label
 from streamload.shards.manifest import FeatureInfo
 from streamload.shards.paths import name_from
+from streamload.shards.seek_tables import SeekTables, add_table
 from streamload.storage.location import Location, PathLike
 
 
@@ -120,6 +121,7 @@ def _index_tar(
     options = dataclasses.replace(options, notes=Notes(format="tar"))
     receipt, entries, labels, encoded = Receipt(), [], [], []
     fields: dict[str, StoredField] = {}
+    tables: SeekTables = {}
     decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
     for record, data in scan(tar, options):
         if any(blob.kind == "gzip" for blob in record.blobs()):
@@ -138,6 +140,8 @@ def _index_tar(
             cause = error.in_a_tar() if isinstance(error, UnknownCodec) else error
             output.reject(receipt.skips, skipping, Skip(record.id, record.where, str(cause)))
             continue
+        for name, payload in entry.payloads.items():
+            add_table(tables, data[name], payload)
         entries.append(entry)
         labels.append(label)
     if entries:
@@ -145,7 +149,7 @@ def _index_tar(
         index.join_parts(labels)
         receipt.fields = [field for field in fields.values() if field.name != AUDIO]
         receipt.write_index(
-            out / output.shard_name(number, "idx"), index, encoded, name_from(out, tar)
+            out / output.shard_name(number, "idx"), index, encoded, tables, name_from(out, tar)
         )
     ids = np.array([digest(label.id) for label in labels], np.uint64)
     return _Indexed(receipt, ids, options.notes)

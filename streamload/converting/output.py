@@ -14,7 +14,8 @@ from streamload.shards import manifest
 from streamload.shards.fields import StoredField
 from streamload.shards.index import Index
 from streamload.shards.paths import name_from
-from streamload.shards.reading import ShardReader
+from streamload.shards.reading import REPAIR, ShardReader
+from streamload.shards.seek_tables import SeekTables, encode_tables
 from streamload.storage.location import Location
 from streamload.units import MICROS
 
@@ -44,12 +45,14 @@ class Receipt(msgspec.Struct):
         file: Location,
         index: Index,
         labels: Sequence[bytes],
+        seek_tables: SeekTables,
         tar: str,
         tar_size: int | None = None,
         tar_crc: int | None = None,
     ) -> None:
         """Write the shard's index, and note the shard for the manifest."""
         data, crc = index.encode(labels)
+        data += encode_tables(seek_tables)
         file.write(data)
         self.shard = manifest.describe(tar, file.name, index, crc, tar_size, tar_crc)
         self.index_size, self.without_text = len(data), int((index.rows["characters"] == 0).sum())
@@ -62,11 +65,22 @@ class Receipt(msgspec.Struct):
         index: Index,
         labels: Sequence[bytes],
         added: Sequence[manifest.AddedTar] = (),
+        added_seek_tables: SeekTables | None = None,
     ) -> None:
         """The same for a shard whose tars are those of `parent`, and any that are `added`."""
         entry, tar = parent.entry, name_from(out, parent.tar.location)
+        try:
+            tables = parent.stored_seek_tables() | (added_seek_tables or {})
+        except DataError as error:
+            raise DataError(f"{parent.index_file.location}: {error}; {REPAIR}") from None
         self.write_index(
-            out / shard_name(number, "idx"), index, labels, tar, entry.tar_size, entry.tar_crc
+            out / shard_name(number, "idx"),
+            index,
+            labels,
+            tables,
+            tar,
+            entry.tar_size,
+            entry.tar_crc,
         )
         assert self.shard
         self.shard.added = [

@@ -84,7 +84,9 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
         index = Index.of(writer.entries)
         if any(record.offset is not None for record in records):
             index.join_parts(list(map(decode_label, writer.labels)))
-        receipt.write_index(index_file, index, writer.labels, tar.name, writer.size, writer.crc)
+        receipt.write_index(
+            index_file, index, writer.labels, writer.seek_tables, tar.name, writer.size, writer.crc
+        )
     receipt_file.write(msgspec.json.encode(receipt))
     return receipt, True
 

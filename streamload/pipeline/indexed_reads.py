@@ -1,12 +1,15 @@
 """From planned items to bytes: looking them up in their indexes, announcing and reading them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
 
+from streamload.audio.seeking import excerpt
 from streamload.errors import DataError
-from streamload.pipeline.catalog import OpenShard
+from streamload.pipeline.catalog import PROBES, OpenShard
 from streamload.pipeline.lengths import stretch_of
 from streamload.pipeline.options import Options
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
@@ -14,20 +17,35 @@ from streamload.sampling.items import FRAMES, KEY, ROW, SHARD, SOURCE, SPEED, ST
 from streamload.shards.fields import AUDIO, AudioField, Field, Stretch
 from streamload.shards.index import LABELS, Index, Payload
 from streamload.shards.labels import Label, decode_label
-from streamload.shards.reading import REPAIR, name_sample
+from streamload.shards.reading import REPAIR, ShardReader, name_sample, read_now
+from streamload.shards.seek_tables import LONG_MEMBER, Excerpt
 from streamload.storage.cache import DiskCache
-from streamload.storage.ranges import SMALL_GAP, File, Ranges
+from streamload.storage.ranges import SMALL_GAP, File, Ranges, Span
 from streamload.storage.readahead import ReadAhead
 from streamload.units import MICROS
 
 Shards = dict[tuple[int, int], OpenShard]  # by source and number
 
 _LARGE_GAP = 1 << 20  # long labels, and members of foreign tars that are no field
+_LEARNING_THREADS, _LEARNING_BYTES = 8, 128 << 20  # the most members that are read whole at once
+
+
+class _Read(msgspec.Struct, gc=False):
+    """One field of one row, or its labels."""
+
+    row: int
+    name: str
+    payload: Payload
+    excerpt: Excerpt | None = None  # if only a part of the payload is read
+
+    @property
+    def pieces(self) -> Sequence[Payload]:
+        return self.excerpt.blocks if self.excerpt else (self.payload,)
 
 
 class _Handle(msgspec.Struct, gc=False):
     shard: OpenShard
-    payloads: list[tuple[int, str, Payload]]  # each with its row and field, in the order of reading
+    reads: list[_Read]
 
 
 class IndexedReads:
@@ -38,25 +56,21 @@ class IndexedReads:
         self._source_names = source_names
         self._spans_rows = self._sampling.grid is None  # see `clock_of`
         folder, megabytes = options.reading.cache_dir, options.reading.cache_mb
-        self.ahead = ReadAhead(cap, DiskCache(folder, megabytes * 1e6) if folder else None)
+        self._cache = DiskCache(folder, megabytes * 1e6) if folder else None
+        self.ahead = ReadAhead(cap, self._cache)
 
     def announce(self, items: np.ndarray, shards: Shards) -> None:
         """Have these items read ahead. Each must then be read exactly once."""
+        self._find_seek_tables(items, shards)
         for key, members in by_shard(items):
-            reader, (index, *_), fault = shards[key]
+            reader, (index, *_), fault = shard = shards[key]
             if fault:
                 continue
-            rows = items[members, ROW]
-            if (
-                self._sampling.chunks and self._spans_rows
-            ):  # a chunk needs every row that it reaches
-                ends = np.cumsum(index.rows["frames"], dtype=np.int64)
-                begins = ends[rows] - index.rows["frames"][rows] + items[members, START]
-                last_rows = np.searchsorted(ends, begins + items[members, FRAMES])
-                last_rows = np.where(index.rows["rate"][rows], last_rows, rows)
-                rows = np.concatenate([np.arange(a, b + 1) for a, b in zip(rows, last_rows)])
-            rows = np.sort(rows)
+            rows = self._rows_reached(items[members], index)
             self.ahead.expect(_ranges(reader.index_file, index, [LABELS], rows), first=True)
+            if any(len(self._long_cut_rows(field, index, rows)) for field in self._fields):
+                self._announce_one_by_one(items[members], shard)
+                continue
             loaded = [field.name for field in self._fields]
             for tar in (reader.tar, *reader.added):
                 held = [name for name in reader.fields if reader.file_of(name) is tar]
@@ -65,15 +79,79 @@ class IndexedReads:
                     if len(ranges.offsets):
                         self.ahead.expect(ranges)
 
+    def _rows_reached(self, items: np.ndarray, index: Index) -> np.ndarray:
+        """Each item's row, and the later ones that a chunk runs into, in order."""
+        rows = items[:, ROW]
+        if self._sampling.chunks and self._spans_rows:
+            ends = np.cumsum(index.rows["frames"], dtype=np.int64)
+            begins = ends[rows] - index.rows["frames"][rows] + items[:, START]
+            last_rows = np.searchsorted(ends, begins + items[:, FRAMES])
+            last_rows = np.where(index.rows["rate"][rows], last_rows, rows)
+            rows = np.concatenate([np.arange(a, b + 1) for a, b in zip(rows, last_rows)])
+        return np.sort(rows)
+
+    def _long_cut_rows(self, field: Field, index: Index, rows: np.ndarray) -> np.ndarray:
+        """Those of the rows that may need only a part of a long member."""
+        payloads = index.payloads(field.name)
+        rows = rows[payloads["size"][rows] >= LONG_MEMBER]
+        is_cut = self._sampling.cut_seconds and field.aligned
+        return rows if is_cut else rows[payloads["start"][rows] > 0]
+
+    def _find_seek_tables(self, items: np.ndarray, shards: Shards) -> None:
+        """Read the tables that these items need, and make those that an index lacks."""
+        wanted: dict[Span, tuple[ShardReader, str, Payload]] = {}
+        for key, members in by_shard(items):
+            reader, (index, *_), fault = shards[key]
+            if fault:
+                continue
+            rows = self._rows_reached(items[members], index)
+            for field in self._fields:
+                for row in set(self._long_cut_rows(field, index, rows).tolist()):
+                    payload = index.payload(field.name, row)
+                    wanted[reader.span(field.name, payload)] = reader, field.name, payload
+        if not wanted:
+            return
+        with ThreadPoolExecutor(PROBES) as pool:
+            list(pool.map(ShardReader.seek_tables, {reader for reader, _, _ in wanted.values()}))
+        if self._sampling.crop:  # which takes one piece of a member, so a table would save nothing
+            return
+        fitting = _LEARNING_BYTES // max(size for _, _, size in wanted)
+        with ThreadPoolExecutor(min(max(fitting, 1), _LEARNING_THREADS)) as pool:
+            list(pool.map(self._learn, *zip(*wanted.values())))
+
+    def _learn(self, reader: ShardReader, name: str, payload: Payload) -> None:
+        reader.learn_seek_table(name, payload, self._read_unannounced)
+
+    def _read_unannounced(self, span: Span) -> bytes | None:
+        file, offset, size = span
+        if not self._cache or not file.location.is_remote:
+            return read_now(span)
+        try:
+            return self._cache.read_many(*file, [(offset, size)])[0]
+        except FileNotFoundError:
+            return None
+
+    def _announce_one_by_one(self, items: np.ndarray, shard: OpenShard) -> None:
+        places: dict[File, list[tuple[int, int]]] = defaultdict(list)
+        for item in items.tolist():
+            for read in self._sample(shard, item).handle.reads:
+                if read.name != LABELS:
+                    file = shard.reader.file_of(read.name)
+                    places[file] += [(piece.offset, piece.size) for piece in read.pieces]
+        for file, pairs in places.items():
+            offsets, sizes = np.array(sorted(pairs), np.int64).T
+            self.ahead.expect(Ranges(file, offsets, sizes))
+
     def spec(self, items: np.ndarray, shards: Shards) -> BatchSpec:
         samples = [self._sample(shards[item[SOURCE], item[SHARD]], item) for item in items.tolist()]
         return BatchSpec(self._fields, samples)
 
     def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
         self.ahead.hurry(
-            sample.handle.shard.reader.span(name, payload)
+            sample.handle.shard.reader.span(read.name, piece)
             for sample in spec.samples
-            for _, name, payload in sample.handle.payloads
+            for read in sample.handle.reads
+            for piece in read.pieces
         )
         for sample in spec.samples:
             yield sample.handle.shard.fault or self._read(sample.handle)
@@ -83,17 +161,19 @@ class IndexedReads:
         if shard.fault:
             return SampleSpec(tar, row, handle, {})
         index, speed = shard.selection.rows, self._sampling.speeds[item[SPEED]]
-        handle.payloads.append((row, LABELS, index.payload(LABELS, row)))
+        handle.reads.append(_Read(row, LABELS, index.payload(LABELS, row)))
         start, seconds = self._stored_time(item, index, speed)
         stretches, cut = {}, self._sampling.cut_seconds
         for field in self._fields:
             if not (payload := index.payload(field.name, row)).size:
                 continue
-            handle.payloads.append((row, field.name, payload))
+            handle.reads.append(_Read(row, field.name, payload))
             if self._sampling.chunks and field.aligned and isinstance(field, AudioField):
                 stretches[field.name] = self._chunk(field, payload, item, start, index, handle)
             else:
                 stretches[field.name] = stretch_of(field, payload, start, cut, speed)
+            if (cut and field.aligned) or payload.start:
+                stretches[field.name] = _in_excerpts(field, stretches[field.name], handle)
         key = item[SOURCE], item[SHARD], row, item[KEY]
         source = self._source_names[item[SOURCE]]
         return SampleSpec(tar, row, handle, stretches, start, seconds, speed, key, source)
@@ -132,7 +212,7 @@ class IndexedReads:
         while left := frames - sum(count for _, count in parts):
             row += 1
             for name in (LABELS, field.name):
-                handle.payloads.append((row, name, payload := index.payload(name, row)))
+                handle.reads.append(_Read(row, name, payload := index.payload(name, row)))
             parts.append((payload.start, min(left, payload.frames)))
         # Full chunks have one length, whatever the rounding at each stored rate.
         width = round(duration * field.rate)
@@ -143,19 +223,35 @@ class IndexedReads:
     def _read(self, handle: _Handle) -> Stored | DataError:
         reader, label, faults = handle.shard.reader, None, []
         payloads: dict[str, list[bytes]] = {}
-        for row, name, payload in handle.payloads:  # even after a fault, as all were announced
-            try:
-                data = reader.read(name, payload, self.ahead.read)
-            except DataError as error:
-                self.ahead.distrust(reader.span(name, payload))
-                where = name_sample(reader.tar.location, row, label)
-                faults.append(DataError(f"{where}: {error}; {REPAIR}"))
+        for read in handle.reads:
+            pieces = []
+            for piece in read.pieces:  # even after a fault, as all were announced
+                try:
+                    pieces.append(reader.read(read.name, piece, self.ahead.read))
+                except DataError as error:
+                    self.ahead.distrust(reader.span(read.name, piece))
+                    where = name_sample(reader.tar.location, read.row, label)
+                    faults.append(DataError(f"{where}: {error}; {REPAIR}"))
+            if faults:
                 continue
-            if name == LABELS:
-                label = _with_more_turns(label, decode_label(data))
+            if read.name == LABELS:
+                label = _with_more_turns(label, decode_label(pieces[0]))
             else:
-                payloads.setdefault(name, []).append(data)
+                data = excerpt(read.excerpt.head, pieces) if read.excerpt else pieces[0]
+                payloads.setdefault(read.name, []).append(data)
         return faults[0] if faults or label is None else Stored(label, payloads)
+
+
+def _in_excerpts(field: Field, stretch: Stretch, handle: _Handle) -> Stretch:
+    """Narrow a field's reads to the blocks that hold a stretch, and count it from their start."""
+    if not isinstance(field, AudioField) and not stretch.is_cut:
+        return stretch
+    reads, parts = (read for read in handle.reads if read.name == field.name), []
+    for read, (start, frames) in zip(reads, stretch.parts):
+        if table := handle.shard.reader.seek_table(read.payload):
+            read.excerpt = table.excerpt(read.payload, start, frames)
+        parts.append((read.excerpt.start if read.excerpt else start, frames))
+    return msgspec.structs.replace(stretch, parts=parts)
 
 
 def _ranges(

@@ -3,7 +3,6 @@
 Each is a plain callable `(sample or batch, rng)`, like one that a user writes.
 """
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,20 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from streamload.audio.augment import add_noise, reverberate
-from streamload.audio.decode import decode_into
-from streamload.audio.resample import resample
+from streamload.audio.augment import add_noise
 from streamload.checks import check_positive
-from streamload.errors import DataError
+from streamload.pipeline.sound_bank import SoundBank
 from streamload.shards.fields import AUDIO
-from streamload.shards.reading import REPAIR, SetReader, ShardReader
-from streamload.storage.location import Location
 
 Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any]]
 
 Sounds = dict[str, np.ndarray]
-
-_CACHED_INDEXES = 64
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,7 @@ class AudioTransform:
         sounds = {name: sample[name] for name in names or [AUDIO]}
         sounds |= self._apply(sounds, sample.get("sample_rate", 0), rng)
         # Clipping would distort, and scaling one field alone would part a mixture from its target.
-        peak = max(np.abs(sound).max(initial=1) for sound in sounds.values())
+        peak = max(max(sound.max(initial=1), -sound.min(initial=0)) for sound in sounds.values())
         return sample | {
             name: sound / peak if peak > 1 else sound for name, sound in sounds.items()
         }
@@ -115,12 +108,12 @@ class AddNoise(AudioTransform):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(p)
-        self._bank, self.snr_db = _Bank(shards, storage_options), snr_db
+        self._bank, self.snr_db = SoundBank(shards, storage_options), snr_db
 
     def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
         if not (audio := sounds[AUDIO]).size:
             return {}
-        noise = self._bank.draw(rng, rate, audio.shape[:-1], audio.shape[-1])
+        noise = self._bank.noise(rng, rate, audio.shape[:-1], audio.shape[-1])
         return {AUDIO: add_noise(audio, noise, rng.uniform(*self.snr_db))}
 
 
@@ -144,53 +137,9 @@ class Reverb(AudioTransform):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(p)
-        self._bank = _Bank(shards, storage_options)
+        self._bank = SoundBank(shards, storage_options)
 
     def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
         if not (audio := sounds[AUDIO]).size:
             return {}
-        return {AUDIO: reverberate(audio, self._bank.draw(rng, rate, audio.shape[:-1], None))}
-
-
-class _Bank:
-    """Random draws from a shard set of noises or impulse responses."""
-
-    def __init__(
-        self, location: str | os.PathLike[str], storage_options: dict[str, Any] | None
-    ) -> None:
-        self._shards = SetReader(Location.of(location, storage_options))
-        if AUDIO not in self._shards.fields:
-            raise DataError(
-                f"{self._shards.location} stores no audio; convert it without --audio none"
-            )
-        self._edges = np.append(0, np.cumsum(self._shards.totals["samples"]))
-        self._open: dict[int, ShardReader] = {}
-
-    def draw(
-        self, rng: np.random.Generator, rate: int, channels: tuple[int, ...], wanted: int | None
-    ) -> np.ndarray:
-        """One sample at `rate`, of shape (*channels, T): all of it, or up to `wanted` frames.
-
-        A sample with as many channels keeps their order. Otherwise its channels are taken in turn
-        from a random one on.
-        """
-        drawn = rng.integers(self._edges[-1])
-        number = int(np.searchsorted(self._edges, drawn, "right")) - 1
-        if number not in self._open:
-            if len(self._open) >= _CACHED_INDEXES:
-                self._open.popitem()
-            self._open[number] = self._shards.shard(number)
-        shard, row = self._open[number], int(drawn - self._edges[number])
-        stored = shard.index.payload(AUDIO, row)
-        if not (frames := stored.frames):
-            raise DataError(f"{shard.name_sample(row)} has no audio; drop it with `relabel`")
-        count = frames if wanted is None else min(frames, -(-wanted * stored.rate // rate))
-        audio = np.empty((count, stored.channels), np.float32)
-        try:
-            start = stored.start + int(rng.integers(frames - count + 1))
-            decode_into(shard.read(AUDIO, stored), start, audio)
-        except DataError as error:
-            raise DataError(f"{shard.name_sample(row)}: {error}; {REPAIR}") from None
-        first, needed = int(rng.integers(stored.channels)), math.prod(channels)
-        chosen = (np.arange(needed) + (0 if needed == stored.channels else first)) % stored.channels
-        return resample(audio.take(chosen, axis=1), stored.rate, rate).T.reshape(*channels, -1)
+        return {AUDIO: self._bank.room(rng, rate, audio.shape[:-1]).reverberate(audio)}

@@ -2,6 +2,8 @@
 
     header | a ROW for each sample | a PAYLOAD for each sample, for each further field | labels
 
+The seek tables of any long members follow the labels.
+
 Batches are planned on all that precedes the labels. An index with no further fields has version 1.
 """
 

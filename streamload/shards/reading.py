@@ -1,5 +1,6 @@
 """Opening a shard set and its shards, and reading from them with every CRC checked."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
 
@@ -8,12 +9,20 @@ from zlib_ng.zlib_ng import crc32
 
 from streamload.audio.arrays import decode_array_into
 from streamload.audio.decode import decode_into
+from streamload.audio.seeking import excerpt
 from streamload.errors import DataError
 from streamload.shards import manifest
 from streamload.shards.fields import AudioField, Field
 from streamload.shards.index import LABELS, Index, Payload, head_size
 from streamload.shards.labels import Label, decode_label
 from streamload.shards.paths import TarFinder
+from streamload.shards.seek_tables import (
+    LONG_MEMBER,
+    SeekTable,
+    SeekTables,
+    decode_tables,
+    make_table,
+)
 from streamload.storage.location import Location
 from streamload.storage.ranges import File, Span
 
@@ -95,6 +104,7 @@ class ShardReader:
         self.added = [File(tars.find(tar.tar, tar.size), tar.crc or 0) for tar in entry.added]
         self.index_file = File(folder / entry.index, entry.index_crc)
         self._index: Index | None = None
+        self._seek_tables: dict[tuple[int, int], SeekTable | None] | None = None
         self._files = {LABELS: self.index_file}
         for tar, file in zip(entry.added, self.added):
             self._files |= dict.fromkeys(tar.fields, file)
@@ -141,6 +151,54 @@ class ShardReader:
                 f"the CRC of its {name} is wrong, so the shard is damaged or its index is stale"
             )
         return data
+
+    def read_stretch(
+        self, name: str, payload: Payload, start: int, frames: int
+    ) -> tuple[bytes, int]:
+        """A file with these frames of a member, and the place of the first in it."""
+        self.learn_seek_table(name, payload)
+        if not (table := self.seek_table(payload)):
+            return self.read(name, payload), start
+        head, blocks, start = table.excerpt(payload, start, frames)
+        first = blocks[0].offset
+        data = read_now((self.file_of(name), first, sum(block.size for block in blocks)))
+
+        def from_data(span: Span) -> bytes | None:
+            return data and data[span[1] - first : span[1] - first + span[2]]
+
+        return excerpt(head, [self.read(name, block, from_data) for block in blocks]), start
+
+    def stored_seek_tables(self) -> SeekTables:
+        """Those that follow the labels in the index. Damage is an error."""
+        if all(self.index.payloads(name)["size"].max() < LONG_MEMBER for name in self.fields):
+            return {}
+        last = self.index.payload(LABELS, len(self.index) - 1)
+        # A server may refuse a range that starts at the end of the file.
+        return decode_tables(self.index_file.location.read(last.offset + last.size - 1)[1:])
+
+    def seek_table(self, payload: Payload) -> SeekTable | None:
+        """A member's table, if the index has one or it has been learnt."""
+        if payload.size < LONG_MEMBER:
+            return None
+        return self.seek_tables().get((payload.size, payload.crc))
+
+    def learn_seek_table(self, name: str, payload: Payload, read: Read = read_now) -> None:
+        """Make the table of a long member that has none, by reading and checking all of it once."""
+        key = payload.size, payload.crc
+        if payload.size >= LONG_MEMBER and key not in (known := self.seek_tables()):
+            try:
+                known[key] = make_table(self.read(name, payload, read), payload)
+            except DataError:  # the member is then read whole, which reports the damage
+                known[key] = None
+
+    def seek_tables(self) -> dict[tuple[int, int], SeekTable | None]:
+        """Those stored and those learnt so far. None marks a member that can have none."""
+        if self._seek_tables is None:
+            stored: SeekTables = {}
+            with contextlib.suppress(DataError, FileNotFoundError):  # they only save time
+                stored = self.stored_seek_tables()
+            self._seek_tables = dict(stored)
+        return self._seek_tables
 
     def labels(self, rows: slice = slice(None)) -> list[Label | None]:
         """The labels of consecutive rows, in one request, with None for any that are damaged."""

@@ -46,6 +46,11 @@ def find_faults(shard: ShardReader, decode: bool) -> list[str]:
         except DataError as error:
             found = [str(error)]
         faults += found
+    try:
+        if not faults:
+            shard.stored_seek_tables()
+    except DataError as error:
+        faults.append(f"{shard.index_file.location}: {error}")
     return list(dict.fromkeys(faults))
 
 

@@ -11,6 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from streamload.shards.fields import CORE_FIELDS, StoredField
 from streamload.shards.index import Entry
+from streamload.shards.seek_tables import SeekTables, add_table
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _KEY_LENGTH = 90  # with a suffix, this fits a plain tar header
@@ -35,6 +36,7 @@ class TarWriter:
         self._file = file
         self.entries: list[Entry] = []
         self.labels: list[bytes] = []
+        self.seek_tables: SeekTables = {}
         self.size = self.crc = 0
 
     def add(self, sample: Encoded) -> None:
@@ -42,6 +44,7 @@ class TarWriter:
         for name, (suffix, data) in sample.members.items():
             offset = self._member(f"{key}.{member_suffix(name, suffix)}", data)
             payloads[name] = replace(payloads[name], offset=offset, size=len(data), crc=crc32(data))
+            add_table(self.seek_tables, data, payloads[name])
         described = sample.label
         if sample.fields is not None:
             fields = msgspec.json.encode([field.stored() for field in sample.fields])
