@@ -5,7 +5,7 @@ import math
 
 from benchmarks import corpus
 from benchmarks.timing import drain, interleaved, isolated, set_cached
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import LOADERS, WORKLOADS
 
 
 def run(args):
@@ -29,8 +29,8 @@ def _compare(name, args):
     for loader, result in results.items():
         peers = {peer: result["speed"] / results[peer]["speed"] for peer in workload.peers}
         yield {
-            "Workload": name,
-            "Loader": loader,
+            "Workload": workload.title,
+            "Loader": LOADERS[loader],
             "x real time": result["speed"],
             "x real time a core": result["core_speed"],
             "x Lhotse": peers.get("lhotse"),
@@ -40,7 +40,6 @@ def _compare(name, args):
             "First batch, s": result["first"],
             "Padding, %": 100 * result["padding"],
             "Worker peak, MB": result["mb"],
-            "Hours": result["hours"],
         }
 
 

@@ -8,6 +8,7 @@ SNR_DB = (10, 20)
 FREQ_MASKS, FREQ_WIDTH, TIME_MASKS, TIME_WIDTH, MAX_TIME_SHARE = 2, 27, 10, 100, 0.15
 WHISPER_BATCH, WHISPER_SECONDS = 32, 30
 PACK = 8192  # frames of codec tokens
+LOADERS = {"lhotse": "Lhotse", "webdataset": "WebDataset", "streamload": "streamload"}
 
 
 @dataclass(frozen=True)
