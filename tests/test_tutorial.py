@@ -16,7 +16,7 @@ def blocks(kind):
 
 def test_the_tutorial_stops_and_resumes_as_it_shows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    make_recordings, _, script = blocks("python")
+    make_recordings, (script,) = blocks("python")[0], blocks("py")
     exec(make_recordings, {})
     for line in blocks("console")[0].splitlines():
         assert not app(shlex.split(line)[2:], standalone_mode=False)
