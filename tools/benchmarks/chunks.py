@@ -15,17 +15,18 @@ from streamload.shards import manifest
 
 def run(args):
     sets = {
-        (minutes, hours): repeated(_meetings(args, minutes), hours // 4)
+        (minutes, has_turns, hours): repeated(_meetings(args, minutes, has_turns), hours // 4)
         for minutes in (2, 120)
-        for hours in (256, 8192)
+        for has_turns, hours in ((True, 256), (True, 8192), (False, 256))
     }
-    for (minutes, hours), result in interleaved({key: (_time, at) for key, at in sets.items()}, args.repeats).items():
-        yield {"Recordings, min": minutes, "Corpus, h": hours} | result
+    results = interleaved({key: (_time, at) for key, at in sets.items()}, args.repeats)
+    for (minutes, has_turns, hours), result in results.items():
+        yield {"Recordings, min": minutes, "Turns": "yes" if has_turns else "no", "Corpus, h": hours} | result
 
 
-def _meetings(args, minutes):
-    """Four hours in two shards, with a turn every two seconds."""
-    folder = args.work / f"meetings-{minutes}"
+def _meetings(args, minutes, has_turns):
+    """Four hours in two shards, with a turn every two seconds. Without turns, recordings are stored whole."""
+    folder = args.work / f"{'meetings' if has_turns else 'recordings'}-{minutes}"
     if not (folder / "shards" / manifest.NAME).exists():
         folder.mkdir(exist_ok=True)
         audio, lines = np.resize(speech(args), minutes * 60 * RATE), []
@@ -34,7 +35,8 @@ def _meetings(args, minutes):
             lines += [
                 f"SPEAKER r{number} 1 {at} 2.5 <NA> <NA> s{at % 6} <NA> <NA>\n" for at in range(0, minutes * 60 - 3, 2)
             ]
-        (folder / "turns.rttm").write_text("".join(lines))
+        if has_turns:
+            (folder / "turns.rttm").write_text("".join(lines))
         streamload.convert(folder, folder / "shards", shard_size=150)
     set_cached(folder / "shards", True)
     return folder / "shards"
