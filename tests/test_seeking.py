@@ -218,7 +218,7 @@ def test_kept_responses_are_bounded_and_change_nothing(shards, monkeypatch):
     all_kept = run()
     monkeypatch.setattr(sound_bank, "_KEPT_ROOM_BYTES", 200_000)
     few_kept = run()
-    assert few_kept[0] == all_kept[0] and 0 < few_kept[1] <= 12 < all_kept[1]
+    assert few_kept[0] == all_kept[0] and 0 < few_kept[1] <= 5 < all_kept[1]
 
 
 @pytest.mark.parametrize("channels", [(), (3,)])

@@ -62,9 +62,9 @@ class SoundBank:
         draw = self._draw(rng, rate, channels, None)
         if not (room := self._rooms.get(draw)):
             room = Room(self._decode(draw))
-            if self._room_bytes + room.spectrum.nbytes <= _KEPT_ROOM_BYTES:
+            if self._room_bytes + room.nbytes <= _KEPT_ROOM_BYTES:
                 self._rooms[draw] = room
-                self._room_bytes += room.spectrum.nbytes
+                self._room_bytes += room.nbytes
         return room
 
     def _draw(

@@ -171,9 +171,10 @@ class AudioField(Field, frozen=True, tag="audio"):
             at += frames
         if not as_stored:
             sound = stored if self.by_channel else to_mono(stored, self.channel)
-            peak = max(1.0, sound.max(), -sound.min())  # resampling overshoots at sharp edges
-            sound = resample(sound, stretch.rate, self.rate, stretch.length)
-            np.clip(sound, -peak, peak, out=by_time)
+            by_time[...] = resample(sound, stretch.rate, self.rate, stretch.length)
+            if out.max() > 1 or out.min() < -1:  # resampling overshoots at sharp edges
+                peak = max(1.0, sound.max(), -sound.min())
+                np.clip(out, -peak, peak, out=out)
 
 
 StoredField = AudioField | ArrayField
