@@ -121,7 +121,7 @@ def _watch_the_main_process(shards):
     assert "loading/loader.py" in entered
     # All else is the workers' job. A list of what is allowed cannot go stale when files are renamed.
     folders, files = ("loading/", "__init__", "checks", "hashing"), ("pipeline/indexed.py", "pipeline/job.py")
-    files += ("sampling/history.py", "pipeline/mix.py")
+    files += ("sampling/history.py", "pipeline/mix.py", "pipeline/roster.py")
     for_the_state_and_the_slots = (
         "shards/reading.py",
         "shards/fields.py",

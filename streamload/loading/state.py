@@ -54,7 +54,7 @@ def read_state(saved: Mapping[str, Any], dataset: Fingerprint) -> tuple[State, M
         _check_same_run(state, dataset)
     except (msgspec.ValidationError, RecursionError) as error:
         raise DataError(
-            f"the loader state is damaged, or is not what Loader.state_dict() returned: {error}"
+            f"the loader state is damaged, or is not a state from Loader.state_dict(): {error}"
         ) from None
     if not dataset.roster:
         return state, dataset.mix

@@ -74,6 +74,8 @@ class IndexedFeed:
             self._tally.lap("plan")
             yield spec._replace(group=group, key=(len(self._job.stages), worker, turn))
             self._reads.ahead.start()
+        for rest in batches:  # a group's last windows may have no batches, yet samples to count
+            next(rest, None)
 
     def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
         return self._reads.read(spec)

@@ -11,6 +11,7 @@ import zlib
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from support import ROOT
 
 import streamload
@@ -106,18 +107,26 @@ def run_leg(source, options, leg, state):
     return json.loads(json.dumps(ranks))
 
 
+def assert_as_recorded(ranks, recorded):
+    assert any(rank["batches"] for rank in recorded)
+    for got, expected in zip(ranks, recorded, strict=True):
+        batches = [batch | {"levels": pytest.approx(batch["levels"], rel=1e-4)} for batch in expected["batches"]]
+        assert (got["batches"], got["counts"]) == (batches, expected["counts"])
+        assert all(got["state"][key] == expected["state"][key] for key in ("epoch", "step"))
+
+
 def describe(batch):
     """A batch as JSON. Each tensor of floats is its shape, and under "levels" a sum that any wrong value changes."""
     plain, levels = {}, []
     for key, value in batch.items():
-        if key in ("audio", "features"):
+        if key in ("audio", "features", "clean", "prompt"):
             plain[key] = list(value.shape)
             values = value.numpy().astype(np.float64).ravel()
             levels.append(float(f"{np.abs(values) @ (1 + np.arange(len(values)) % 7):.7g}"))
         elif key == "meta":
-            plain[key] = zlib.crc32(json.dumps(value).replace(str(V1), "").encode())
+            plain[key] = zlib.crc32(json.dumps(value).replace(str(V1), "").replace(str(V1.parent), "").encode())
         else:
-            plain[key] = value.tolist() if key.endswith("_lens") else value
+            plain[key] = value.tolist() if hasattr(value, "tolist") else value
     return plain | {"levels": levels}
 
 

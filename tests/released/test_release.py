@@ -5,7 +5,7 @@ import shutil
 
 import interface
 import pytest
-from scenarios import MEETINGS, SECOND, V1, run_leg, scenarios
+from scenarios import MEETINGS, SECOND, V1, assert_as_recorded, run_leg, scenarios
 
 import streamload
 
@@ -22,11 +22,7 @@ def test_released_states_give_the_released_batches(name, tmp_path):
     source, options, legs = scenarios(tmp_path)[name]()
     state = RUNS[name][0][0]["state"] | {"epoch": 3, "step": 0, "stages": [], "after_epoch": False}  # at first
     for leg, recorded in zip(legs, RUNS[name], strict=True):
-        assert any(rank["batches"] for rank in recorded)
-        for got, expected in zip(run_leg(source, options, leg, state), recorded, strict=True):
-            batches = [b | {"levels": pytest.approx(b["levels"], rel=1e-4)} for b in expected["batches"]]
-            assert (got["batches"], got["counts"]) == (batches, expected["counts"])
-            assert all(got["state"][key] == expected["state"][key] for key in ("epoch", "step"))
+        assert_as_recorded(run_leg(source, options, leg, state), recorded)
         state = recorded[0]["state"]
 
 
