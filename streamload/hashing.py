@@ -30,6 +30,5 @@ def uniform(values: np.ndarray, *parts: int | str) -> np.ndarray:
 
 
 def permutation(count: int, *parts: int | str) -> np.ndarray:
-    return np.argsort(
-        mix(np.arange(count), *parts)
-    )  # the mixing is one-to-one, so there are no ties
+    # The mixing is one-to-one, so there are no ties.
+    return np.argsort(mix(np.arange(count), *parts))

@@ -174,9 +174,8 @@ def _open(data: bytes) -> _Decoder:
     if not data:
         raise DataError("the audio file is empty")
     if data[:4] == b"fLaC" and len(data) >= 42:
-        info = int.from_bytes(
-            data[18:26], "big"
-        )  # 20 bits of rate, 3 of channels, 5 of depth, 36 of length
+        # These hold 20 bits of rate, 3 of channels, 5 of depth, 36 of length.
+        info = int.from_bytes(data[18:26], "big")
         bits, frames = (info >> 36 & 31) + 1, info & (1 << 36) - 1
         depth = 16 if bits <= 16 else 24 if bits <= 24 else 32
         return _miniaudio(

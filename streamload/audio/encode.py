@@ -38,9 +38,8 @@ def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
     top = 1 << bits - 1
     whole = np.clip(np.rint(samples * np.float32(top)), -top, top - 1)
     pcm = whole.astype(np.int16) if bits == 16 else whole.astype(np.int32) << 8
-    suffix = (
-        "wav" if codec == "wav" or samples.shape[1] > 8 else "flac"
-    )  # FLAC holds up to 8 channels
+    # FLAC holds up to 8 channels.
+    suffix = "wav" if codec == "wav" or samples.shape[1] > 8 else "flac"
     return suffix, _write(pcm, sound.rate, suffix.upper(), f"PCM_{bits}")
 
 

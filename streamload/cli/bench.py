@@ -62,9 +62,8 @@ def bench(
     runs: list[dict[str, Any]] = []
     if not json:
         common.say("Workers  x real time  Batches/s  First batch  Bottleneck")
-    for epoch, count in enumerate(
-        counts
-    ):  # each count has its own epoch, so few reads come from the one before
+    # Each count has its own epoch, so few reads come from the one before.
+    for epoch, count in enumerate(counts):
         run = _time(dataset, count, epoch, seconds)
         runs.append(run | {"bottleneck": bottleneck(run["stats"])[0]})
         if not json:

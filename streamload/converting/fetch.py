@@ -150,10 +150,8 @@ def _run(command: str) -> bytes:
             while piece := process.stdout.read(1 << 20):
                 output.write(piece)
                 _check_size(output.tell(), "the command's output")
-        if process.returncode not in (
-            0,
-            141,
-        ):  # 141: an earlier stage had more to give than a later one wanted
+        # 141 means that an earlier stage had more to give than a later one wanted.
+        if process.returncode not in (0, 141):
             log.seek(max(0, log.seek(0, os.SEEK_END) - 300))
             said = " ".join(log.read().decode(errors="replace").split())
             raise DataError(

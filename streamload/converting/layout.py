@@ -182,13 +182,11 @@ def _order(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarra
 
 def _cut(sizes: np.ndarray, sources: np.ndarray, shard_bytes: float | None) -> list[int]:
     total = np.cumsum(sizes)
-    if (
-        shard_bytes is None
-    ):  # enough shards to keep many cores busy, and few enough files for any file system
+    # Enough shards to keep many cores busy, and few enough files for any file system.
+    if shard_bytes is None:
         shard_bytes = min(max(total[-1] / 256, 32e6), 512e6)
     count = min(math.ceil(total[-1] / shard_bytes), len(sizes))
     wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
-    allowed = np.append(
-        np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes)
-    )  # never inside a recording
+    # A shard never ends inside a recording.
+    allowed = np.append(np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes))
     return sorted({0, len(sizes), *allowed[np.searchsorted(allowed, wanted)].tolist()})

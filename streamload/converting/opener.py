@@ -184,9 +184,8 @@ def _apply(sound: Sound, field: FieldSource) -> Sound:
             samples = to_mono(samples, "mix")[:, None]
         elif name == "volume":
             samples = samples * np.float32(value)
-            bits = (
-                32 if np.abs(samples).max() > 1 else bits
-            )  # only floats hold that without clipping
+            # Only floats hold that without clipping.
+            bits = 32 if np.abs(samples).max() > 1 else bits
         else:
             source, rate = (
                 (max(1, round(rate * value)), rate) if name == "speed" else (rate, round(value))

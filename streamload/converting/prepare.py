@@ -43,9 +43,8 @@ class Recipe:
 class Member(NamedTuple):
     field: StoredField
     payload: Payload
-    stored: (
-        tuple[str, bytes] | None
-    )  # (suffix, bytes). Audio that is not stored still has a length.
+    # (suffix, bytes). Audio that is not stored still has a length.
+    stored: tuple[str, bytes] | None
 
 
 def prepare(

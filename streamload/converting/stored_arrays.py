@@ -39,9 +39,8 @@ def select(matrix: np.ndarray, stored: StoredFeatures) -> np.ndarray:
             )
         part = part[:, first : last + 1]
     missing = 0 if stored.rows is None else stored.rows - len(part)
-    if not part.size or not 0 <= missing <= (
-        3 if stored.codec == "kaldi" else 1
-    ):  # what rounding explains
+    # Rounding explains a few missing frames.
+    if not part.size or not 0 <= missing <= (3 if stored.codec == "kaldi" else 1):
         raise DataError(
             f"{stored.rows or 'all'} frames from frame {stored.first_row} are asked for, "
             f"but the features have {len(matrix)}"

@@ -190,10 +190,8 @@ class _Directory:
         if part := _RANGE.fullmatch(entry):
             entry, columns = part[1], part[4] or ""
             if part[2]:
-                first, rows = (
-                    int(part[2]),
-                    int(part[3]) - int(part[2]) + 1,
-                )  # Kaldi's ranges include their end
+                # Kaldi's ranges include their end.
+                first, rows = (int(part[2]), int(part[3]) - int(part[2]) + 1)
         blob = scp_blob(entry, self._feature_paths)
         return StoredFeatures(
             blob, "kaldi", self._frame_shift, {"type": "kaldi"}, columns, first, rows

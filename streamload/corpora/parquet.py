@@ -90,9 +90,8 @@ def _read(
     embedded = [column for column in binary if column == audio or column in further]
     arrays = [c for c in further if c not in binary and _number_type(schema.field(c).type)]
     labels = [column for column in schema.names if column not in binary and column not in arrays]
-    id_column = options.id_column or (
-        NO_COLUMN if set(schema.names) >= _FLEURS else None
-    )  # its ids repeat
+    # FLEURS repeats its ids.
+    id_column = options.id_column or (NO_COLUMN if set(schema.names) >= _FLEURS else None)
     options = replace(options, audio_column=audio, id_column=id_column)
     options.notes.unnamed.update(column for column in binary if column not in embedded)
     if audio:
@@ -151,9 +150,8 @@ def _labels(file: Any, group: int, names: list[str]) -> Iterator[dict[str, Any]]
         yield from ({} for _ in range(file.metadata.row_group(group).num_rows))
         return
     for batch in file.iter_batches(_BATCH, [group], names, use_threads=False):
-        yield from msgspec.json.decode(
-            msgspec.json.encode(batch.to_pylist(), enc_hook=str)
-        )  # dates, NaN
+        # The round trip makes dates and NaN into what JSON can hold.
+        yield from msgspec.json.decode(msgspec.json.encode(batch.to_pylist(), enc_hook=str))
 
 
 def _outside(file: Any, group: int, audio: str) -> dict[int, str | None]:

@@ -152,9 +152,8 @@ def table_cells(path: Location, header: Header) -> Iterator[tuple[int, list[str]
     if not header.quoting:
         for number, line in body:
             cells = line.rstrip("\n").split(header.delimiter)
-            if (
-                len(cells) > len(header.names) and '"' in line and len(line) < 1 << 16
-            ):  # a quoted delimiter?
+            # Too many cells may come from a delimiter within quotes.
+            if len(cells) > len(header.names) and '"' in line and len(line) < 1 << 16:
                 cells = next(csv.reader([line], delimiter=header.delimiter))
             elif '""' in line:  # only a CSV writer doubles the quotes inside a quoted field
                 cells = [

@@ -9,7 +9,7 @@ _COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "dropped", "l
 _CAUSES = {
     "plan": "planning; a slow `keep` or `count_tokens` runs on every index, "
     "and `streamload relabel` filters once",
-    "read": "waiting for storage; raise num_workers or buffer_mb, set cache_dir, "
+    "read": "reading; raise num_workers or buffer_mb, set cache_dir, "
     "or move the shards to a faster disk",
     "decode": "decoding; raise num_workers, or convert with --audio wav or --feature-codec float16",
     "features": "computing features; raise num_workers, "

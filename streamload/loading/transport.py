@@ -115,9 +115,8 @@ class Arena:
         return owner
 
     def release(self, slot: int) -> None:
-        if (
-            os.getpid() == self._owner
-        ):  # a forked child's copy of a batch says nothing about the parent's
+        # A forked child's copy of a batch says nothing about the parent's.
+        if os.getpid() == self._owner:
             self.busy[slot] = 0
             if self._descriptor is None:
                 self._discard(slot)
@@ -142,9 +141,8 @@ class Sender:
     def __init__(self, arena: Arena, worker: int) -> None:
         self._arena = arena
         self._own = range(worker * arena.slots_each, (worker + 1) * arena.slots_each)
-        self._in_use_here: weakref.WeakValueDictionary[int, Any] = (
-            weakref.WeakValueDictionary()
-        )  # by a transform
+        # Slots that a transform still has a view on.
+        self._in_use_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._slot: int | None = None
         self._used = 0
 

@@ -32,9 +32,8 @@ _TAKEN_ENDINGS = ("_lens", "_offsets", "_channels")
 class Stretch(msgspec.Struct, frozen=True, gc=False):
     """What to decode of one field of one sample."""
 
-    parts: Sequence[
-        tuple[int, int]
-    ]  # (first frame, frames) of each payload; a chunk may span several
+    # The first frame and the frames of each payload. A chunk may span several.
+    parts: Sequence[tuple[int, int]]
     rate: float  # at which audio is played: the stored rate times any speed factor
     channels: int
     length: int  # once decoded

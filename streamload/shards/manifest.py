@@ -122,9 +122,8 @@ class Manifest(msgspec.Struct):
     format: str
     version: int
     features: FeatureInfo | None
-    shards: list[
-        msgspec.Raw
-    ]  # decoded one at a time, so a very long list never exists as Python objects
+    # Decoded one at a time, so a very long list never exists as Python objects.
+    shards: list[msgspec.Raw]
     fields: list[StoredField] = []  # all but `audio`, and features that `features` describes
     count: int | None = None  # of shards; version 1 has neither this nor a checksum
     checksum: int | None = None

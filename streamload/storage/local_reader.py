@@ -18,9 +18,8 @@ class LocalReader:
     def __init__(self, cap: float) -> None:
         self._cap = cap
         self._open: OrderedDict[str, int] = OrderedDict()
-        self._queue: deque[tuple[str, int, int, int]] = (
-            deque()
-        )  # path, from, to, bytes wanted in between
+        # Path, from, to, bytes wanted in between.
+        self._queue: deque[tuple[str, int, int, int]] = deque()
         self._warmed = self._used = 0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -78,10 +77,11 @@ class LocalReader:
             self._warmed += wanted
             if self._warmed <= self._used:
                 continue  # the consumer is already past this
+            # The real read reports faults.
             with (
                 contextlib.suppress(OSError),
                 open(path, "rb", buffering=0) as file,
-            ):  # the real read reports faults
+            ):
                 if not all(
                     _cached(file.fileno(), at) for at in (begin, (begin + end) // 2, end - 1)
                 ):

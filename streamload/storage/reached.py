@@ -14,7 +14,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-_FLAGS = 1 << 20  # of a byte each. Untouched pages cost nothing.
+_FLAGS = 1 << 15  # of a byte each; few, as a limit on file sizes applies to this memory too
 
 
 class _SharedFlags:

@@ -162,9 +162,8 @@ def _pipe(command: Location) -> Iterator[io.BufferedReader]:
         pipe.stream.close()
         status = pipe.proc.wait()
     except DataError:
-        if pipe.stream.read(1) or not (
-            status := pipe.proc.wait()
-        ):  # else the failed command is the cause
+        # If the command has ended with an error, that is the cause instead.
+        if pipe.stream.read(1) or not (status := pipe.proc.wait()):
             raise
     finally:
         pipe.stream.close()
