@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import streamload
 
-ACCUMULATE = 3
+ACCUMULATE = 4
 
 
 @pytest.fixture(scope="module")

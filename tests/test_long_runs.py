@@ -107,7 +107,7 @@ def test_an_impossible_manifest_is_refused_on_opening(tmp_path, change):
     folder = shutil.copytree(ROOT / "tests/fixtures/v1/shards", tmp_path / "set")  # format 1 has no checksum
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["shards"][0] |= change or {"deep": "HERE"}
-    (folder / "manifest.json").write_text(json.dumps(manifest).replace('"HERE"', "[" * 100_000 + "]" * 100_000))
+    (folder / "manifest.json").write_text(json.dumps(manifest).replace('"HERE"', "[" * 2_000_000 + "]" * 2_000_000))
     with pytest.raises(DataError, match=r"manifest\.json: (lists impossible totals|is damaged)"):
         loader(folder)
 

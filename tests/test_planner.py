@@ -82,7 +82,7 @@ def random_layout(rng, most_ranks=6):
 
 def plan_of(data, stages, epoch=0, rank=0, version=2):
     mix = MixSettings((1.0,) * len(data.quotas), endless=data.endless, one_source_per_batch=data.by_source)
-    history = History(Origin(mix=mix), version1_stages=len(stages) * (version == 1))
+    history = History(Origin(mix=mix), version1_stages=len(stages), began_in_version1=version == 1)
     return replay(history, epoch, tuple(stages), rank, lambda _: data).plan
 
 

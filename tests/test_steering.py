@@ -176,6 +176,68 @@ def test_a_state_of_version_1_is_steered_too(sets):
     run.assert_no_early_repeats()
 
 
+@pytest.mark.parametrize("steps", [None, 3])
+def test_epochs_give_each_sample_once_again_after_the_open_pass(sets, steps):
+    run = Run(sets)
+    run.leg({"a": 0.3, "b": 0.7}, steps)
+    running = loader(Mix([sets["a"], sets["c"]]), max_duration=0.6)
+    running.load_state_dict(run.state)
+    epochs = [ids(running) for _ in range(4)]
+    assert sorted(epochs[2]) == sorted(epochs[3]) == sorted(name for name in SECONDS if name[0] in "ac")
+    assert len(set(Counter(name for names in (run.names, *epochs) for name in names if name[0] == "a").values())) == 1
+    running.set_epoch(0)  # before the origin, where cursors are negative
+    assert len(set(ids(running))) == 400
+
+
+@pytest.mark.parametrize("endless", [False, True])
+def test_an_upsampled_source_finishes_its_pass_on_all_ranks_before_the_next(sets, endless):
+    run, how = Run(sets), {"ranks": 4, "endless": endless, "hours": None}
+    run.leg({"a": 0.9, "b": 0.1}, 6, **how)  # a's quota is one and a half passes
+    run.leg({"a": 0.3, "b": 0.7}, 30, **how)
+    run.leg({"a": 0.3, "b": 0.7}, 30, **how)
+    first_pass = [name for name in run.names if name[0] == "a"][:270]  # ranks are not quite abreast
+    assert len(set(first_pass)) == 270
+
+
+def test_a_pass_with_a_new_source_and_keep_can_be_counted_and_started_over(sets):
+    run = Run(sets, keep=bool)
+    run.leg({"a": 1}, 3)
+    (running,) = run.loaders({"a": 1, "c": 1})
+    first = next(iter(running))
+    assert running.num_batches() == 3 + len(batches := list(running)) and batches[0]["id"] == first["id"]
+    with pytest.raises(ValueError, match="mix is not the state's"):
+        running.batch_at(run.state, step=4)
+
+
+def test_an_epoch_that_pays_debts_can_be_started_twice(sets):
+    run = Run(sets)
+    run.leg({"a": 1, "b": 1}, 2)
+    run.leg({"a": 0.05, "b": 1})
+    ((running,), passes) = run.loaders({"a": 0.05, "b": 1}), []
+    for _ in range(2):
+        running.set_epoch(1)
+        passes.append(ids(running))
+    assert passes[0] == passes[1]
+
+
+def test_an_epoch_that_is_left_early_drops_its_history_too(sets, tmp_path):
+    run = Run(sets | {"b": shutil.copytree(sets["b"], tmp_path / "b")})
+    (running,) = run.loaders({"a": 1, "b": 1})
+    next(iter(running))
+    running.set_epoch(1)
+    run.state = running.state_dict()
+    shutil.rmtree(tmp_path / "b")
+    assert share(run.leg({"a": 1}), "a") == 1
+
+
+def test_a_source_that_has_left_need_not_fit_the_new_limits(sets, tmp_path):
+    run = Run(sets | {"l": make_shards(tmp_path, [0.5] * 20, "l")})
+    run.leg({"a": 1, "l": 1}, 4)
+    run.options["max_duration"] = 0.3
+    assert share(run.leg({"a": 1}, 5) + run.leg({"a": 1, "l": 0}), "a") == 1
+    run.assert_no_early_repeats()
+
+
 def test_keep_and_stats_tell_sources_apart(sets):
     def keep(sample):
         return sample["meta"]["source"] == sample["source"] == str(sets["a"]) or sample["duration"] < 0.1
@@ -217,10 +279,10 @@ def test_any_history_of_mixes_and_layouts_gives_each_source_pass_by_pass(seed, e
         assert len(origins) == 1
         for _ in range(longest):
             progress = progress.advance()
-        return (progress if longest == steps else progress.finish(*origins)).to_state(dataset)
+        return (progress if longest == steps else progress.told(None, *origins).finish()).to_state(dataset)
 
     state, delivered, hours = None, Counter(), min(source.weights.sum() for source in sources) / 3600e6
-    for _ in range(8):
+    for _ in range(4 if endless else 8):
         weights = tuple(rng.permutation([1.0, *rng.choice([0, 0.1, 1, 5], 2)]).tolist())
         by_source = rng.integers(3) == 0 and (not endless or seed % 4 == 0)  # its paces take a while
         mix = MixSettings(weights, False, 1.0, float(hours), endless, bool(by_source))

@@ -63,7 +63,7 @@ def _check_fields(sources: list[SetReader]) -> None:
         if (source.features, AUDIO in source.fields) != (first.features, AUDIO in first.fields):
             raise DataError(
                 f"{first.location} and {source.location} do not store audio and features alike; "
-                "convert both with the same --audio, --features and --sample-rate"
+                "convert both with the same --features, and both or neither with --audio none"
             )
     for source in sources:
         try:

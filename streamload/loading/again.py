@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,7 @@ from streamload.loading.progress import Progress
 from streamload.pipeline.job import Batch, Message
 from streamload.pipeline.source import Pipeline
 from streamload.pipeline.work import work
+from streamload.sampling.layout import Layout
 
 
 def batch_again(pipeline: Pipeline, place: Progress, rank: int) -> Batch:
@@ -29,6 +31,17 @@ def batch_again(pipeline: Pipeline, place: Progress, rank: int) -> Batch:
         f"rank {rank} has no step {place.step} in epoch {place.epoch}: its share had ended, so it "
         "got a filler from lockstep, or waited in join"
     )
+
+
+def check_goes_on_unchanged(saved: Progress, layout: Layout) -> None:
+    """A state cannot tell what a run changed when it was resumed from that state."""
+    remedy = "if the run made this change at that state, pass a state that it saved afterwards"
+    if saved.history.mixes(saved.reached)[-1] != saved.mix:
+        raise ValueError(f"the dataset's mix is not the state's; {remedy}")
+    old = saved.reached[-1].layout
+    is_for_debugging = layout.ranks * layout.workers == 1 and layout.budget == old.budget
+    if layout != old and not is_for_debugging:
+        warnings.warn(f"this is the batch of {old}, not of {layout}; {remedy}", stacklevel=3)
 
 
 def _in_turn(workers: list[Iterator[Message]]) -> Iterator[Message]:

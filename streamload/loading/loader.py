@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamload.checks import check_positive
-from streamload.loading.again import batch_again
+from streamload.loading.again import batch_again, check_goes_on_unchanged
 from streamload.loading.dataset import ShardDataset, check_epoch
 from streamload.loading.passes import Pass, Shared
 from streamload.loading.progress import Progress
@@ -137,6 +137,8 @@ class Loader:
         if step is not None and not (int(step) == step >= 0):
             raise ValueError(f"step must be a whole number from 0, not {step!r}")
         place = progress.rewound_to(progress.step if step is None else int(step))
+        if place.step >= progress.step > 0:
+            check_goes_on_unchanged(progress, layout)
         return batch_again(self.dataset.pipeline, place, own_rank if rank is None else int(rank))
 
     def num_batches(self) -> int:

@@ -31,8 +31,7 @@ class Pass:
         self._workers, self._shared = workers, shared
         self._batches = None if is_empty else self._fetch()
         self._closed = False
-        self._filter_hash: int | None = None
-        self._next_origin: Origin | None = None
+        self._told: tuple[int | None, Origin | None] = None, None
         self._began = perf_counter()
         self._first: float | None = None
 
@@ -56,7 +55,7 @@ class Pass:
     def step(self, is_filler: bool) -> None:
         """Count a batch as delivered."""
         self._check_open()
-        self._shared.progress = self._shared.progress.advance(self._filter_hash)
+        self._shared.progress = self._shared.progress.told(*self._told).advance()
         self.tally.add(batches=1, fillers=is_filler)
         if not self._shared.has_warned and is_starved(self.tally):
             self._shared.has_warned, stats = True, report(self.tally)
@@ -71,9 +70,7 @@ class Pass:
         self._check_open()
         if self._batches:
             self._workers.pipeline.source.after_epoch(self.tally)
-            self._shared.progress = self._shared.progress.finish(
-                self._next_origin, self._filter_hash
-            )
+            self._shared.progress = self._shared.progress.told(*self._told).finish()
 
     def close(self) -> None:
         self._closed = True
@@ -92,8 +89,7 @@ class Pass:
         with contextlib.closing(self._workers.run(job)) as messages:
             try:
                 for message in messages:
-                    self._filter_hash = message.filter_hash
-                    self._next_origin = message.next_origin or self._next_origin
+                    self._told = message.filter_hash, message.next_origin or self._told[1]
                     if message.kind != "end" and to_replay:
                         to_replay -= 1
                         continue

@@ -32,7 +32,11 @@ class Progress(msgspec.Struct, frozen=True):
     roster: Roster = ()
     mix: MixSettings = MixSettings()  # the dataset's, which the next pass changes to if need be
     after_epoch: bool = False  # whether this epoch was entered by finishing the one before
-    filter_hash: int | None = None  # of what keep and count_tokens answered; workers check it
+    # What keep and count_tokens answered for the sources up to `reached`, and up to `start`.
+    # Workers check it before they replan.
+    filter_hash: int | None = None
+    start_hash: int | None = None
+    next_origin: Origin | None = None  # as the workers of `reached` have told it
     # A state saved after an epoch's last batch belongs to the next epoch. A resumed loop may still
     # name the finished epoch first, and must then get an empty pass, not that epoch again.
     just_loaded: bool = False
@@ -51,10 +55,14 @@ class Progress(msgspec.Struct, frozen=True):
         names_finished_epoch = self.just_loaded and self.after_epoch and epoch == self.epoch - 1
         if epoch == self.epoch or names_finished_epoch:
             return replace(self, next_pass_is_empty=names_finished_epoch)
-        if epoch > self.epoch and not self.mix.endless:
-            return self._enter(epoch, self._history_with(_with_steps(self.reached)))
-        origin = replace(self.history.origin, mix=self.mix)
-        return self._enter(epoch, self.history.restarted_at(origin))
+        history = self.history
+        if self.mix.endless or epoch < history.origin.epoch:
+            return self._enter(epoch, history.restarted_at(replace(history.origin, mix=self.mix)))
+        if epoch > self.epoch:
+            return self._enter(epoch, self._history_after(_with_steps(self.reached)))
+        past = tuple(entry for entry in history.past if entry[0] < epoch)
+        history = replace(history, past=past, version1_stages=history.version1_stages * bool(past))
+        return replace(self._enter(epoch, history), filter_hash=None, start_hash=None)
 
     def begin(self, layout: Layout, carry_on: bool = False) -> "Progress":
         """Start a pass under a layout. With `carry_on` it starts where the last one stopped."""
@@ -62,23 +70,23 @@ class Progress(msgspec.Struct, frozen=True):
         new_mix = None if self.history.mixes(start)[-1] == self.mix else self.mix
         is_unchanged = start and start[-1].layout == layout and not new_mix
         reached = start if is_unchanged else (*start, Stage(layout, 0, new_mix))
-        return replace(
-            self, start=start, reached=reached, just_loaded=False, next_pass_is_empty=False
-        )
+        known = self.filter_hash if carry_on else self.start_hash
+        begun = replace(self, start=start, reached=reached, filter_hash=known, start_hash=known)
+        return replace(begun, next_origin=None, just_loaded=False, next_pass_is_empty=False)
 
-    def advance(self, filter_hash: int | None = None) -> "Progress":
+    def told(self, filter_hash: int | None, next_origin: Origin | None) -> "Progress":
+        """With what the workers of the current stage know. It holds once the stage has a step."""
+        return replace(self, filter_hash=filter_hash, next_origin=next_origin)
+
+    def advance(self) -> "Progress":
         """One more batch was delivered."""
         *earlier, stage = self.reached
-        reached = *earlier, replace(stage, steps=stage.steps + 1)
-        return replace(self, reached=reached, filter_hash=filter_hash)
+        return replace(self, reached=(*earlier, replace(stage, steps=stage.steps + 1)))
 
-    def finish(self, origin: Origin | None = None, filter_hash: int | None = None) -> "Progress":
-        """The epoch's last batch was delivered. With the next one's origin, no history is kept."""
-        history = self._history_with(self.reached)
-        if origin:
-            history = history.restarted_at(origin)
-        entered = self._enter(self.epoch + 1, history)
-        return replace(entered, after_epoch=True, filter_hash=filter_hash)
+    def finish(self) -> "Progress":
+        """The epoch's last batch was delivered."""
+        entered = self._enter(self.epoch + 1, self._history_after(self.reached))
+        return replace(entered, after_epoch=True)
 
     def rewound_to(self, step: int) -> "Progress":
         """The place before a step of this epoch. Its stage is the last, even without steps."""
@@ -125,14 +133,23 @@ class Progress(msgspec.Struct, frozen=True):
             mix=mix,
             after_epoch=state.after_epoch,
             filter_hash=state.filter_hash,
+            start_hash=state.filter_hash,
             just_loaded=True,
         )
 
     def _enter(self, epoch: int, history: History) -> "Progress":
-        return Progress(epoch, (), (), history, self.roster, self.mix, False, self.filter_hash)
+        known = self.filter_hash
+        return Progress(epoch, (), (), history, self.roster, self.mix, False, known, known)
 
-    def _history_with(self, stages: tuple[Stage, ...]) -> History:
-        """Once an epoch is over, all that follows its last change of mix no longer matters."""
+    def _history_after(self, stages: tuple[Stage, ...]) -> History:
+        """The history once this epoch is over.
+
+        If the next epoch's origin is known, it replaces all. Otherwise this epoch's stages are
+        kept up to its last change of mix.
+        """
+        if self.next_origin:
+            is_steered = self.history.steered or any(stage.mix for stage in stages)
+            return replace(self.history, steered=is_steered).restarted_at(self.next_origin)
         history, changes = self.history, [at for at, stage in enumerate(stages) if stage.mix]
         if not changes:
             return history if history.past else replace(history, version1_stages=0)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import signal
 import sys
 import time
 import warnings
@@ -112,7 +113,9 @@ class Workers:
         while (message := _poll(iterator)) is None:
             waited = time.monotonic() - began
             if limit and waited >= limit:
-                raise TimeoutError(f"no batch came within timeout={limit:g} s: {name_worker()}")
+                stall = f"no batch came within timeout={limit:g} s: {name_worker()}"
+                _terminate(iterator)  # DataLoader would wait 5 s for each stuck worker
+                raise TimeoutError(stall)
             if waited >= warn_at:
                 warn_at *= 2
                 remedy = "" if limit else "; Loader(timeout=...) would make this an error"
@@ -176,12 +179,17 @@ def _name_worker(arena: Arena, job: Job, worker: int) -> str:
     return f"worker {worker} of rank {job.rank} {state}"
 
 
+def _terminate(iterator: Any) -> None:
+    for process in [one for one in iterator._workers if one.is_alive()]:  # noqa: SLF001
+        process.terminate()
+        os.kill(process.pid, signal.SIGCONT)  # a stopped one acts on no signal before this
+
+
 def _stop(iterators: list[Any], arena: Arena, owner: int) -> None:
     if os.getpid() == owner:
         while iterators:
             iterator = iterators.pop()
             # Dropping the iterator would do this too, but not while a traceback refers to it.
             iterator._shutdown_workers()  # noqa: SLF001
-            for process in iterator._workers:  # noqa: SLF001
-                process.kill()  # one that is stopped does not act on torch's SIGTERM
+            _terminate(iterator)
         arena.close()

@@ -10,7 +10,14 @@ from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
 from streamload.pipeline.options import Options
-from streamload.pipeline.selection import Selection, items_of, kept_micros, nothing_left, select
+from streamload.pipeline.selection import (
+    Selection,
+    check_items,
+    items_of,
+    kept_micros,
+    nothing_left,
+    select,
+)
 from streamload.sampling.budget import ITEM_WEIGHT
 from streamload.sampling.epoch_order import PlacedItems, ShardPass, SourceQuota
 from streamload.sampling.items import COST, ROW, SHARD, SOURCE, TOKENS, ShardItems
@@ -44,6 +51,7 @@ class Catalog:
     """One source, with its number and its name in a mix.
 
     While a resume is `replanning` delivered batches, damage that would change them is an error.
+    A source that no longer `is_in_use` is only replanned, so it need not fit today's batch limits.
     """
 
     def __init__(
@@ -53,11 +61,12 @@ class Catalog:
         name: str | None,
         options: Options,
         replanning: bool,
+        is_in_use: bool,
         on_use: Callable[["Catalog"], None],
     ) -> None:
         self.shards, self._number, self._name = shards, number, name
         self._options, self.replanning = options, replanning
-        self._on_use = on_use
+        self._on_use, self._is_in_use = on_use, is_in_use
         self._probed: set[int] = set()
         # What the functions said of the rows of probed shards, so that they need not run again.
         self._verdicts: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
@@ -188,6 +197,8 @@ class Catalog:
     def _items(self, number: int, shard: OpenShard, source_pass: int) -> ShardItems:
         seed = self._number, number, source_pass * self._options.sampling.shuffle
         made = items_of(shard.selection, self._options, shard.reader.name_sample, *seed)
+        if self._is_in_use:
+            check_items(made.items, self._options.sampling, shard.reader.name_sample)
         made.items[:, SOURCE], made.items[:, SHARD] = self._number, number
         return made
 

@@ -16,6 +16,8 @@ from streamload.shards.reading import SetReader
 from streamload.storage.location import Location, absolute
 
 MOST_OPEN = 32  # local sources whose indexes stay in memory; others are read again when needed
+_NEEDED = "but the resume must replan batches that it was in, and cannot open it"
+_LIST_IT = "List it in the Mix with a weight of 0, where its manifest and indexes are now"
 
 
 class Catalogs(dict[int, Catalog]):
@@ -23,6 +25,7 @@ class Catalogs(dict[int, Catalog]):
 
     Args:
         sets, own: The dataset's sets, and what they are known as.
+        active: The places of those among them that have a weight.
         roster: The run's, which may have more sources and another order.
         replanning: Whether delivered batches are being replanned, so that damage cannot be skipped.
     """
@@ -31,13 +34,17 @@ class Catalogs(dict[int, Catalog]):
         self,
         sets: Sequence[SetReader],
         own: Roster,
+        active: Sequence[int],
         roster: Roster,
         options: Options,
         replanning: bool,
     ) -> None:
         self._roster, numbers = enrol(roster, own)
         self._sets, self._options = dict(zip(numbers, sets)), options
+        self._active = {numbers[place] for place in active}
         self.names = [known.name for known in self._roster]
+        for number, known in zip(numbers, own):  # a set on its own has none, even if it once had
+            self.names[number] = known.name
         self._replanning = replanning
         self._in_use: dict[Catalog, None] = {}  # the latest is last
         self.data_of = cache(self._make_data)
@@ -50,6 +57,7 @@ class Catalogs(dict[int, Catalog]):
             self.names[number],
             self._options,
             self._replanning,
+            number in self._active,
             self._note_use,
         )
         return self[number]
@@ -91,7 +99,9 @@ class Catalogs(dict[int, Catalog]):
     def _reopen(self, number: int) -> SetReader:
         """A source that has left the mix. Credentials go only to a server still in it."""
         known = self._roster[number]
-        location = Location(absolute(known.location or ""))
+        if not known.location:
+            raise DataError(f"the first source has left the mix, {_NEEDED}. {_LIST_IT}")
+        location = Location(absolute(known.location))
         for shards in self._sets.values():
             if urlsplit(str(shards.location))[:2] == urlsplit(location.url)[:2]:
                 location = shards.location.at(location.url)
@@ -101,8 +111,4 @@ class Catalogs(dict[int, Catalog]):
             cause = "it now holds other data"
         except (DataError, StorageError, OSError) as error:
             cause = str(error)
-        raise DataError(
-            f"{location} has left the mix, but the resume must replan batches that it was in, and "
-            f"cannot open it ({cause}). List it in the Mix with a weight of 0, at the place where "
-            "its manifest and indexes are now"
-        )
+        raise DataError(f"{location} has left the mix, {_NEEDED} ({cause}). {_LIST_IT}")

@@ -39,8 +39,8 @@ class IndexedSource:
 
     def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
         fields = choose_fields(self._sets, request)
-        for shards in self._sets:
-            check_budget(shards, sampling)
+        for number in self.mix.active:
+            check_budget(self._sets[number], sampling)
         return fields
 
     def hours(self, options: Options) -> float:
@@ -48,7 +48,7 @@ class IndexedSource:
             return math.inf
         sets = [self._sets[number] for number in self.mix.active]
         if options.sampling.keep:
-            catalogs = Catalogs(self._sets, self.roster, self.roster, options, replanning=False)
+            catalogs = self._catalogs(self.roster, options, replanning=False)
             sizes = [catalogs[number].micros for number in self.mix.active]
         else:
             sizes = [max(int(kept_micros(shards, options.sampling).sum()), 1) for shards in sets]
@@ -65,5 +65,8 @@ class IndexedSource:
         pass
 
     def open(self, options: Options, job: Job, worker: int, tally: Tally) -> IndexedFeed:
-        catalogs = Catalogs(self._sets, self.roster, job.roster, options, job.is_resume)
+        catalogs = self._catalogs(job.roster, options, job.is_resume)
         return IndexedFeed(catalogs, options, job, worker, tally)
+
+    def _catalogs(self, roster: Roster, options: Options, replanning: bool) -> Catalogs:
+        return Catalogs(self._sets, self.roster, self.mix.active, roster, options, replanning)

@@ -31,7 +31,7 @@ class IndexedFeed:
         self._options, self._job, self._worker, self._tally = options, job, worker, tally
         self._catalogs = catalogs
         mixes = job.history.mixes(job.stages)[1:]
-        if job.is_resume and (job.want != "again" or job.filter_hash is not None):
+        if job.is_resume and job.filter_hash is not None:
             self._check_filters(mixes if job.stages[-1].steps else mixes[:-1])
         self.filter_hash = catalogs.filter_hash(mixes)
         self._plan, self.next_origin = replay(
@@ -62,9 +62,10 @@ class IndexedFeed:
         worker, schedule = plan.worker_after_resume(rank, self._worker), plan.schedule(rank)
         windows = [plan.windows(group, rank, worker) for group in range(len(plan.groups))]
         self._catalogs.end_replanning()
-        first_turn, sharing = schedule.turns_taken[worker], 1
-        if plan.layout != self._job.stages[-1].layout:  # see `planned_layout`
-            first_turn, sharing = first_turn + self._worker, self._job.stages[-1].layout.workers
+        # A planned worker may stand for all of a rank's real ones; see `planned_layout`.
+        sharing = self._job.stages[-1].layout.workers // plan.layout.workers
+        first_turn = schedule.turns_taken[worker] + self._worker % sharing
+        if sharing > 1:
             windows = [dealt(windows[0], self._worker, sharing)]
         batches = list(itertools.starmap(self._read_ahead, enumerate(windows)))
         steps = schedule.steps(worker, batches)

@@ -36,7 +36,7 @@ class Message(NamedTuple):
     rate: int | None = None  # of the batch's `audio`, which all workers must agree on
     filter_hash: int | None = None
     last_skip: str = ""  # the error of the sample that the worker skipped last
-    next_origin: Origin | None = None  # at the end: all that later epochs need of this one
+    next_origin: Origin | None = None  # all that later epochs need of this one; sent once
 
 
 class Tally(dict[str, float]):

@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from streamload.checks import check_positive
+from streamload.errors import DataError
 from streamload.sampling.history import MixSettings
 from streamload.storage.location import Location
 from streamload.units import MICROS
@@ -74,6 +77,9 @@ def quotas_of(mix: MixSettings, sizes: list[int], per_micro: float = 1) -> list[
     if mix.by_size and mix.temperature == 1 and mix.hours is None:
         return sizes
     given = sizes if mix.by_size else list(filter(None, mix.weights))
+    with np.errstate(over="ignore"):
+        if not 0 < np.max(given, initial=0.0) ** np.float64(1 / mix.temperature) < np.inf:
+            raise DataError(f"temperature={mix.temperature:g} is too low for the weights; raise it")
     weights = [Fraction(float(weight) ** (1 / mix.temperature)) for weight in given]
     total = sum(sizes) if mix.hours is None else round(mix.hours * 3600 * MICROS * per_micro)
     per_weight = total / sum(weights)

@@ -30,6 +30,8 @@ def enrol(roster: Roster, sources: Sequence[KnownSource]) -> tuple[Roster, list[
     enrolled, numbers = dict(enumerate(roster)), []
     for source in sources:
         same_data = free[source.fingerprint]
-        numbers.append(same_data.pop(0) if same_data else len(enrolled))
-        enrolled[numbers[-1]] = source
+        same_data.sort(key=lambda number: roster[number].name != source.name)
+        numbers.append(number := same_data.pop(0) if same_data else len(enrolled))
+        if source.location or number not in enrolled:
+            enrolled[number] = source
     return tuple(enrolled.values()), numbers

@@ -70,7 +70,7 @@ def select(
 def items_of(
     selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int
 ) -> ShardItems:
-    """The items of one pass over a selection. One that no batch could hold is an error."""
+    """The items of one pass over a selection."""
     (index, kept, tokens, *_), sampling = selection, options.sampling
     clock, speeds, seed = clock_of(index, sampling), sampling.speeds, (sampling.seed, *seed)
     made = make_items(clock, index.weights, kept, tokens, sampling.chunks, len(speeds), *seed)
@@ -84,7 +84,13 @@ def items_of(
         made = made._replace(weights=np.where(index.rows["micros"][rows], cropped, made.weights))
         items[:, LENGTH] = made.weights
     measure(items, selection, options, name_row)
+    return made
 
+
+def check_items(items: np.ndarray, sampling: Sampling, name_row: Callable[[int], str]) -> None:
+    """An item that no batch could hold is an error."""
+    if not len(items):
+        return
     budget = sampling.budget
     longest, wordiest, dearest = (items[items[:, of].argmax()] for of in (LENGTH, TOKENS, COST))
     if longest[LENGTH] > budget.longest_item:
@@ -96,7 +102,6 @@ def items_of(
             f"{name_row(int(dearest[ROW]))} costs {dearest[COST]}, more than pack={budget.pack}; "
             "raise that, leave such samples out with keep=..., or shorten them with crop=..."
         )
-    return made
 
 
 def measure(

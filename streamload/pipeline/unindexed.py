@@ -27,7 +27,7 @@ from streamload.pipeline.job import Job, Tally
 from streamload.pipeline.lengths import stretch_of
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.roster import Roster
-from streamload.pipeline.selection import items_of, nothing_left, select
+from streamload.pipeline.selection import check_items, items_of, nothing_left, select
 from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
 from streamload.sampling.batching import Batcher, LastBatcher, batcher_for
 from streamload.sampling.history import MixSettings, Origin
@@ -228,6 +228,7 @@ class UnindexedFeed:
         selection = select(Index.of(entries), labels, self._options)
         seed = self._job.rank, self._worker, number, *self._seed
         made = items_of(selection, self._options, lambda row: samples[row].name(), *seed)
+        check_items(made.items, sampling, lambda row: samples[row].name())
         old, new = np.split(made.items, [carried])
         return batcher_for(new, old, sampling.budget, sampling.shuffle), len(made.filtered)
 

@@ -68,14 +68,15 @@ class _Worker:
         self.feed = pipeline.source.open(pipeline.options, job, number, self.tally)
 
     def batches(self) -> Generator[Message, None, None]:
-        for spec in self.feed.specs():  # 1. plan
+        feed, origin = self.feed, self.feed.next_origin
+        for spec in feed.specs():  # 1. plan
             if spec is None:
                 yield Message("replayed", None, {})
             else:
-                batch, rate = self.batch(spec), spec.audio_rate
-                yield Message(
-                    "batch", batch, self.tally.drain(), rate, self.feed.filter_hash, self._last_skip
-                )
+                batch, amounts = self.batch(spec), self.tally.drain()
+                news = spec.audio_rate, feed.filter_hash, self._last_skip, origin
+                yield Message("batch", batch, amounts, *news)
+                origin = None
             self.tally.lap(None)  # the worker was idle until the loader asked for more
 
     def batch(self, spec: BatchSpec) -> Batch:

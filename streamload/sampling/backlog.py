@@ -1,8 +1,8 @@
 r"""What workers have left of one source, and how other workers divide it.
 
 A worker leaves the undelivered items of the window that it was in, and the part of its share that
-it has not opened. These pieces lie in layers, which are served in order. New workers get an equal
-part of each layer:
+it has not opened. These pieces lie in layers, two for each pass over the source, which are served
+in order. New workers get an equal part of each layer:
 
     two old workers      |#####xx.......|######xxxx....|      # delivered
                                                               x left of a window
@@ -23,10 +23,13 @@ from typing import NamedTuple
 import numpy as np
 
 from streamload.sampling.budget import Budget
-from streamload.sampling.epoch_order import ItemRange, PlacedItems, Taken
+from streamload.sampling.epoch_order import WHOLE, ItemRange, PlacedItems, Share, SourceLine, Taken
 from streamload.sampling.items import LENGTH, ShardItems
 
-OPENED = -1  # the layer of what is left of windows
+
+class Layer(NamedTuple):
+    source_pass: int
+    is_unopened: bool  # within a pass, what is left of windows comes first
 
 
 class Undelivered:
@@ -54,15 +57,10 @@ class Span(NamedTuple):
 
 
 class Piece(NamedTuple):
-    layer: int
+    layer: Layer
     span: Span
     begin: int  # in the span's units
     end: int
-
-    @classmethod
-    def of(cls, layer: int, line: ItemRange, low: Fraction, high: Fraction) -> "Piece":
-        size = math.ceil(line.weight(low, high))
-        return cls(layer, Span(line, low, high, size), 0, size)
 
     def take(self) -> Taken:
         line, low, high, size = self.span
@@ -70,11 +68,29 @@ class Piece(NamedTuple):
         return line.take(low + self.begin * unit, low + self.end * unit)
 
 
-class Tail(NamedTuple):
-    """The interval from `low` to `high` of every epoch's line, from the epoch `first` on."""
+def opened_piece(items: np.ndarray, budget: Budget, source_pass: int) -> Piece:
+    line = Undelivered(items, budget)
+    span = Span(line, *WHOLE, int(line.weight(*WHOLE)))
+    return Piece(Layer(source_pass, False), span, 0, span.size)
 
-    line_of: Callable[[int], ItemRange]
-    weight: int  # of a whole line
+
+def unopened_pieces(line: SourceLine, low: Fraction = WHOLE[0], size: int = 0) -> list[Piece]:
+    """A line from `low` on, with a piece for each pass. It is measured, unless `size` is given."""
+    span = Span(line, low, WHOLE[1], size or math.ceil(line.weight(low, WHOLE[1])))
+    if not span.size:
+        return []
+    starts, numbers = zip(*line.passes())
+    edges = [int(max(start - low, 0) / (1 - low) * span.size) for start in starts] + [span.size]
+    return [
+        Piece(Layer(n, True), span, a, b) for n, a, b in zip(numbers, edges, edges[1:]) if a < b
+    ]
+
+
+class Tail(NamedTuple):
+    """The share from `low` to `high` of every epoch, from the epoch `first` on."""
+
+    line_of: Callable[[int, Share], SourceLine]
+    weight: int  # of a whole epoch
     first: int
     low: Fraction
     high: Fraction
@@ -87,9 +103,9 @@ class Tail(NamedTuple):
     def between(self, begin: int, end: int) -> list[Piece]:
         size, pieces = self.size, []
         for nth in range(begin // size, -(-end // size)) if begin < end else ():
-            span = Span(self.line_of(self.first + nth), self.low, self.high, size)
-            within = max(begin - nth * size, 0), min(end - nth * size, size)
-            pieces.append(Piece(self.first + nth, span, *within))
+            line = self.line_of(self.first + nth, (self.low, self.high))
+            epoch = Backlog(unopened_pieces(line, size=size))
+            pieces += epoch.between(max(begin - nth * size, 0), min(end - nth * size, size))
         return pieces
 
 
@@ -175,19 +191,23 @@ class Leftovers:
         self.sources = {source for backlogs in self._sets.values() for source in backlogs}
 
     def expected_size(self, source: int) -> int:
-        """Of all that is left of a source, as the first set lets one expect. All ranks agree."""
-        members, *others = rank_sets(self._ranks, Fraction(0), Fraction(1))
+        """Of all that is left of a source. Every rank measures the first set, so all agree."""
+        members, *others = rank_sets(self._ranks, *WHOLE)
         size = self._sets[members].get(source, Backlog()).size
-        return size * self._ranks + 1 if others else size  # the others may have some in any case
+        # It is never 0 where other ranks might have some, or theirs would never be drawn.
+        return max(size * self._ranks, 1) if others else size
 
     def share(
         self,
         source: int,
         low: Fraction,
         high: Fraction,
-        within: tuple[Fraction, Fraction] | None = None,
+        within: Share | None = None,
     ) -> Backlog:
-        """An interval of what is left of a source, or of the part `within` two shares of that."""
+        """A new worker's share, from `low` to `high`, of what is left of a source.
+
+        With `within=(0, 1/4)`, only the first quarter of what each set left is shared out.
+        """
         parts = []
         for members in rank_sets(self._ranks, low, high):
             backlog = self._sets[members].get(source, Backlog())

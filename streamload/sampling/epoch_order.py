@@ -12,8 +12,12 @@ the order D A F B E C, three stripes and two workers:
 
 The cuts need not fall between shards. An item belongs to the interval that holds its middle, so
 intervals that tile the line give every item exactly once.
+
+A source that is drawn more than once in an epoch has several passes in its quota. A worker then has
+its share of each, one after the other, so that all finish a pass before they start the next.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple, Protocol
@@ -24,6 +28,9 @@ from streamload.hashing import digest, permutation
 from streamload.sampling.items import NO_ITEMS, ShardItems
 
 ShardPass = tuple[int, int]  # a shard's number, and the number of a pass over its source
+Share = tuple[Fraction, Fraction]
+WHOLE = Fraction(0), Fraction(1)
+_SEPARATE_PASSES = 8  # in an epoch; any further ones are shared out as one stretch
 
 
 class Taken(NamedTuple):
@@ -88,40 +95,62 @@ class ItemRange(Protocol):
     def take(self, low: Fraction, high: Fraction) -> Taken: ...
 
 
-class EpochOrder:
-    """The line of a whole epoch. Every interval holds the sources in the ratio of their quotas."""
+class SourceLine(ItemRange, Protocol):
+    """A line with the items of one source."""
 
-    def __init__(
-        self, quotas: Sequence[SourceQuota], stripes: Sequence[int], epoch: int, seed: int | None
-    ) -> None:
-        self._sources = [SourceOrder(*pair, seed, epoch) for pair in zip(quotas, stripes)]
-        self._weight = sum(quota.weight for quota in quotas)
+    def passes(self) -> list[tuple[Fraction, int]]:
+        """Where each pass over the source starts on this line, and its number."""
+
+
+class EpochOrder:
+    """Sources' lines side by side. Every interval holds them in the ratio of their quotas."""
+
+    def __init__(self, sources: Sequence["SourceOrder"]) -> None:
+        self._sources = sources
 
     def weight(self, low: Fraction, high: Fraction) -> Fraction:
-        return (high - low) * self._weight
+        return (high - low) * sum(source.size for source in self._sources)
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
         return gather([part for source in self._sources for part in source.parts(low, high)])
 
 
 class SourceOrder:
-    """One source's part of an epoch's line. Positions are weights."""
+    """One source's part of an epoch, or a share of that, as a line. Positions are weights."""
 
-    def __init__(self, quota: SourceQuota, stripes: int, seed: int | None, epoch: int) -> None:
-        self._quota, self._stripes, self._seed = quota, stripes, seed
+    def __init__(
+        self, quota: SourceQuota, stripes: int, seed: int | None, epoch: int, share: Share = WHOLE
+    ) -> None:
+        self._quota, self._stripes, self._seed, self._share = quota, stripes, seed, share
         self._start, self._pass_size = quota.start + epoch * quota.weight, quota.pass_size
-        self._ordered_pass = -1
+        self.size = (share[1] - share[0]) * quota.weight
+        second = self._pass_size - self._start % self._pass_size
+        self._pass_starts = [0, *range(second, quota.weight, self._pass_size)[:_SEPARATE_PASSES]]
+        self._ordered_pass: int | None = None
 
     def weight(self, low: Fraction, high: Fraction) -> Fraction:
-        return (high - low) * self._quota.weight
+        return (high - low) * self.size
+
+    def passes(self) -> list[tuple[Fraction, int]]:
+        starts = enumerate(self._pass_starts, self._start // self._pass_size)
+        return [(Fraction(start, self._quota.weight), number) for number, start in starts]
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
         return gather(self.parts(low, high))
 
     def parts(self, low: Fraction, high: Fraction) -> list[Taken]:
-        runs = list(self._runs(int(low * self._quota.weight), int(high * self._quota.weight)))
+        runs = [run for stretch in self._stretches(low, high) for run in self._runs(*stretch)]
         shards = self._quota.shards.placed(list(dict.fromkeys(shard for shard, _, _ in runs)))
         return [shards[shard].between(begin, end) for shard, begin, end in runs]
+
+    def _stretches(self, low: Fraction, high: Fraction) -> Iterator[tuple[int, int]]:
+        """Where an interval of this line lies in the quota: within the share of each pass."""
+        weight, (share_low, share_high) = self._quota.weight, self._share
+        for first, last in itertools.pairwise([*self._pass_starts, weight]):
+            begin, end = max(low * weight, first), min(high * weight, last)
+            if begin < end:
+                start, scale = first + share_low * (last - first), share_high - share_low
+                yield int(start + (begin - first) * scale), int(start + (end - first) * scale)
 
     def _runs(self, begin: int, end: int) -> Iterator[tuple[ShardPass, int, int]]:
         """The shards that an interval of the quota touches, each with the positions inside it."""

@@ -18,7 +18,6 @@ import msgspec
 from streamload.sampling.layout import Layout
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
-_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
 _Weight = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
 
 
@@ -30,8 +29,8 @@ class MixSettings(msgspec.Struct, frozen=True, array_like=True):
 
     weights: tuple[_Weight | None, ...] = (1.0,)
     by_size: bool = True  # whether each source's size takes the place of its weight
-    temperature: _Positive = 1.0
-    hours: _Positive | None = None
+    temperature: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    hours: Annotated[float, msgspec.Meta(gt=0, le=1e12)] | None = None
     endless: bool = False
     one_source_per_batch: bool = False
 
@@ -77,7 +76,7 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True):
     past: tuple[tuple[Count, tuple[Stage, ...]], ...] = ()
     steered: bool = False  # whether the mix changed before the origin
     version1_stages: Annotated[int, msgspec.Meta(ge=0, le=256)] = 0  # the first so many
-    began_in_version1: bool = False  # its workers never share windows
+    began_in_version1: bool = False  # then it is planned as in `version1.py` until it is steered
 
     def restarted_at(self, origin: Origin) -> "History":
         steered = self.steered or bool(self.past)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import NamedTuple
 
-from streamload.sampling.backlog import Backlog, Leftovers, Piece
+from streamload.sampling.backlog import Leftovers, Piece, unopened_pieces
 from streamload.sampling.epoch_order import SourceOrder, SourceQuota
 from streamload.sampling.history import Cursor, MixSettings, Origin
 from streamload.sampling.layout import PlanData
@@ -48,7 +48,7 @@ class Ledger:
         self._cursors[quota.number] = Cursor(self.position(quota) + weight, quota.pass_size)
 
     def draw(self, quota: SourceQuota, weight: int, seed: int | None) -> list[Draw]:
-        """So much of a source: its debts, the rest of its pass, and then further passes."""
+        """So much of a source: its debts first, and then from its cursor on."""
         draws, debts = [], self._debts[quota.number]
         while debts and weight:
             leftovers, size, paid = debts.pop(0)
@@ -58,12 +58,24 @@ class Ledger:
             weight -= paying
             if paid + paying < size:
                 debts.insert(0, _Debt(leftovers, size, paid + paying))
-        in_this_pass = min(weight, quota.pass_size - self.position(quota) % quota.pass_size)
-        for part in filter(None, (in_this_pass, weight - in_this_pass)):
+        if weight:
             draws.append(
-                _from_passes(quota._replace(start=self.position(quota), weight=part), seed)
+                _from_passes(quota._replace(start=self.position(quota), weight=weight), seed)
             )
-            self.move(quota, part)
+            self.move(quota, weight)
+        return draws
+
+    def draw_epoch(self, data: PlanData) -> dict[int, list[Draw]]:
+        """Each source's quota.
+
+        If epochs are to give each sample once, they must start with a pass. A source that a change
+        of the mix has left within a pass then only finishes that one.
+        """
+        gives_each_once, draws = all(q.weight == q.pass_size for q in data.quotas), {}
+        for quota in data.quotas:
+            owed = sum(debt.size - debt.paid for debt in self._debts[quota.number])
+            open_pass = (owed + (-self.position(quota)) % quota.pass_size) * gives_each_once
+            draws[quota.number] = self.draw(quota, open_pass or quota.weight, data.seed)
         return draws
 
     def steer(self, leftovers: Leftovers, old: PlanData, new: PlanData) -> dict[int, list[Draw]]:
@@ -85,9 +97,11 @@ class Ledger:
 
     def skip(self, epochs: int, data: PlanData) -> None:
         """Pass over whole epochs. With a negative number, go back."""
+        if epochs > 0:
+            self.draw_epoch(data)
         for quota in data.quotas:
             if epochs > 0:
-                self.draw(quota, epochs * quota.weight, data.seed)
+                self.draw(quota, (epochs - 1) * quota.weight, data.seed)
             else:
                 self.move(quota, epochs * quota.weight)
 
@@ -99,15 +113,11 @@ class Ledger:
         return Origin(epoch, mix, tuple(self._cursors[source] for source in sources))
 
 
-def backlog_of(draws: list[Draw], low: Fraction, high: Fraction, stripes: int) -> Backlog:
-    """A worker's share of a source's draws, each of which is a layer."""
-    layers = enumerate(draw(low, high, stripes) for draw in draws)
-    return Backlog(piece._replace(layer=layer) for layer, pieces in layers for piece in pieces)
-
-
 def _from_debt(leftovers: Leftovers, source: int, within: tuple[Fraction, Fraction]) -> Draw:
     return lambda low, high, _: leftovers.share(source, low, high, within).pieces
 
 
 def _from_passes(quota: SourceQuota, seed: int | None) -> Draw:
-    return lambda low, high, stripes: [Piece.of(0, SourceOrder(quota, stripes, seed, 0), low, high)]
+    return lambda low, high, stripes: unopened_pieces(
+        SourceOrder(quota, stripes, seed, 0, (low, high))
+    )

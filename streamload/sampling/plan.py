@@ -19,10 +19,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.sampling.backlog import OPENED, Backlog, Backlogs, Piece, Tail, Undelivered
+from streamload.sampling.backlog import Backlog, Backlogs, Tail, opened_piece, unopened_pieces
 from streamload.sampling.epoch_order import (
+    WHOLE,
     EpochOrder,
     ItemRange,
+    Share,
+    SourceLine,
     SourceOrder,
     SourceQuota,
     Taken,
@@ -36,7 +39,7 @@ from streamload.sampling.step_order import worker_phase
 from streamload.sampling.windows import Window, WorkerWindows
 
 Lines = Callable[[int], ItemRange]  # by epoch
-WHOLE = Fraction(0), Fraction(1)
+_MOST_CUTS = 4  # in an epoch; more would make the windows too small to sort well
 
 
 class Plan:
@@ -77,10 +80,13 @@ class Plan:
             epoch, low, high = window.interval
             items = np.concatenate([*(window.batches if window.begun else ()), window.held])
             for quota in quotas:
-                rest = self._rest(quota, rank, worker, epoch, high if window.begun else low)
-                opened = Undelivered(items[items[:, SOURCE] == quota.number], self.layout.budget)
-                pieces = [Piece.of(OPENED, opened, *WHOLE), *rest.pieces]
-                left[quota.number] = Backlog(pieces, rest.tail)
+                rest = self._rest(quota, rank, worker, epoch, low)
+                source_pass = min((p.layer.source_pass for p in rest.between(0, 1)), default=0)
+                if window.begun:
+                    rest = self._rest(quota, rank, worker, epoch, high)
+                own = items[items[:, SOURCE] == quota.number]
+                opened = opened_piece(own, self.layout.budget, source_pass)
+                left[quota.number] = Backlog([opened, *rest.pieces], rest.tail)
         return left
 
     def forget(self) -> None:
@@ -91,8 +97,8 @@ class Plan:
     def stripes(self, quota: SourceQuota) -> int:
         return 1 if self.data.seed is None else self.window.stripes(quota)
 
-    def lines_of(self, quota: SourceQuota) -> Lines:
-        """The lines of one source."""
+    def lines_of(self, quota: SourceQuota) -> Callable[[int, Share], SourceLine]:
+        """One source's line for any share of any epoch."""
         return lru_cache(2)(partial(SourceOrder, quota, self.stripes(quota), self.data.seed))
 
     @cached_property
@@ -104,7 +110,7 @@ class Plan:
         firsts = (self._worker_windows(group, 0, 0) for group in range(len(self.groups)))
         return [max(windows.expected_count(most_windows), 0.5) for windows in firsts]
 
-    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, tuple[Fraction, Fraction]]:
+    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, Share]:
         """The lines that a worker reads, and its interval of each."""
         raise NotImplementedError
 
@@ -113,6 +119,15 @@ class Plan:
     ) -> Backlog:
         """What a worker has of a source from a place on its lines."""
         raise NotImplementedError
+
+    def _pass_ends(self, quota: SourceQuota, rank: int, worker: int, epoch: int) -> list[Fraction]:
+        """Places on a worker's line where a pass over a source ends, and its window should too."""
+        raise NotImplementedError
+
+    def _cuts(self, group: int, rank: int, worker: int, epoch: int) -> list[Fraction]:
+        """A window that held two passes would give some samples again before the others."""
+        cuts = {cut for q in self.groups[group] for cut in self._pass_ends(q, rank, worker, epoch)}
+        return sorted(cuts) if len(cuts) <= _MOST_CUTS else []
 
     def _make_schedule(self, rank: int) -> MixedSchedule | BySourceSchedule:
         if self.data.by_source:
@@ -124,6 +139,7 @@ class Plan:
         salt = () if seed is None else (seed, self._epoch)
         return WorkerWindows(
             lines,
+            partial(self._cuts, group, rank, worker),
             epoch=self._epoch,
             endless=self.data.endless,
             share=share,
@@ -134,34 +150,37 @@ class Plan:
         )
 
 
-class LinePlan(Plan):
-    """All workers divide one line."""
+class FreshPlan(Plan):
+    """Each worker has an equal share of every source's quota."""
 
-    def __init__(self, data: PlanData, epoch: int, stage: Stage) -> None:
-        super().__init__(data, epoch, stage)
-        self._line = lru_cache(maxsize=2 * len(self.groups))(self._make_line)
+    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, Share]:
+        quotas, seed, share = self.groups[group], self.data.seed, self.layout.share(rank, worker)
 
-    def _make_line(self, group: int, epoch: int) -> ItemRange:
-        quotas = self.groups[group]
-        return EpochOrder(quotas, list(map(self.stripes, quotas)), epoch, self.data.seed)
+        @lru_cache(2)
+        def line(epoch: int) -> ItemRange:
+            return EpochOrder([SourceOrder(q, self.stripes(q), seed, epoch, share) for q in quotas])
 
-    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, tuple[Fraction, Fraction]]:
-        return partial(self._line, group), self.layout.share(rank, worker)
+        return line, WHOLE
+
+    def _pass_ends(self, quota: SourceQuota, rank: int, worker: int, epoch: int) -> list[Fraction]:
+        if quota.weight <= quota.pass_size:  # little of two passes can meet, so windows stay large
+            return []
+        return [start for start, _ in SourceOrder(quota, 1, None, epoch).passes()[1:]]
 
     def _rest(
         self, quota: SourceQuota, rank: int, worker: int, epoch: int, low: Fraction
     ) -> Backlog:
         lines, share = self.lines_of(quota), self.layout.share(rank, worker)
         tail = Tail(lines, quota.weight, epoch + 1, *share) if self.data.endless else None
-        return Backlog([Piece.of(epoch, lines(epoch), low, share[1])], tail)
+        return Backlog(unopened_pieces(lines(epoch, share), low), tail)
 
 
 class BacklogPlan(Plan):
     """Each worker has a backlog of each source, and goes through them side by side.
 
     The stage's first epoch takes all their pieces, and in an endless run each later one takes an
-    epoch of their tails. If the mix of such a run has changed, the backlogs no longer have the
-    right ratio. With `by_quota`, every epoch then takes the worker's share of each source's quota.
+    epoch of their tails. Once such a run is steered, its backlogs no longer have the right ratio.
+    With `by_quota`, every epoch then takes the worker's share of each source's quota.
     """
 
     def __init__(
@@ -185,7 +204,7 @@ class BacklogPlan(Plan):
         resting = {s: held for s, held in self._held_by(rank, worker).items() if s not in active}
         return resting | super().left_by(rank, worker)
 
-    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, tuple[Fraction, Fraction]]:
+    def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, Share]:
         def line(epoch: int) -> ItemRange:
             return _BacklogLine([self._drawn(q, rank, worker, epoch) for q in self.groups[group]])
 
@@ -196,6 +215,9 @@ class BacklogPlan(Plan):
     ) -> Backlog:
         drawn = self._drawn(quota, rank, worker, epoch)
         return drawn.backlog.after(drawn.position(low))
+
+    def _pass_ends(self, quota: SourceQuota, rank: int, worker: int, epoch: int) -> list[Fraction]:
+        return list(self._drawn(quota, rank, worker, epoch).pass_ends())
 
     def _held_by(self, rank: int, worker: int) -> Backlogs:
         if (rank, worker) not in self._backlogs:
@@ -221,6 +243,13 @@ class _Drawn(NamedTuple):
 
     def position(self, share: Fraction) -> int:
         return int(self.start + share * self.weight)
+
+    def pass_ends(self) -> Iterator[Fraction]:
+        at, end = map(self.position, WHOLE)
+        for piece, following in itertools.pairwise(self.backlog.between(at, end)):
+            at += piece.end - piece.begin
+            if piece.layer.source_pass != following.layer.source_pass:
+                yield Fraction(at - self.start) / self.weight
 
 
 class _BacklogLine(NamedTuple):

@@ -19,8 +19,8 @@ from streamload.sampling.backlog import Backlog, Backlogs, Leftovers, Tail, rank
 from streamload.sampling.epoch_order import SourceQuota
 from streamload.sampling.history import History, MixSettings, Origin, Stage
 from streamload.sampling.layout import PlanData, planned_layout
-from streamload.sampling.ledger import Draw, Ledger, backlog_of
-from streamload.sampling.plan import BacklogPlan, LinePlan, Plan
+from streamload.sampling.ledger import Draw, Ledger
+from streamload.sampling.plan import BacklogPlan, FreshPlan, Plan
 from streamload.sampling.version1 import Version1Plan
 
 _PACED_WINDOWS = 32
@@ -61,10 +61,14 @@ def replay(
             ledger.end_epoch(mix)
             if leg.epoch != next_epoch:
                 ledger.skip(leg.epoch - next_epoch, data_of(mix))
-            plan = _open_epoch(leg, data, ledger)
+            plan = _open_epoch(leg, data, ledger, history.began_in_version1)
         else:
             assert plan
-            if at < history.version1_stages and not leg.is_steered:
+            if (
+                isinstance(plan, Version1Plan)
+                and at < history.version1_stages
+                and not leg.is_steered
+            ):
                 plan = Version1Plan(plan.data, leg.epoch, [leg.stage for leg in legs[: at + 1]])
             else:
                 plan = _carry_on(leg, data, ledger, plan, _leftovers(plan, wanted))
@@ -83,7 +87,11 @@ def _legs(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_Leg]
 
 
 def _wanted_leftovers(legs: Sequence[_Leg], rank: int) -> list[set[range]]:
-    """For each leg, the sets of ranks of the leg before it that must be replanned."""
+    """For each leg, the sets of ranks of the leg before it that must be replanned.
+
+    Going back, the interval of the line that they cover only widens. So it also covers the share of
+    any debt that a later leg draws, even in a later epoch.
+    """
     wanted: list[set[range]] = [set() for _ in legs]
     ranks = {rank}
     for at in range(len(legs) - 1, 0, -1):
@@ -104,13 +112,16 @@ def _leftovers(plan: Plan, sets: set[range]) -> Leftovers:
     return Leftovers(plan.layout.ranks, left)
 
 
-def _open_epoch(leg: _Leg, data: PlanData, ledger: Ledger) -> Plan:
+def _open_epoch(leg: _Leg, data: PlanData, ledger: Ledger, as_version1: bool) -> Plan:
     if leg.is_steered and not data.endless:
-        draws = {quota.number: ledger.draw(quota, quota.weight, data.seed) for quota in data.quotas}
-        return BacklogPlan(data, leg.epoch, leg.stage, partial(_from_draws, draws))
+        backlogs_of = partial(_from_draws, ledger.draw_epoch(data))
+        return BacklogPlan(data, leg.epoch, leg.stage, backlogs_of)
     quotas = [q._replace(start=ledger.position(q) - leg.epoch * q.weight) for q in data.quotas]
-    ledger.skip(1, data)
-    return LinePlan(data._replace(quotas=quotas), leg.epoch, leg.stage)
+    for quota in quotas:
+        ledger.move(quota, quota.weight)
+    if as_version1 and not leg.is_steered:
+        return Version1Plan(data._replace(quotas=quotas), leg.epoch, [leg.stage])
+    return FreshPlan(data._replace(quotas=quotas), leg.epoch, leg.stage)
 
 
 def _carry_on(leg: _Leg, data: PlanData, ledger: Ledger, old: Plan, left: Leftovers) -> Plan:
@@ -123,7 +134,7 @@ def _carry_on(leg: _Leg, data: PlanData, ledger: Ledger, old: Plan, left: Leftov
     backlogs_of = partial(_from_leftovers, left, newcomers)
     plan = BacklogPlan(data, leg.epoch, leg.stage, backlogs_of, data.endless and leg.is_steered)
     if data.endless and data.by_source:  # the paces must hold for good, not for the leftovers
-        fresh = LinePlan(data, leg.epoch, leg.stage)
+        fresh = FreshPlan(data, leg.epoch, leg.stage)
         plan.paces = fresh.measure_paces(_PACED_WINDOWS) if leg.stage.mix else old.paces
     return plan
 
@@ -131,8 +142,10 @@ def _carry_on(leg: _Leg, data: PlanData, ledger: Ledger, old: Plan, left: Leftov
 def _from_draws(
     draws: dict[int, list[Draw]], plan: Plan, low: Fraction, high: Fraction
 ) -> Backlogs:
-    quotas = plan.data.quotas
-    return {q.number: backlog_of(draws[q.number], low, high, plan.stripes(q)) for q in quotas}
+    return {
+        q.number: Backlog(p for draw in draws[q.number] for p in draw(low, high, plan.stripes(q)))
+        for q in plan.data.quotas
+    }
 
 
 def _from_leftovers(

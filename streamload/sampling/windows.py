@@ -51,6 +51,7 @@ class WorkerWindows:
     def __init__(
         self,
         line_of: Callable[[int], ItemRange],
+        cuts_of: Callable[[int], list[Fraction]],
         epoch: int,
         endless: bool,
         share: tuple[Fraction, Fraction],
@@ -59,7 +60,8 @@ class WorkerWindows:
         shuffle: bool,
         phase: float,
     ) -> None:
-        self.share = share
+        """The two functions give an epoch's line, and places on it where a window must end."""
+        self.share, self._cuts_of = share, cuts_of
         self._line_of, self._budget, self._shuffle, self._phase = line_of, budget, shuffle, phase
         self._endless, self._empty_windows = endless, 0
         self._coming = self._cut_share(
@@ -123,8 +125,9 @@ class WorkerWindows:
         is_new = number == len(self._batches_before) - 1
         if is_new and self._endless:
             self._empty_windows = 0 if len(items) else self._empty_windows + 1
-        if self._empty_windows > _EMPTY_WINDOWS if is_new else number in self._filled:
-            self._filled.add(number)
+            if self._empty_windows > _EMPTY_WINDOWS:
+                self._filled.add(number)
+        if number in self._filled:
             batcher = FillerBatcher(carried)
         if is_new:
             self._batches_before.append(self._batches_before[-1] + batcher.count)
@@ -137,13 +140,14 @@ class WorkerWindows:
         return self._intervals[number] if number < len(self._intervals) else None
 
     def _cut_share(self, epochs: Iterable[int], window_weight: float) -> Iterator[Interval]:
-        low, high = self.share
+        start, end = self.share
         for epoch in epochs:
-            count = math.ceil(self._line_of(epoch).weight(low, high) / Fraction(window_weight))
-            for at in range(count):
-                width = (high - low) / count
-                yield Interval(epoch, low + at * width, low + (at + 1) * width)
-        yield Interval(epoch, high, high)  # an empty window, for what is over at the end
+            for low, high in itertools.pairwise([start, *self._cuts_of(epoch), end]):
+                count = math.ceil(self._line_of(epoch).weight(low, high) / Fraction(window_weight))
+                for at in range(count):
+                    width = (high - low) / count
+                    yield Interval(epoch, low + at * width, low + (at + 1) * width)
+        yield Interval(epoch, end, end)  # an empty window, for what is over at the end
 
 
 def dealt(windows: Iterable[Window], worker: int, workers: int) -> Iterator[Window]:

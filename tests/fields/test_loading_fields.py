@@ -188,8 +188,10 @@ def test_chunks_cut_aligned_audio_alike_and_leave_the_rest_whole(fielded):
     for chunk, fields in found.items():
         name, start = chunk.split("@")
         wanted = {field: values for field, values in expected(name).items() if field in load}
+        if "audio" not in wanted:  # then the chunk starts at a microsecond, which its id does not tell
+            continue
         first = round(float(start) * RATE)
-        for field in wanted.keys() & {"audio", "clean", "other"}:
+        for field in ("audio", "clean", "other"):
             wanted[field] = wanted[field][round(first * RATES[field] / RATE) :][: RATES[field] // 4]
         assert_same(fields, wanted)
 

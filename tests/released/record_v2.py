@@ -30,6 +30,8 @@ def first_code(batch):
 def make_sets():
     streamload.convert(map(with_fields, range(48)), FIELDS, shard_size=0.1, jobs=1)
     streamload.add_fields(FIELDS, ADDED, first_code, load=["codes"])
+    manifest = ADDED / "manifest.json"  # its tars are found without the folder in which it was made
+    manifest.write_text(manifest.read_text().replace(str(V2), "/elsewhere"))
     texts = ({"id": f"t{n}", "speaker": "none", "words": Array(np.arange(2 + n % 9))} for n in range(30))
     streamload.convert(texts, TEXT, jobs=1)
     long = {"id": "long", "audio": Audio(ramp(0, LONG_SECONDS * LONG_RATE), rate=LONG_RATE)}
