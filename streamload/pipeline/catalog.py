@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -72,6 +73,8 @@ class Catalog:
         self._verdicts: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
         self.damaged_label: str | None = None  # in a probed shard
         self._open: dict[int, OpenShard] = {}
+        # A window may still hold a shard that was dropped here. Its index is then not read again.
+        self._readers = WeakValueDictionary[int, ShardReader]()
         self._placed: dict[ShardPass, PlacedItems] = {}
         self.filter_crc = 0  # of what keep and count_tokens say of the probed shards
         self.weights = micros = kept_micros(shards, options.sampling)
@@ -177,7 +180,7 @@ class Catalog:
         self.micros = round(self.micros * (micros / int(estimated_micros[probed].sum())))
 
     def _load(self, number: int) -> _Loaded:
-        reader = self.shards.shard(number)
+        reader = self._readers[number] = self._readers.get(number) or self.shards.shard(number)
         try:
             index = reader.index
         except DataError as error:
