@@ -1,9 +1,10 @@
 """Remote ranges are fetched on background threads, and held in memory until they are used.
 
 Bulk threads work through the announced ranges with large requests. Urgent threads fetch single
-ranges that a batch needs before the bulk threads have reached them.
+ranges that a batch needs before the bulk threads have reached them, and help with small ones.
 """
 
+import itertools
 import threading
 import time
 from collections import deque
@@ -156,14 +157,16 @@ class RemoteReader:
     def _next(self, urgent: bool) -> list[_Range]:
         if request := list(self._neighbours(self._labels)):
             return request
-        if not urgent:
-            return (
-                list(self._neighbours(self._bulk)) if self._held + self._block <= self._cap else []
-            )
-        while self._urgent:
+        while urgent and self._urgent:
             if not (entry := self._urgent.popleft()).claimed:
                 return [self._claim(entry)]
-        return []
+        if self._held + self._block > self._cap or (urgent and not self._is_scattered()):
+            return []
+        return list(self._neighbours(self._bulk))
+
+    def _is_scattered(self) -> bool:
+        """Whether the next requests are small, so that latency and not bandwidth holds them up."""
+        return sum(entry.opens_run for entry in itertools.islice(self._bulk, 16)) >= 3
 
     def _claim(self, entry: _Range) -> _Range:
         entry.claimed = True
