@@ -13,16 +13,16 @@ from streamload.converting.batches import batches_of
 from streamload.converting.fields import duration
 from streamload.converting.folder import (
     check_part,
-    claim_for_indexes,
     complete,
     is_same_folder,
     locked,
     shards_of_part,
+    take_for_indexes,
 )
 from streamload.converting.jobs import run_jobs
 from streamload.converting.opener import Opener
 from streamload.converting.output import Receipt, Summary, receipt_name, seconds
-from streamload.converting.prepare import Member, Recipe, further_members
+from streamload.converting.prepare import Recipe, StoredMember, further_members
 from streamload.corpora.common.paths import Paths
 from streamload.corpora.iterable import record_of_dict
 from streamload.errors import DataError
@@ -94,7 +94,7 @@ def add_fields(
     fields = () if finish else request.check(choose_fields([source], request))
     adder = _Adder(source, folder, compute, fields, max_duration)
     with locked(folder, shared=bool(part)):
-        claim_for_indexes(folder, overwrite, [source.location])
+        take_for_indexes(folder, overwrite, [source.location])
         done = {} if overwrite and not finish else {n: r for n in numbers if (r := adder.find(n))}
         missing = [number for number in numbers if number not in done]
         if finish and missing:
@@ -168,7 +168,7 @@ class _Adder:
         receipt_file.write(msgspec.json.encode(receipt))
         return receipt
 
-    def _take(self, values: Mapping[str, Any], label: Label) -> list[Member]:
+    def _take(self, values: Mapping[str, Any], label: Label) -> list[StoredMember]:
         """Put one sample's new labels into `label`, and encode its new fields."""
         values = {key: value for key, value in values.items() if value is not None}
         record = record_of_dict(values, label.id, "", Paths(Location(os.getcwd()), os.getcwd()))
@@ -217,7 +217,11 @@ def _per_sample(result: Any, count: int) -> list[Mapping[str, Any]]:
 
 
 def _encode(
-    shard: ShardReader, row: int, label: Label, members: list[Member], known: dict[str, StoredField]
+    shard: ShardReader,
+    row: int,
+    label: Label,
+    members: list[StoredMember],
+    known: dict[str, StoredField],
 ) -> Encoded:
     """A row with its new fields, which must agree with its length and with those `known`."""
     old = shard.index.entry(row)

@@ -20,9 +20,9 @@ from streamload.converting import output
 from streamload.converting.doubts import Doubts
 from streamload.converting.fields import usual_fields
 from streamload.converting.jobs import run_jobs
-from streamload.converting.layout import Layout
+from streamload.converting.layout import ShardLayout
 from streamload.converting.opener import Opener
-from streamload.converting.output import Ledger, Receipt, Skip, Summary
+from streamload.converting.output import Claim, Receipt, Skip, Summary
 from streamload.converting.prepare import Recipe
 from streamload.converting.preview import preview
 from streamload.converting.shard import ShardTask, check_shards_alike, find_shard, make_shard
@@ -189,7 +189,7 @@ def convert(
     ):
         shard_bytes = shard_size and float(shard_size) * 1e6
         records = folders.guard_inputs(records, folder)
-        layout = Layout(records, recipe, shard_bytes, lines, spool, run.reject, options)
+        layout = ShardLayout(records, recipe, shard_bytes, lines, spool, run.reject, options)
         output.report(options, layout.examples)
         return run.make_shards(layout, spool, jobs=jobs, scheduler=scheduler, progress=progress)
 
@@ -208,15 +208,15 @@ class _Run:
     def reject(self, record: Record, reason: str) -> None:
         output.reject(self.skips, self.skipping, Skip(record.id, record.where, reason))
 
-    def make_shards(self, layout: Layout, spool: Spool, **pool: Any) -> Summary:
+    def make_shards(self, layout: ShardLayout, spool: Spool, **pool: Any) -> Summary:
         with contextlib.closing(Opener(self.out.remote, spool.path)) as opener:
             usual = usual_fields(layout.examples, opener)
-        ledger = Ledger(layout.digest, self.part[1] if self.part else 1)
+        claim = Claim(layout.digest, self.part[1] if self.part else 1)
         if self.finish:
-            ledger = folders.read_ledger(self.out) or ledger
+            claim = folders.read_claim(self.out) or claim
         else:
-            ledger = folders.claim(self.out, ledger, self.overwrite)
-        earlier = dict(enumerate(ledger.receipts))
+            claim = folders.take(self.out, claim, self.overwrite)
+        earlier = dict(enumerate(claim.receipts))
         numbers = folders.shards_of_part(self.part, len(layout))
         task = partial(
             ShardTask,
@@ -232,7 +232,7 @@ class _Run:
         tasks = (task(n, layout.lines(n), earlier=earlier.get(n)) for n in numbers)
         if self.finish:
             found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **pool)
-            results = [(receipt, False) for receipt in _all_present(found, ledger.parts, self.out)]
+            results = [(receipt, False) for receipt in _all_present(found, claim.parts, self.out)]
         else:
             results = run_jobs(make_shard, tasks, len(numbers), seconds=_fresh_seconds, **pool)
             folders.check_still_claimed(self.out, layout.digest)
@@ -243,9 +243,9 @@ class _Run:
         reused = sum(not is_fresh for _, is_fresh in results)
         return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
 
-    def _complete(self, layout: Layout, receipts: list[Receipt]) -> None:
+    def _complete(self, layout: ShardLayout, receipts: list[Receipt]) -> None:
         check_shards_alike(receipts)
-        (self.out / output.LEDGER).write(msgspec.json.encode(Ledger(layout.digest, 1, receipts)))
+        (self.out / output.CLAIM).write(msgspec.json.encode(Claim(layout.digest, 1, receipts)))
         folders.complete(self.out, receipts, self.skips, owns_tars=True)
 
 

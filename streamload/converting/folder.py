@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
-from streamload.converting.output import LEDGER, SKIPPED, Ledger, Receipt, Skip
+from streamload.converting.output import CLAIM, SKIPPED, Claim, Receipt, Skip
 from streamload.corpora.common.record import Record
 from streamload.errors import DataError
 from streamload.shards import manifest, paths
@@ -66,16 +66,16 @@ def _lock(descriptor: int, kind: int, out: Location) -> None:
 
 def check_still_claimed(out: Location, layout: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        if layout.encode() in (out / LEDGER).read(0, 64):
+        if layout.encode() in (out / CLAIM).read(0, 64):
             return
     raise DataError(
         f"another conversion has taken {out} since this one began; choose another folder"
     )
 
 
-def read_ledger(out: Location) -> Ledger | None:
-    with (file := out / LEDGER).if_present(), contextlib.suppress(msgspec.DecodeError):
-        return msgspec.json.decode(file.read(), type=Ledger)
+def read_claim(out: Location) -> Claim | None:
+    with (file := out / CLAIM).if_present(), contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(file.read(), type=Claim)
     return None
 
 
@@ -106,11 +106,11 @@ def _names(out: Location) -> list[str]:
     return names
 
 
-def claim(out: Location, ledger: Ledger, overwrite: bool) -> Ledger:
+def take(out: Location, claim: Claim, overwrite: bool) -> Claim:
     """Take the folder for a conversion, unless that would destroy something finished or foreign."""
     names = _names(out)
-    earlier = read_ledger(out)
-    if earlier is None or earlier.layout != ledger.layout:
+    earlier = read_claim(out)
+    if earlier is None or earlier.layout != claim.layout:
         foreign = earlier is None and any(map(_OURS.fullmatch, names))
         if (manifest.NAME in names or foreign) and not overwrite:
             raise DataError(
@@ -119,13 +119,13 @@ def claim(out: Location, ledger: Ledger, overwrite: bool) -> Ledger:
                 "choose another folder, or pass --overwrite to replace them"
             )
         (out / manifest.NAME).remove()
-    ledger.receipts = earlier.receipts if earlier else []
-    if ledger != earlier:
-        (out / LEDGER).write(msgspec.json.encode(ledger))
-    return ledger
+    claim.receipts = earlier.receipts if earlier else []
+    if claim != earlier:
+        (out / CLAIM).write(msgspec.json.encode(claim))
+    return claim
 
 
-def claim_for_indexes(out: Location, overwrite: bool, sources: Iterable[Location] = ()) -> None:
+def take_for_indexes(out: Location, overwrite: bool, sources: Iterable[Location] = ()) -> None:
     """Take the folder for a set over tars that lie elsewhere, such as those of `sources`."""
     if any(is_same_folder(out, source) for source in sources):
         raise DataError(f"{out} is the set being read; write the new indexes to another folder")
@@ -135,7 +135,7 @@ def claim_for_indexes(out: Location, overwrite: bool, sources: Iterable[Location
         (name for name in indexes if (out / name).read(0, len(MAGIC)) != MAGIC), None
     ):
         raise DataError(f"{out / foreign} is another program's index; choose another folder")
-    if LEDGER in names:
+    if CLAIM in names:
         raise DataError(f"{out} holds converted shards; write the new indexes to another folder")
     if manifest.NAME in names and not overwrite:
         raise DataError(

@@ -13,8 +13,9 @@ from zlib_ng.zlib_ng import crc32
 from streamload.audio.arrays import NPY_MAGIC, load_npy
 from streamload.audio.decode import Sound, UnknownCodec, decode
 from streamload.converting import output
+from streamload.converting.doubts import Doubt, Doubts
 from streamload.converting.fields import describe, duration
-from streamload.converting.folder import claim_for_indexes, complete, locked
+from streamload.converting.folder import complete, locked, take_for_indexes
 from streamload.converting.jobs import run_jobs
 from streamload.converting.output import Receipt, Skip, Summary
 from streamload.converting.shard import check_shards_alike
@@ -77,7 +78,7 @@ def index(
     )
     work = partial(_index_tar, folder, options, output.skips_errors(on_error))
     with locked(folder):
-        claim_for_indexes(folder, overwrite)
+        take_for_indexes(folder, overwrite)
         results = run_jobs(
             work,
             enumerate(files),
@@ -91,6 +92,8 @@ def index(
             warnings.warn(
                 f"{repeats} samples repeat the id of another; all are indexed", stacklevel=2
             )
+        if doubt := next((result.doubt for result in results if result.doubt), ""):
+            warnings.warn(doubt, stacklevel=2)
         receipts = [result.receipt for result in results]
         for result in results:
             options.notes.add(result.notes)
@@ -108,6 +111,7 @@ class _Indexed(NamedTuple):
     receipt: Receipt
     ids: np.ndarray  # their hashes
     notes: Notes
+    doubt: str  # about the first sample whose labels may mean only a part of its audio
 
 
 def _index_tar(
@@ -123,6 +127,7 @@ def _index_tar(
     fields: dict[str, StoredField] = {}
     tables: SeekTables = {}
     decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
+    doubts, first_doubt = Doubts.of(options), ""
     for record, data in scan(tar, options):
         if any(blob.kind == "gzip" for blob in record.blobs()):
             raise DataError(
@@ -131,6 +136,8 @@ def _index_tar(
         try:
             if record.problem:
                 raise DataError(record.problem)
+            if record.audio and not first_doubt:
+                first_doubt = _describe(doubts.about(record, decode_once(data[AUDIO])), record)
             entry = _entry(record, data, fields, decode_once)
             if record.features:
                 entry = _with_features(entry, record.features, data[FEATURES], receipt)
@@ -152,7 +159,16 @@ def _index_tar(
             out / output.shard_name(number, "idx"), index, encoded, tables, name_from(out, tar)
         )
     ids = np.array([digest(label.id) for label in labels], np.uint64)
-    return _Indexed(receipt, ids, options.notes)
+    return _Indexed(receipt, ids, options.notes, first_doubt)
+
+
+def _describe(doubt: Doubt | None, record: Record) -> str:
+    if not doubt:
+        return ""
+    return (
+        f"{record.where}: {doubt.cause}. An index takes each member whole; if that is wrong, "
+        f"use `convert`, and {doubt.remedy}"
+    )
 
 
 def _with_features(entry: Entry, stored: StoredFeatures, data: bytes, receipt: Receipt) -> Entry:

@@ -29,7 +29,7 @@ _EXAMPLES = 9  # of each field, which show what it usually is
 _FEW_DUPLICATES = 4
 
 
-class Layout:
+class ShardLayout:
     """The records of each shard. It depends on the corpus, the recipe and the shard size alone."""
 
     def __init__(

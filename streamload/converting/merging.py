@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from streamload.converting.folder import claim_for_indexes, complete, locked
+from streamload.converting.folder import complete, locked, take_for_indexes
 from streamload.converting.output import Receipt, Summary
 from streamload.errors import DataError
 from streamload.shards.fields import AUDIO, Field, add_field
@@ -44,7 +44,7 @@ def merge(
         )
     folder, receipts = Location.of(out, storage_options), list[Receipt]()
     with locked(folder):
-        claim_for_indexes(folder, overwrite, [source.location for source in sources])
+        take_for_indexes(folder, overwrite, [source.location for source in sources])
         for source in sources:
             for shard in source.shards():
                 receipt = Receipt(features=source.features, fields=source.listed_fields)

@@ -19,7 +19,7 @@ from streamload.shards.seek_tables import SeekTables, encode_tables
 from streamload.storage.location import Location
 from streamload.units import MICROS
 
-LEDGER = ".receipts"
+CLAIM = ".receipts"
 SKIPPED = "skipped.jsonl"
 
 
@@ -89,7 +89,7 @@ class Receipt(msgspec.Struct):
         ] + list(added)
 
 
-class Ledger(msgspec.Struct):
+class Claim(msgspec.Struct):
     """Marks a folder as a conversion's own. Once that has finished, it holds all the receipts."""
 
     layout: str

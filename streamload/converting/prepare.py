@@ -17,7 +17,7 @@ from streamload.converting.doubts import Doubts
 from streamload.converting.fields import Loaded, describe, duration
 from streamload.converting.opener import Opener
 from streamload.corpora.common.record import Record
-from streamload.errors import DataError
+from streamload.errors import CorpusError, DataError
 from streamload.hashing import digest
 from streamload.shards.fields import AUDIO, FEATURES, AudioField, StoredField
 from streamload.shards.index import Entry, Payload
@@ -40,7 +40,7 @@ class Recipe:
     seed: int | None  # None: keep the corpus's order
 
 
-class Member(NamedTuple):
+class StoredMember(NamedTuple):
     field: StoredField
     payload: Payload
     # (suffix, bytes). Audio that is not stored still has a length.
@@ -68,7 +68,8 @@ def prepare(
     sound = None
     if record.audio and not (takes_features and recipe.audio == "none"):
         sound = opener.sound(record.audio_source())
-        doubts.check(record, sound)
+        if doubt := doubts.about(record, sound):
+            raise CorpusError(f"{record.where}: {doubt.cause}; {doubt.remedy}")
         sound = _conform(sound, recipe)
     further = list(further_members(record, opener, recipe))
     samples, info = [], None
@@ -90,7 +91,7 @@ def prepare(
     return samples, info
 
 
-def further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[Member]:
+def further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[StoredMember]:
     for name, source in sorted(record.fields.items()):
         try:
             loaded: Loaded | None = describe(name, source, opener.for_field(name).load(source))
@@ -98,7 +99,7 @@ def further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[
                 codec = "copy" if recipe.audio == "none" else recipe.audio
                 yield _audio_member(loaded.field, _conform(loaded.value, recipe), codec)
             elif loaded and isinstance(loaded.value, np.ndarray):
-                yield Member(
+                yield StoredMember(
                     loaded.field, loaded.payload, ("npy", save_npy(narrowed(loaded.value)))
                 )
         except DataError as error:
@@ -143,29 +144,31 @@ def _parts(record: Record, sound: Sound | None) -> list[tuple[Label, Sound | Non
     return parts
 
 
-def _audio_member(field: StoredField, sound: Sound, codec: str) -> Member:
+def _audio_member(field: StoredField, sound: Sound, codec: str) -> StoredMember:
     payload = Loaded(field, sound).payload
     if codec == "none":
-        return Member(field, payload, None)
+        return StoredMember(field, payload, None)
     suffix, data = stored = encode_audio(sound, codec)
     if suffix == "opus" and stored != sound.original:
         payload = replace(payload, frames=measure(data)[0])
-    return Member(field, payload, stored)
+    return StoredMember(field, payload, stored)
 
 
 def _features_member(
     features: np.ndarray, lilcom: bytes | None, info: FeatureInfo, codec: str
-) -> Member:
+) -> StoredMember:
     """`lilcom` is what the corpus stored, if that holds exactly these features."""
     if not len(features):
         raise DataError("the sample is too short for one frame of features")
     if not np.isfinite(features).all():
         raise DataError("the features hold NaN or infinite values")
     stored = ("llc", lilcom) if lilcom and codec == "lilcom" else encode_features(features, codec)
-    return Member(info.field(), Payload(frames=len(features)), stored)
+    return StoredMember(info.field(), Payload(frames=len(features)), stored)
 
 
-def _encode(label: Label, core: list[Member], further: list[Member], follows: bool) -> Encoded:
+def _encode(
+    label: Label, core: list[StoredMember], further: list[StoredMember], follows: bool
+) -> Encoded:
     # Features that came with audio are not held to its length: corpora round them in many ways.
     micros = duration((member.field, member.payload) for member in core[:1] + further)
     payloads = {member.field.name: member.payload for member in core + further}

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from streamload.converting.folder import claim_for_indexes, complete, locked
+from streamload.converting.folder import complete, locked, take_for_indexes
 from streamload.converting.output import Receipt, Summary
 from streamload.errors import DataError
 from streamload.hashing import digest
@@ -40,7 +40,7 @@ def relabel(
     source = SetReader(Location.of(shards, storage_options))
     folder = Location.of(out, storage_options)
     with locked(folder):
-        claim_for_indexes(folder, overwrite, [source.location])
+        take_for_indexes(folder, overwrite, [source.location])
         receipts, ids, were_renamed = [], [], False
         for number, shard in enumerate(source.shards()):
             receipts.append(Receipt(features=source.features, fields=source.listed_fields))

@@ -9,7 +9,7 @@ from streamload.corpora.common.options import Named, ReadOptions
 from streamload.corpora.common.paths import Paths
 from streamload.corpora.common.record import Record
 from streamload.corpora.common.rows import Rows
-from streamload.corpora.rttm import with_turns
+from streamload.corpora.rttm import records_of_row
 from streamload.storage.location import Location
 
 
@@ -27,8 +27,5 @@ def read_jsonl(
             yield row
         elif row.get("_skipme"):
             options.notes.unused["rows marked _skipme"] += 1
-        elif row.get("rttm_filepath"):
-            options.notes.roles["turns"] = "rttm_filepath"
-            yield from with_turns(rows.record(row, where), paths)
         else:
-            yield rows.record(row, where)
+            yield from records_of_row(row, where, rows, paths, options)

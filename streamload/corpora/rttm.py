@@ -1,6 +1,7 @@
 """Long recordings with speaker turns in RTTM files, and annotated regions in UEM files."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -8,7 +9,7 @@ from streamload.corpora.common.lookup import Lookup
 from streamload.corpora.common.options import ReadOptions
 from streamload.corpora.common.paths import Paths, files_with_suffix
 from streamload.corpora.common.record import Blob, Record
-from streamload.corpora.common.rows import segment_id, unusable
+from streamload.corpora.common.rows import Rows, segment_id, unusable
 from streamload.corpora.common.text import check_span, lines, seconds
 from streamload.corpora.recordings import Recordings
 from streamload.errors import DataError
@@ -54,7 +55,17 @@ def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
         options.notes.unused["recordings without turns"] += unused
 
 
-def with_turns(row: Record, paths: Paths) -> list[Record]:
+def records_of_row(
+    row: dict[str, Any], where: str, rows: Rows, paths: Paths, options: ReadOptions
+) -> list[Record]:
+    """The record of a manifest's or table's row. One that names an RTTM file may give several."""
+    if not row.get("rttm_filepath"):
+        return [rows.record(row, where)]
+    options.notes.roles["turns"] = "rttm_filepath"
+    return _with_turns(rows.record(row, where), paths)
+
+
+def _with_turns(row: Record, paths: Paths) -> list[Record]:
     """A row of NeMo's diarization manifests, with the turns and regions of the files it names."""
     if row.problem:
         return [row]

@@ -12,7 +12,7 @@ from streamload.corpora.common.paths import Paths, is_audio
 from streamload.corpora.common.record import Record
 from streamload.corpora.common.rows import Rows, unusable
 from streamload.corpora.common.text import lines
-from streamload.corpora.rttm import with_turns
+from streamload.corpora.rttm import records_of_row
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location
@@ -66,10 +66,8 @@ def read_table(
     for where, row in table_rows(source, header, options):
         if isinstance(row, Record):
             yield row
-        elif row.get("rttm_filepath"):
-            yield from with_turns(rows.record(row, where), paths)
         else:
-            yield rows.record(row, where)
+            yield from records_of_row(row, where, rows, paths, options)
 
 
 def read_common_voice(source: Location, options: ReadOptions) -> Iterator[Record]:

@@ -26,7 +26,7 @@ from streamload.corpora.common.text import decode_text, parse_object, without_sp
 from streamload.corpora.cues import cue_segments, with_cues_set_aside
 from streamload.corpora.nemo import nemo_labels, nemo_samples
 from streamload.corpora.own_sets import record_of
-from streamload.corpora.tar_leftovers import Leftovers
+from streamload.corpora.tar_unused import UnusedMembers
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.shards import manifest
@@ -91,7 +91,7 @@ class _Reader:
         self._as_written = not (options.id_column or options.text_column)
         for_rows = replace(options, id_column=options.id_column or _KEY)
         self._rows = Rows(for_rows, Paths(tar.parent, tar.parent.url), segments=False)
-        self._leftovers = Leftovers(tar, options)
+        self._unused = UnusedMembers(tar, options)
 
     def samples(self) -> Iterator[Scanned]:
         found, other = False, ""
@@ -100,13 +100,13 @@ class _Reader:
                 for group in self._join(stem, related):
                     if scanned := self._sample(group):
                         found = True
-                        self._leftovers.note_sample(group.key, bool(scanned[0].text))
+                        self._unused.note_sample(group.key, bool(scanned[0].text))
                         yield from ((one, scanned[1]) for one in cue_segments(scanned[0]))
                     else:
                         for member in group.members.values():
                             other = member.name
-                            self._leftovers.note_unused(member)
-        self._leftovers.check()
+                            self._unused.note_unused(member)
+        self._unused.check()
         if other and not found:
             raise DataError(
                 f"{self._tar} holds no audio, only members such as {other}; "
@@ -135,7 +135,7 @@ class _Reader:
             if key:
                 yield key, suffix, member
             elif "." not in member.name.rpartition("/")[2]:
-                self._leftovers.note_unused(member)
+                self._unused.note_unused(member)
 
     def _add(self, group: _Group, suffix: str, member: Member) -> None:
         if suffix in group.members or len(group.members) == _MAX_MEMBERS:
@@ -269,7 +269,7 @@ class _Reader:
             if _is_data(suffix) or suffix.rpartition(".")[2] in PICKLES:
                 self._options.notes.unnamed.add(suffix)
             elif not self._is_label(suffix):
-                self._leftovers.note_unused(member, suffix)
+                self._unused.note_unused(member, suffix)
         return record, data | ({AUDIO: audio.data} if audio else {})
 
     def _record(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from streamload.errors import require
-from streamload.integrations.trainer_feed import Feed, Inputs
+from streamload.integrations.trainer_feed import Inputs, TrainerFeed
 from streamload.integrations.trainer_losses import IGNORED_LABEL, Share
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ class Evaluation:
         ids: The samples of all ranks so far, in the order of the gathered rows.
     """
 
-    def __init__(self, trainer: Any, feed: Feed, share_of: Callable[[Inputs], Share]) -> None:
+    def __init__(
+        self, trainer: Any, feed: TrainerFeed, share_of: Callable[[Inputs], Share]
+    ) -> None:
         self._accelerator, self._feed, self._share_of = trainer.accelerator, feed, share_of
         self._prediction_step = trainer.prediction_step
         self._compute_metrics = trainer.compute_metrics

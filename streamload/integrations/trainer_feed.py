@@ -17,7 +17,7 @@ _NO_BATCHES = (
 )
 
 
-class Feed:
+class TrainerFeed:
     """The model's inputs for each step of a pass, with attributes that describe the latest step.
 
     Attributes:

@@ -16,7 +16,7 @@ from streamload.checks import check_choice
 from streamload.distributed.stepping import lockstep
 from streamload.errors import DataError, require
 from streamload.integrations.trainer_evaluation import Evaluation
-from streamload.integrations.trainer_feed import Feed, Inputs
+from streamload.integrations.trainer_feed import Inputs, TrainerFeed
 from streamload.integrations.trainer_losses import REDUCTIONS, Share, infer_reduction, share_of
 from streamload.loading.dataset import ShardDataset
 from streamload.loading.loader import Loader
@@ -148,14 +148,14 @@ class Trainer(hf.Trainer):
             multiprocessing_context=self.args.dataloader_multiprocessing_context,
         )
 
-    def _feed(self, loader: Loader) -> Feed:
+    def _feed(self, loader: Loader) -> TrainerFeed:
         collate: Any = self.data_collator
         if collate is hf.default_data_collator or isinstance(collate, hf.DataCollatorWithPadding):
             raise TypeError(
                 "pass a data_collator that turns a ShardDataset's batch, which is a dict and "
                 "already padded, into the model's keyword arguments"
             )
-        return Feed(lockstep(loader, timeout=self.args.ddp_timeout), collate)
+        return TrainerFeed(lockstep(loader, timeout=self.args.ddp_timeout), collate)
 
     # Epochs and checkpoints
 
@@ -183,7 +183,7 @@ class Trainer(hf.Trainer):
         samples, epoch_length = math.nan, 1
         return epochs, epoch_length, samples, samples, samples, epoch_length, max_steps
 
-    def _restore(self, feed: Feed, checkpoint: Path) -> int:
+    def _restore(self, feed: TrainerFeed, checkpoint: Path) -> int:
         """Moves to a checkpoint's place, and returns the number of updates before it."""
         state = hf.TrainerState.load_from_json(str(checkpoint / hf.trainer.TRAINER_STATE_NAME))
         if self.args.ignore_data_skip:
@@ -274,7 +274,7 @@ class Trainer(hf.Trainer):
         loss = super().training_step(model, inputs, own_count)
         return loss if weight else torch.zeros_like(loss)  # a mean over no tokens is NaN
 
-    def _share_of(self, inputs: Inputs, feed: Feed) -> Share:
+    def _share_of(self, inputs: Inputs, feed: TrainerFeed) -> Share:
         reduction = self._loss_reduction or infer_reduction(self._bare_model(), inputs)
         return share_of(inputs, len(feed.ids), reduction, self._loss_shifts_labels)
 

@@ -14,7 +14,6 @@ import math
 import mmap
 import os
 import pickle
-import tempfile
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -25,13 +24,13 @@ import numpy as np
 import torch
 
 from streamload.pipeline.collate import Shape
+from streamload.storage.shared_memory import anonymous_file
 
 _MAILBOX = 1 << 23  # only the pages that a job fills take memory
 _STATUS = 1 << 12
 _ALIGN = 1 << 16
-_SMALL = (
-    1 << 14
-)  # smaller arrays travel in the message, so that keeping `audio_lens` does not hold a slot
+# Smaller arrays travel in the message, so that keeping `audio_lens` does not hold a slot.
+_SMALL = 1 << 14
 _HELD = 6  # slots of each worker that the user may hold
 _WITH_WORKER, _WITH_USER = 1, 2  # the values of a busy flag
 
@@ -53,7 +52,7 @@ class Arena:
         self._slots = workers * self.slots_each
         self._flags_at = _MAILBOX + workers * _STATUS
         self.slot_bytes = _round_up(slot_bytes)
-        self._descriptor: int | None = _anonymous_file()
+        self._descriptor: int | None = anonymous_file()
         try:
             self._map(resize=True)
         except OSError:  # a limit on address space or file size: batches go through the pipe
@@ -243,10 +242,3 @@ def _tensor(shape: tuple[int, ...], dtype: str, buffer: Any) -> torch.Tensor:
 
 def _round_up(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
-
-
-def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("streamload")  # not counted against /dev/shm
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

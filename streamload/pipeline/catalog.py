@@ -70,7 +70,7 @@ class Catalog:
         self._on_use, self._is_in_use = on_use, is_in_use
         self._probed: set[int] = set()
         # What the functions said of the rows of probed shards, so that they need not run again.
-        self._verdicts: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
+        self._filter_answers: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
         self.damaged_label: str | None = None  # in a probed shard
         self._open: dict[int, OpenShard] = {}
         # A window may still hold a shard that was dropped here. Its index is then not read again.
@@ -130,8 +130,8 @@ class Catalog:
 
     def _select(self, number: int, loaded: _Loaded) -> OpenShard:
         reader, index, labels, fault = loaded
-        if number in self._verdicts and not fault:
-            bits, tokens = self._verdicts[number]
+        if number in self._filter_answers and not fault:
+            bits, tokens = self._filter_answers[number]
             kept = np.unpackbits(bits, count=len(index)).view(bool)
             tokens = index.rows["characters"] if tokens is None else tokens
             return OpenShard(reader, Selection(index, kept, tokens, (), self._name), None)
@@ -143,7 +143,7 @@ class Catalog:
         )
         if labels and number in self._probed and not callable(sampling.cost):
             tokens = selection.tokens.astype(np.int32) if sampling.count_tokens else None
-            self._verdicts[number] = np.packbits(selection.kept), tokens
+            self._filter_answers[number] = np.packbits(selection.kept), tokens
         return OpenShard(reader, selection, fault)
 
     def _note_damage(self, number: int, sample: str) -> None:
@@ -189,7 +189,7 @@ class Catalog:
             if self.replanning:
                 raise DataError(f"{error}. {_NO_SKIP}") from None
             return _Loaded(reader, _stand_ins(reader), fault=error)
-        needs_labels = self._options.sampling.needs_labels and number not in self._verdicts
+        needs_labels = self._options.sampling.needs_labels and number not in self._filter_answers
         return _Loaded(reader, index, reader.labels() if needs_labels else ())
 
     def _place(self, number: int, source_pass: int) -> PlacedItems:

@@ -35,7 +35,7 @@ from streamload.units import MICROS
 
 
 class Selection(NamedTuple):
-    """An index with the verdicts of the filters, which are the same in every epoch."""
+    """An index with the answers of the filters, which are the same in every epoch."""
 
     rows: Index
     kept: np.ndarray

@@ -47,7 +47,7 @@ class Undelivered:
         return self._placed.between(int(low * self._size), int(high * self._size))
 
 
-class Span(NamedTuple):
+class LineSpan(NamedTuple):
     """An interval of a line, measured in whole units so that cuts need no ever finer fractions."""
 
     line: ItemRange
@@ -58,7 +58,7 @@ class Span(NamedTuple):
 
 class Piece(NamedTuple):
     layer: Layer
-    span: Span
+    span: LineSpan
     begin: int  # in the span's units
     end: int
 
@@ -70,13 +70,13 @@ class Piece(NamedTuple):
 
 def opened_piece(items: np.ndarray, budget: Budget, source_pass: int) -> Piece:
     line = Undelivered(items, budget)
-    span = Span(line, *WHOLE, int(line.weight(*WHOLE)))
+    span = LineSpan(line, *WHOLE, int(line.weight(*WHOLE)))
     return Piece(Layer(source_pass, False), span, 0, span.size)
 
 
 def unopened_pieces(line: SourceLine, low: Fraction = WHOLE[0], size: int = 0) -> list[Piece]:
     """A line from `low` on, with a piece for each pass. It is measured, unless `size` is given."""
-    span = Span(line, low, WHOLE[1], size or math.ceil(line.weight(low, WHOLE[1])))
+    span = LineSpan(line, low, WHOLE[1], size or math.ceil(line.weight(low, WHOLE[1])))
     if not span.size:
         return []
     starts, numbers = zip(*line.passes())

@@ -31,8 +31,8 @@ class Replayed(NamedTuple):
     next_origin: Origin | None  # the next epoch's start, unless a source will still owe samples
 
 
-class _Leg(NamedTuple):
-    """A stage with what it inherits."""
+class _PlacedStage(NamedTuple):
+    """A stage, with what it inherits from its place in the run."""
 
     epoch: int
     stage: Stage
@@ -48,54 +48,56 @@ def replay(
     rank: int,
     data_of: Callable[[MixSettings], PlanData],
 ) -> Replayed:
-    legs = _legs(history, epoch, stages)
+    run = _in_their_places(history, epoch, stages)
     ledger, mix, next_epoch = Ledger(history.origin), history.origin.mix, history.origin.epoch
     plan = None
-    for at, (leg, wanted) in enumerate(zip(legs, _wanted_leftovers(legs, rank))):
-        data = data_of(leg.mix)
+    for at, (placed, wanted) in enumerate(zip(run, _wanted_leftovers(run, rank))):
+        data = data_of(placed.mix)
         if not history.began_in_version1:
-            leg = leg._replace(
-                stage=replace(leg.stage, layout=planned_layout(data, leg.stage.layout))
+            placed = placed._replace(
+                stage=replace(placed.stage, layout=planned_layout(data, placed.stage.layout))
             )
-        if leg.opens_epoch:
+        if placed.opens_epoch:
             ledger.end_epoch(mix)
-            if leg.epoch != next_epoch:
-                ledger.skip(leg.epoch - next_epoch, data_of(mix))
-            plan = _open_epoch(leg, data, ledger, history.began_in_version1)
+            if placed.epoch != next_epoch:
+                ledger.skip(placed.epoch - next_epoch, data_of(mix))
+            plan = _open_epoch(placed, data, ledger, history.began_in_version1)
         else:
             assert plan
             if (
                 isinstance(plan, Version1Plan)
                 and at < history.version1_stages
-                and not leg.is_steered
+                and not placed.is_steered
             ):
-                plan = Version1Plan(plan.data, leg.epoch, [leg.stage for leg in legs[: at + 1]])
+                plan = Version1Plan(
+                    plan.data, placed.epoch, [placed.stage for placed in run[: at + 1]]
+                )
             else:
-                plan = _carry_on(leg, data, ledger, plan, _leftovers(plan, wanted))
-        mix, next_epoch = leg.mix, leg.epoch + 1
+                plan = _carry_on(placed, data, ledger, plan, _leftovers(plan, wanted))
+        mix, next_epoch = placed.mix, placed.epoch + 1
     assert plan
     ledger.end_epoch(mix)
     return Replayed(plan, ledger.origin(next_epoch, mix))
 
 
-def _legs(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_Leg]:
-    legs, is_steered = list[_Leg](), history.steered
+def _in_their_places(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_PlacedStage]:
+    run, is_steered = list[_PlacedStage](), history.steered
     for (at, stage), mix in zip(history.stages_with(epoch, stages), history.mixes(stages)[1:]):
         is_steered = is_steered or stage.mix is not None
-        legs.append(_Leg(at, stage, mix, not legs or legs[-1].epoch != at, is_steered))
-    return legs
+        run.append(_PlacedStage(at, stage, mix, not run or run[-1].epoch != at, is_steered))
+    return run
 
 
-def _wanted_leftovers(legs: Sequence[_Leg], rank: int) -> list[set[range]]:
-    """For each leg, the sets of ranks of the leg before it that must be replanned.
+def _wanted_leftovers(run: Sequence[_PlacedStage], rank: int) -> list[set[range]]:
+    """For each stage, the sets of ranks of the stage before it that must be replanned.
 
     Going back, the interval of the line that they cover only widens. So it also covers the share of
-    any debt that a later leg draws, even in a later epoch.
+    any debt that a later stage draws, even in a later epoch.
     """
-    wanted: list[set[range]] = [set() for _ in legs]
+    wanted: list[set[range]] = [set() for _ in run]
     ranks = {rank}
-    for at in range(len(legs) - 1, 0, -1):
-        (_, stage, mix, *_), old_ranks = legs[at], legs[at - 1].stage.layout.ranks
+    for at in range(len(run) - 1, 0, -1):
+        (_, stage, mix, *_), old_ranks = run[at], run[at - 1].stage.layout.ranks
         if (mix.by_source or stage.mix) and not mix.endless:
             ranks.add(0)  # it sets the paces of sources, and tells how much of each is left
         for one in ranks:
@@ -112,30 +114,34 @@ def _leftovers(plan: Plan, sets: set[range]) -> Leftovers:
     return Leftovers(plan.layout.ranks, left)
 
 
-def _open_epoch(leg: _Leg, data: PlanData, ledger: Ledger, as_version1: bool) -> Plan:
-    if leg.is_steered and not data.endless:
+def _open_epoch(placed: _PlacedStage, data: PlanData, ledger: Ledger, as_version1: bool) -> Plan:
+    if placed.is_steered and not data.endless:
         backlogs_of = partial(_from_draws, ledger.draw_epoch(data))
-        return BacklogPlan(data, leg.epoch, leg.stage, backlogs_of)
-    quotas = [q._replace(start=ledger.position(q) - leg.epoch * q.weight) for q in data.quotas]
+        return BacklogPlan(data, placed.epoch, placed.stage, backlogs_of)
+    quotas = [q._replace(start=ledger.position(q) - placed.epoch * q.weight) for q in data.quotas]
     for quota in quotas:
         ledger.move(quota, quota.weight)
-    if as_version1 and not leg.is_steered:
-        return Version1Plan(data._replace(quotas=quotas), leg.epoch, [leg.stage])
-    return FreshPlan(data._replace(quotas=quotas), leg.epoch, leg.stage)
+    if as_version1 and not placed.is_steered:
+        return Version1Plan(data._replace(quotas=quotas), placed.epoch, [placed.stage])
+    return FreshPlan(data._replace(quotas=quotas), placed.epoch, placed.stage)
 
 
-def _carry_on(leg: _Leg, data: PlanData, ledger: Ledger, old: Plan, left: Leftovers) -> Plan:
-    if leg.stage.mix and not data.endless:
+def _carry_on(
+    placed: _PlacedStage, data: PlanData, ledger: Ledger, old: Plan, left: Leftovers
+) -> Plan:
+    if placed.stage.mix and not data.endless:
         draws = ledger.steer(left, old.data, data)
-        return BacklogPlan(data, leg.epoch, leg.stage, partial(_from_draws, draws))
+        return BacklogPlan(data, placed.epoch, placed.stage, partial(_from_draws, draws))
     # An endless run needs no debts: a source's backlog waits with the workers until it is wanted.
     newcomers = [q for q in data.quotas if data.endless and q.number not in left.sources]
     newcomers = [quota._replace(start=ledger.position(quota)) for quota in newcomers]
     backlogs_of = partial(_from_leftovers, left, newcomers)
-    plan = BacklogPlan(data, leg.epoch, leg.stage, backlogs_of, data.endless and leg.is_steered)
+    plan = BacklogPlan(
+        data, placed.epoch, placed.stage, backlogs_of, data.endless and placed.is_steered
+    )
     if data.endless and data.by_source:  # the paces must hold for good, not for the leftovers
-        fresh = FreshPlan(data, leg.epoch, leg.stage)
-        plan.paces = fresh.measure_paces(_PACED_WINDOWS) if leg.stage.mix else old.paces
+        fresh = FreshPlan(data, placed.epoch, placed.stage)
+        plan.paces = fresh.measure_paces(_PACED_WINDOWS) if placed.stage.mix else old.paces
     return plan
 
 

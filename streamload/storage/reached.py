@@ -6,13 +6,14 @@ of remote tars. What one of them learns is therefore noted in memory that it sha
 
 import mmap
 import os
-import tempfile
 import uuid
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
+
+from streamload.storage.shared_memory import anonymous_file
 
 _FLAGS = 1 << 15  # of a byte each; few, as a limit on file sizes applies to this memory too
 
@@ -21,23 +22,14 @@ class _SharedFlags:
     """Memory that a process shares with those that it forks or spawns."""
 
     def __init__(self, inherited: Any = None) -> None:
-        self._descriptor = inherited.detach() if inherited else _anonymous_file()
+        self._descriptor = inherited.detach() if inherited else anonymous_file()
+        os.ftruncate(self._descriptor, _FLAGS)
         self.flags = mmap.mmap(self._descriptor, _FLAGS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen():
             return _SharedFlags, (DupFd(self._descriptor),)
         return _flags_of_this_process, ()
-
-
-def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("streamload-reached")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, _FLAGS)
-    return descriptor
 
 
 _shared = _SharedFlags()

@@ -109,6 +109,21 @@ def test_times_that_only_the_audio_shows_to_be_cuts(corpus):
     assert np.array_equal(converted(tar, start_column="start")["first words"]["audio"], TWO["first words"])
 
 
+@pytest.mark.parametrize(
+    ("audio", "labels", "advice"),
+    [
+        (LONG, {"start": 1, "end": 2}, "all 4 s of the audio.*`convert`.*--start-column"),
+        (np.stack([LONG, -LONG], 1), {"channel": 1}, "2 channels.*`convert`.*--channel-column channel"),
+    ],
+)
+def test_index_warns_once_of_labels_that_mean_a_part_of_the_audio(corpus, tmp_path, audio, labels, advice):
+    label = json.dumps({"text": "words", **labels}).encode()
+    tars = [pack(corpus / f"{key}.tar", {f"{key}.wav": encoded(audio), f"{key}.json": label}) for key in "ab"]
+    with pytest.warns(UserWarning, match=f"a.tar:a.wav: .*{advice}") as warned:
+        assert streamload.index(tars, tmp_path / "indexed", jobs=1).samples == 2
+    assert sum("`convert`" in str(warning.message) for warning in warned) == 1
+
+
 def test_speechbrain(corpus):
     rows = "".join(f"c{a},4.0,$data_root/long.wav,{a * RATE},{b * RATE},s1,{text}\n" for text, a, b in SPANS)
     source = put(corpus / "t.csv", "ID,duration,wav,start,Stop,spk_id,wrd\n" + rows)

@@ -188,11 +188,11 @@ def test_chunks_cut_aligned_audio_alike_and_leave_the_rest_whole(fielded):
     for chunk, fields in found.items():
         name, start = chunk.split("@")
         wanted = {field: values for field, values in expected(name).items() if field in load}
-        if "audio" not in wanted:  # then the chunk starts at a microsecond, which its id does not tell
-            continue
-        first = round(float(start) * RATE)
-        for field in ("audio", "clean", "other"):
-            wanted[field] = wanted[field][round(first * RATES[field] / RATE) :][: RATES[field] // 4]
+        for field in wanted.keys() & {"audio", "clean", "other"}:
+            # A chunk may start between two of a field's samples. Its id tells the time to within an eighth of one.
+            exact = float(start) * RATES[field]
+            nearest = [wanted[field][round(exact + error) :][: RATES[field] // 4] for error in (-1 / 8, 1 / 8)]
+            wanted[field] = nearest[np.array_equal(nearest[1], fields[field])]
         assert_same(fields, wanted)
 
 

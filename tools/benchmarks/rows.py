@@ -21,7 +21,7 @@ def run(args):
 
 
 def _lay_out(path):
-    from streamload.converting.layout import Layout
+    from streamload.converting.layout import ShardLayout
     from streamload.converting.prepare import Recipe
     from streamload.converting.spool import Spool
     from streamload.corpora.common.options import ReadOptions
@@ -31,7 +31,7 @@ def _lay_out(path):
 
     began, recipe = time.perf_counter(), Recipe("copy", None, "lilcom", None, None, 0)
     with tempfile.TemporaryFile(buffering=1 << 20) as lines:
-        layout = Layout(
+        layout = ShardLayout(
             read_corpus(path, ReadOptions(), Remote()),
             recipe,
             None,

@@ -12,7 +12,7 @@ from streamload.storage.tarstream import Member
 _KEPT_STEMS, _KEPT_TABLES, _KEPT_BYTES = 100_000, 20, 16_000
 
 
-class Leftovers:
+class UnusedMembers:
     def __init__(self, tar: Location, options: ReadOptions) -> None:
         self._tar, self._options = tar, options
         self._stems: set[str] = set()
