@@ -127,6 +127,7 @@ def _watch_the_main_process(shards):
         "shards/fields.py",
         "pipeline/contents.py",
         "sampling/budget.py",
+        "storage/shared_memory.py",
     )
     assert not [file for file in entered if not file.startswith(folders + files + for_the_state_and_the_slots)]
 

@@ -1,14 +1,18 @@
 """Many resumes, impossible states, a batch made again, and workers that stall."""
 
+import gc
 import itertools
 import json
 import os
+import queue
 import random
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -185,8 +189,7 @@ def _pid(batch, rng):
     return batch | {"pid": os.getpid()}
 
 
-def test_a_stopped_worker_is_named_and_ended(shards, monkeypatch):
-    monkeypatch.setattr(watchdog, "_SILENT_SECONDS", 1.5)
+def test_a_stopped_worker_is_named_and_ended(shards):
     batches = iter(loader(shards, 2, {"timeout": 3}, max_duration=1, batch_transforms=[_pid]))
     _, pid = next(batches), next(batches)["pid"]
     time.sleep(0.3)  # so that it is idle, and holds no lock of the queue
@@ -194,6 +197,37 @@ def test_a_stopped_worker_is_named_and_ended(shards, monkeypatch):
     with pytest.raises(TimeoutError, match=rf"worker 1 of rank 0 \(pid {pid}\) is stopped"):
         list(batches)
     assert wait_until(lambda: _is_gone(pid))
+
+
+def test_a_worker_that_delivers_is_never_looked_into(shards):
+    def slow_and_audited(batch, rng):
+        looks = []
+        sys.addaudithook(lambda event, _: event == "sys._current_frames" and looks.append(event))
+        time.sleep(1.2)  # more than two of the watchdog's pulses
+        return batch | {"looks": len(looks)}
+
+    options = {"multiprocessing_context": "fork"}
+    assert next(iter(loader(shards, 1, options, batch_transforms=[slow_and_audited])))["looks"] == 0
+
+
+def test_looking_into_a_thread_keeps_none_of_its_data_alive():
+    has_looked, held = threading.Event(), queue.Queue()
+
+    def hold_data():
+        data = np.zeros(1)
+        held.put(weakref.ref(data))
+        has_looked.wait(30)
+
+    (thread := threading.Thread(target=hold_data)).start()
+    data = held.get()
+    gc.disable()
+    try:
+        assert watchdog._activity(thread.ident).startswith("in ")
+        has_looked.set()
+        thread.join()
+        assert data() is None
+    finally:
+        gc.enable()
 
 
 def _is_gone(pid):

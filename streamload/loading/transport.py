@@ -18,7 +18,7 @@ import uuid
 import weakref
 from collections.abc import Sequence
 from multiprocessing.reduction import DupFd
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +26,8 @@ import torch
 from streamload.pipeline.collate import Shape
 from streamload.storage.shared_memory import anonymous_file
 
-_MAILBOX = 1 << 23  # only the pages that a job fills take memory
-_STATUS = 1 << 12
+_JOB_BYTES = 1 << 23  # only the pages that a job fills take memory
+_STATUS_BYTES = 1 << 12
 _ALIGN = 1 << 16
 # Smaller arrays travel in the message, so that keeping `audio_lens` does not hold a slot.
 _SMALL = 1 << 14
@@ -44,13 +44,13 @@ _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary
 
 
 class Arena:
-    """The shared file: a mailbox for the job, each worker's status, busy flags, and the slots."""
+    """The shared file: mailboxes for the job and for each worker, busy flags, and the slots."""
 
     def __init__(self, workers: int, prefetch: int, slot_bytes: int) -> None:
         self.name, self._owner = uuid.uuid4().hex, os.getpid()
         self.slots_each = prefetch + 2 + _HELD
         self._slots = workers * self.slots_each
-        self._flags_at = _MAILBOX + workers * _STATUS
+        self._flags_at = _JOB_BYTES + workers * _STATUS_BYTES
         self.slot_bytes = _round_up(slot_bytes)
         self._descriptor: int | None = anonymous_file()
         try:
@@ -91,18 +91,11 @@ class Arena:
         self._header = memoryview(header).cast("B")
         self.busy = self._header[self._flags_at :][: self._slots]
 
-    def post(self, message: bytes, worker: int | None = None) -> None:
-        """Write the job, or a worker's status."""
-        self._box(worker)[: len(message) + 4] = len(message).to_bytes(4, "little") + message
-
-    def collect(self, worker: int | None = None) -> bytes:
-        box = self._box(worker)
-        return box[4:][: int.from_bytes(box[:4].tobytes(), "little")].tobytes()
-
-    def _box(self, worker: int | None) -> memoryview:
+    def mailbox(self, worker: int | None = None) -> "Mailbox":
+        """The one for the job, or that of a worker's watchdog."""
         if worker is None:
-            return self._header[:_MAILBOX]
-        return self._header[_MAILBOX + worker * _STATUS :][:_STATUS]
+            return Mailbox(self._header[:_JOB_BYTES], self)
+        return Mailbox(self._header[_JOB_BYTES + worker * _STATUS_BYTES :][:_STATUS_BYTES], self)
 
     def address(self, slot: int) -> int:
         return self._address + self._first_slot + slot * self.slot_bytes
@@ -132,6 +125,19 @@ class Arena:
     def _discard(self, slot: int) -> None:
         if hasattr(mmap, "MADV_REMOVE"):
             _libc.madvise(self.address(slot), self.slot_bytes, mmap.MADV_REMOVE)
+
+
+class Mailbox(NamedTuple):
+    """Holds the last message that either side has posted."""
+
+    memory: memoryview
+    arena: Arena  # which keeps that memory mapped
+
+    def post(self, message: bytes) -> None:
+        self.memory[: len(message) + 4] = len(message).to_bytes(4, "little") + message
+
+    def collect(self) -> bytes:
+        return self.memory[4:][: int.from_bytes(self.memory[:4].tobytes(), "little")].tobytes()
 
 
 class Sender:
@@ -231,8 +237,8 @@ def _unpack(name: str, slot: int, places: list[tuple[int, int]], data: bytes) ->
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     with contextlib.suppress(TypeError, RuntimeError):  # numpy lacks some of torch's types
-        array = tensor.contiguous().numpy()
-        return _tensor, (array.shape, array.dtype.str, pickle.PickleBuffer(array.data))
+        array: Any = tensor.contiguous().numpy()
+        return _tensor, (array.shape, array.dtype.str, pickle.PickleBuffer(array))
     return tensor.clone().__reduce_ex__(5)
 
 

@@ -1,7 +1,10 @@
-"""A thread in each worker, which tells what the worker is doing and ends it with its parent.
+"""A thread in each worker, which ends it with its parent and tells what it is doing when asked.
 
 torch's workers look for their parent only between batches, so one that is blocked in a read would
-live on for ever. The thread looks at the worker's stack, so reading itself pays nothing for this.
+live on for ever.
+
+The thread finds its answer on the worker's stack, so reading itself pays nothing for this. It looks
+only during a stall, since looking at other threads can deadlock Python 3.11 before 3.11.9.
 """
 
 import multiprocessing
@@ -10,49 +13,50 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FrameType
 
-import msgspec
-
+from streamload.loading.transport import Mailbox
 from streamload.storage.location import Location
 from streamload.storage.ranges import File
 
 _PULSE_SECONDS = 0.5
-_SILENT_SECONDS = 5
+_ANSWER_SECONDS = 2.0
+_QUESTION = b"?"
 _THREAD = "streamload-watchdog"
 
 
-class Status(msgspec.Struct, array_like=True):
-    pid: int
-    time: float  # on the monotonic clock, which all processes share
-    doing: str
-
-    def describe(self) -> str:
-        silence = time.monotonic() - self.time
-        if silence > _SILENT_SECONDS:
-            return f"(pid {self.pid}) is stopped or frozen; {silence:.0f} s ago it was {self.doing}"
-        return f"(pid {self.pid}) is {self.doing}"
-
-
-def start(publish: Callable[[Status], None] | None = None) -> None:
+def start(mailbox: Mailbox | None = None) -> None:
     """Watch the calling thread, unless this process already has a watchdog."""
     if not any(thread.name == _THREAD for thread in threading.enumerate()):
-        arguments = threading.get_ident(), os.getppid(), publish
+        arguments = threading.get_ident(), os.getppid(), mailbox
         threading.Thread(target=_watch, args=arguments, name=_THREAD, daemon=True).start()
 
 
-def _watch(worker_thread: int, parent_pid: int, publish: Callable[[Status], None] | None) -> None:
+def ask(mailbox: Mailbox) -> str:
+    """In the training process: what a worker is doing, such as "reading a.tar (in read at ...)"."""
+    mailbox.post(_QUESTION)
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while mailbox.collect() == _QUESTION:
+        if time.monotonic() > deadline:
+            return "stopped, frozen or still starting"
+        time.sleep(0.02)
+    return mailbox.collect().decode(errors="replace")
+
+
+def _watch(worker_thread: int, parent_pid: int, mailbox: Mailbox | None) -> None:
     parent = multiprocessing.parent_process()  # under forkserver, `getppid` is the server
     while os.getppid() == parent_pid and (parent is None or parent.is_alive()):
-        if publish:
-            publish(Status(os.getpid(), time.monotonic(), _activity(worker_thread)))
+        if mailbox and mailbox.collect() == _QUESTION:
+            mailbox.post(_activity(worker_thread).encode(errors="backslashreplace"))
         time.sleep(_PULSE_SECONDS)
     os._exit(1)
 
 
 def _activity(worker_thread: int) -> str:
     frames = sys._current_frames()  # noqa: SLF001
+    # With this frame among them, all frames would form a cycle, and keep their data in memory.
+    del frames[threading.get_ident()]
     if (own := frames.get(worker_thread)) is None:
         return "ending"
     code = own.f_code

@@ -10,6 +10,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -45,9 +46,9 @@ class _Jobs(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
         assert info
-        watchdog.start(lambda status: self._arena.post(msgspec.json.encode(status), info.id))
+        watchdog.start(self._arena.mailbox(info.id))
         sender = self._sender = self._sender or Sender(self._arena, info.id)
-        job = msgspec.json.decode(self._arena.collect(), type=Job)
+        job = msgspec.json.decode(self._arena.mailbox().collect(), type=Job)
         with contextlib.closing(work(self._pipeline, job, info.id, sender.allocate)) as messages:
             yield from map(sender.pack, messages)
 
@@ -82,7 +83,7 @@ class Workers:
             return
         loader, arena, iterators, _ = self._running = self._running or self._start()
         try:
-            arena.post(msgspec.json.encode(job))
+            arena.mailbox().post(msgspec.json.encode(job))
             if sys.version_info < (3, 11):
                 # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
                 # the interpreter, as gloo's do just after a collective. Let them finish.
@@ -101,7 +102,7 @@ class Workers:
         turns = collections.deque(range(self._how.count))
         while turns:
             worker = turns.popleft()
-            message = self._await(iterator, lambda: _name_worker(arena, job, worker))  # noqa: B023
+            message = self._await(iterator, partial(_name_worker, iterator, arena, job, worker))
             if message.kind != "end":
                 turns.append(worker)
             yield message
@@ -171,12 +172,9 @@ def _poll(iterator: Any) -> Message | None:
         iterator._timeout = 0  # noqa: SLF001
 
 
-def _name_worker(arena: Arena, job: Job, worker: int) -> str:
-    try:
-        state = msgspec.json.decode(arena.collect(worker), type=watchdog.Status).describe()
-    except msgspec.DecodeError:  # there is no status yet, or it is being written
-        state = "has not reported yet"
-    return f"worker {worker} of rank {job.rank} {state}"
+def _name_worker(iterator: Any, arena: Arena, job: Job, worker: int) -> str:
+    pid, doing = iterator._workers[worker].pid, watchdog.ask(arena.mailbox(worker))  # noqa: SLF001
+    return f"worker {worker} of rank {job.rank} (pid {pid}) is {doing}"
 
 
 def _terminate(iterator: Any) -> None:
