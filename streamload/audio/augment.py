@@ -71,5 +71,6 @@ class Room:
 
 
 def _gain(signal: np.ndarray, reference: np.ndarray, power_ratio: float) -> np.float32:
-    power, reference_power = float(np.vdot(signal, signal)), float(np.vdot(reference, reference))
+    power = float(np.vdot(signal, signal))
+    reference_power = float(np.vdot(reference, reference))
     return np.float32(np.sqrt(power_ratio * reference_power / power) if power else 0)

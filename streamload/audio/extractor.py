@@ -135,7 +135,8 @@ class _UsersExtractor(Extractor):
     def _compute(
         self, samples: np.ndarray, rate: int, frame: tuple[int, ...] | None = None
     ) -> np.ndarray:
-        result, frames = np.asarray(self._given(samples, rate)), self.num_frames(len(samples), rate)
+        result = np.asarray(self._given(samples, rate))
+        frames = self.num_frames(len(samples), rate)
         if result.ndim != 2 or result.shape != (frames, *(frame or result.shape[1:])):
             raise ValueError(
                 f"{self!r} gave the shape {result.shape} for {len(samples)} samples; it must give "

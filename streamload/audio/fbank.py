@@ -72,7 +72,8 @@ class Fbank(Extractor):
 
     def num_frames(self, samples: Any, rate: int) -> Any:
         """The number of frames for so many samples; takes a number or an array."""
-        width, hop = int(self.frame_length * rate), int(self.frame_shift * rate)
+        width = int(self.frame_length * rate)
+        hop = int(self.frame_shift * rate)
         return (
             np.maximum(0, 1 + (samples - width) // hop)
             if self.snip_edges
@@ -89,7 +90,8 @@ class Fbank(Extractor):
         """Like calling, but write to `out`, a float32 array of `num_frames` rows."""
         if not len(out):
             return
-        bank, samples = _filterbank(self, rate), np.asarray(samples, np.float32)
+        bank = _filterbank(self, rate)
+        samples = np.asarray(samples, np.float32)
         if self.dither:
             noise = (rng or np.random.default_rng(0)).standard_normal(len(samples), np.float32)
             samples = samples + noise * np.float32(self.dither / self.scale)

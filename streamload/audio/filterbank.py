@@ -56,7 +56,9 @@ class Filterbank:
         preemphasis: float | None = None,
         magnitude_epsilon: float | None = None,
     ) -> None:
-        self.width, self.hop, self._floor = len(window), hop, np.float32(floor)
+        self.width = len(window)
+        self.hop = hop
+        self._floor = np.float32(floor)
         self._preemphasis, self._magnitude_epsilon = preemphasis, magnitude_epsilon
         self._bins, self._plan = triangles.shape[1], None
         if IMPLEMENTATION != "numpy":

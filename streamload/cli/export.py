@@ -31,7 +31,8 @@ def export(
     from streamload.storage.location import Location
 
     options = common.parse_storage(storage_options)
-    opened, folder = SetReader(Location.of(shards, options)), Location.of(out, options)
+    opened = SetReader(Location.of(shards, options))
+    folder = Location.of(out, options)
     samples: Iterator[Sample] = (
         sample for shard in opened.shards() for sample in samples_of(shard)
     )

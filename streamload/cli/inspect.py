@@ -75,7 +75,8 @@ def _save_audio(sample: "Sample", field: str, path: str) -> None:
     from streamload.converting.exporting import sound_of
     from streamload.corpora.common.paths import is_audio
 
-    samples, rate = sample.load(field), sample.shard.index.payload(field, sample.row).rate
+    samples = sample.load(field)
+    rate = sample.shard.index.payload(field, sample.row).rate
     if path.lower().endswith(".flac"):
         suffix, data = encode_audio(sound_of(sample, field), "flac")
         if suffix != "flac":

@@ -139,7 +139,8 @@ class _Adder:
         return receipt if is_in_place else None
 
     def make(self, number: int) -> Receipt:
-        shard, receipt_file = self.source.shard(number), self.out / receipt_name(number)
+        shard = self.source.shard(number)
+        receipt_file = self.out / receipt_name(number)
         receipt_file.remove()
         labels, fields = shard.whole_labels(), dict[str, StoredField]()
         by_row: dict[int, Encoded] = {}

@@ -276,8 +276,7 @@ def _all_present(found: list[Receipt | None], parts: int, folder: Location) -> l
             f"{n}/{parts}" for n in sorted({number % parts for number in missing})[:20]
         )
         raise DataError(
-            f"{folder} cannot be finished: "
-            f"{len(missing)} of {len(found)} shards are missing or were made "
-            f"with other options; run --part {names} with the same source and options"
+            f"{folder} cannot be finished: {len(missing)} of {len(found)} shards are missing or "
+            f"were made with other options; run --part {names} with the same source and options"
         )
     return [receipt for receipt in found if receipt]

@@ -52,7 +52,8 @@ def _unused_channel(record: Record, sound: Sound) -> Doubt | None:
 def _unused_times(record: Record, sound: Sound) -> Doubt | None:
     if record.start or record.end is not None or len(record.meta) < 2:
         return None
-    start, end = _number(record.meta, START_LIKE), _number(record.meta, END_LIKE)
+    start = _number(record.meta, START_LIKE)
+    end = _number(record.meta, END_LIKE)
     length = len(sound.samples) / sound.rate
     if start is None or end is None or not start < end <= length + MAX_OVERSHOOT:
         return None

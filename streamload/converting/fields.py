@@ -46,7 +46,8 @@ def describe(name: str, source: FieldSource, value: Sound | np.ndarray) -> Loade
         return None
     if value.nbytes > MAX_MEMBER_BYTES - 4096:
         raise DataError(f"{name} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it")
-    value, rate = as_dtype(value, source.dtype), source.rate if source.aligned else None
+    value = as_dtype(value, source.dtype)
+    rate = source.rate if source.aligned else None
     shape = value.shape[1:]
     return Loaded(
         ArrayField(name=name, aligned=bool(rate), dtype=value.dtype.name, shape=shape, rate=rate),

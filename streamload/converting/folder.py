@@ -114,9 +114,8 @@ def take(out: Location, claim: Claim, overwrite: bool) -> Claim:
         foreign = earlier is None and any(map(_OURS.fullmatch, names))
         if (manifest.NAME in names or foreign) and not overwrite:
             raise DataError(
-                f"{out} already holds shards made from other or since changed input, "
-                "or with other options; "
-                "choose another folder, or pass --overwrite to replace them"
+                f"{out} already holds shards made from other or since changed input, or with other "
+                "options; choose another folder, or pass --overwrite to replace them"
             )
         (out / manifest.NAME).remove()
     claim.receipts = earlier.receipts if earlier else []

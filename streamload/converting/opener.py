@@ -25,7 +25,8 @@ class Opener:
 
     def __init__(self, remote: Remote, spool: str = "") -> None:
         self._remote, self._spool = remote, spool
-        self._audio_bytes, self._feature_bytes = Fetcher(remote, spool), Fetcher(remote, spool)
+        self._audio_bytes = Fetcher(remote, spool)
+        self._feature_bytes = Fetcher(remote, spool)
         self._others: dict[str, Opener] = {}
         self._blobs: tuple[Blob, ...] = ()
         self._decoded: Sound | str = ""  # or why it failed, which is not worth finding out twice

@@ -55,7 +55,8 @@ class Receipt(msgspec.Struct):
         data += encode_tables(seek_tables)
         file.write(data)
         self.shard = manifest.describe(tar, file.name, index, crc, tar_size, tar_crc)
-        self.index_size, self.without_text = len(data), int((index.rows["characters"] == 0).sum())
+        self.index_size = len(data)
+        self.without_text = int((index.rows["characters"] == 0).sum())
 
     def write_derived_index(
         self,

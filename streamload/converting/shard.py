@@ -67,7 +67,8 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
     """The shard's receipt, and whether the shard had to be made."""
     if found := find_shard(task):
         return found, False
-    receipt, receipt_file = Receipt(_inputs(task)), task.out / receipt_name(task.number)
+    receipt = Receipt(_inputs(task))
+    receipt_file = task.out / receipt_name(task.number)
     tar, index_file = (task.out / shard_name(task.number, suffix) for suffix in ("tar", "idx"))
     with tar.create() as file:
         writer, records = TarWriter(file), _records(task)

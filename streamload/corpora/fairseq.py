@@ -23,7 +23,8 @@ def is_fairseq(head: list[str]) -> bool:
 
 def read_fairseq(source: Location, options: ReadOptions) -> Iterator[Record]:
     """The transcripts are in the .wrd file, or in that whose suffix `--text-column` names."""
-    rows, stem = lines(source), source.name.removesuffix(".gz").rpartition(".")[0]
+    rows = lines(source)
+    stem = source.name.removesuffix(".gz").rpartition(".")[0]
     root = "".join(line for _, line in islice(rows, 1))
     paths = Paths(
         source.parent, options.audio_root or Paths(source.parent, None).resolve(root or ".")

@@ -146,9 +146,8 @@ class _Directory:
                 record.meta[label] = value
         if gender := self._get("spk2gender", record.meta.get("speaker", "")):
             record.meta["gender"] = gender
-        if (
-            entry := rest if self._list == "feats.scp" else self._get("feats.scp", key)
-        ) is not None:
+        entry = rest if self._list == "feats.scp" else self._get("feats.scp", key)
+        if entry is not None:
             record.features = self._features(entry)
         if self._skips_commands and record.audio and record.audio[0].kind == "command":
             record.audio = ()
@@ -175,7 +174,8 @@ class _Directory:
             raise DataError(
                 "a line of segments reads 'utterance recording start end [channel]'; mend this one"
             )
-        record.start, end = seconds(fields[1], "start"), seconds(fields[2], "end")
+        record.start = seconds(fields[1], "start")
+        end = seconds(fields[2], "end")
         if end != -1:
             record.end, record.claimed = end, end - record.start
         check_span(record.start, record.end)

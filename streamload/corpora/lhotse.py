@@ -140,11 +140,9 @@ class _Reader:
         if cut.recording:
             audio = self._audio(cut.recording, cut.channel)
             record.start, record.end = cut.start, cut.start + cut.duration
-            record.audio, record.channels, record.effects = (
-                audio.blobs,
-                audio.channels,
-                audio.effects,
-            )
+            record.audio = audio.blobs
+            record.channels = audio.channels
+            record.effects = audio.effects
         elif record.features:
             record.features.check_supported()
         elif not record.fields:
@@ -277,7 +275,9 @@ class _Reader:
 
     def _stored(self, array: Array | Features, first: int, rows: int | None) -> StoredFeatures:
         """Where some rows of an array lie. With None for `rows`, that is all of them."""
-        kind, path, key = array.storage_type, array.storage_path, str(array.storage_key)
+        kind = array.storage_type
+        path = array.storage_path
+        key = str(array.storage_key)
         if kind != "lilcom_chunky" and kind not in _CODECS:
             return StoredFeatures(Blob(""), kind, 0.0)
         if not path or not isinstance(path, str):

@@ -104,7 +104,8 @@ def _judge_columns(rows: list[list[str]], where: str) -> tuple[str, ...]:
     elif 2 * sum(any(row[3:]) for row in rows) <= len(triples):
         files, seconds, thirds = zip(*(row[:3] for row in triples))
         repeats = 2 * len(set(seconds)) <= len(set(thirds))
-        is_sentence, is_label = _mostly(_SENTENCE, seconds), _mostly(_SPEAKER, seconds)
+        is_sentence = _mostly(_SENTENCE, seconds)
+        is_label = _mostly(_SPEAKER, seconds)
         has_reading = _are_alike(seconds, thirds) or (_mostly(_PHONEMES, thirds) and not is_label)
         if not repeats and (is_sentence or has_reading):
             return _LJSPEECH

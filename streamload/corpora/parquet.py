@@ -27,7 +27,8 @@ _BATCH = 4096
 def read_parquet(
     source: Location, options: ReadOptions, *, segments: bool = True
 ) -> Iterator[Record]:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    arrow = require("pyarrow", "parquet")
+    parquet = require("pyarrow.parquet", "parquet")
     for name, path in _files(source).items():
         with path.open() as file:
             try:

@@ -137,7 +137,8 @@ def _turn(where: str, fields: list[str]) -> tuple[float, float, str]:
                 "a turn reads 'SPEAKER uri channel start duration <NA> <NA> speaker <NA> <NA>'; "
                 "mend it"
             )
-        start, duration = seconds(fields[3], "start"), seconds(fields[4], "duration")
+        start = seconds(fields[3], "start")
+        duration = seconds(fields[4], "duration")
         check_span(start, start + duration if duration else None)
     except DataError as error:
         raise DataError(f"{error} ({where})") from None

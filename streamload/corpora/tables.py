@@ -46,22 +46,18 @@ def find_header(path: Location, options: ReadOptions) -> Header | None:
             found = columns(names, options.named)
             known = sum(name is not None for name in found) + (len(names) > 1)
             further = sum(find(option.source, names) is not None for option in options.fields)
-            if (
-                (found.audio is not None or further)
-                and (known := known + further) > most
-                and not any(map(is_audio, names))
-            ):
-                best, most = (
-                    Header(number, delimiter, names, delimiter in ",;" or '"' in line),
-                    known,
-                )
+            has_data_column = found.audio is not None or further
+            if has_data_column and known + further > most and not any(map(is_audio, names)):
+                best = Header(number, delimiter, names, delimiter in ",;" or '"' in line)
+                most = known + further
     return best
 
 
 def read_table(
     source: Location, options: ReadOptions, *, segments: bool = True
 ) -> Iterator[Record]:
-    header, paths = _header(source, options), Paths(source.parent, options.audio_root)
+    header = _header(source, options)
+    paths = Paths(source.parent, options.audio_root)
     rows = Rows(options, paths, segments=segments, decimal_comma=header.delimiter == ";")
     for where, row in table_rows(source, header, options):
         if isinstance(row, Record):
@@ -119,11 +115,8 @@ def table_rows(
     )
     for number, cells in table_cells(path, header):
         cells = [cell.strip() for cell in cells]
-        if (
-            not any(cells)
-            or tuple(cells) == names
-            or (len(cells) == 1 and cells[0].startswith("#") and not is_audio(cells[0]))
-        ):
+        is_comment = len(cells) == 1 and cells[0].startswith("#") and not is_audio(cells[0])
+        if not any(cells) or tuple(cells) == names or is_comment:
             continue
         where = f"{name}:{number}"
         broken_off = (
@@ -131,14 +124,8 @@ def table_rows(
         )
         if len(cells) < needed or any(cells[len(names) :]) or broken_off:
             cause = f"the row has {len(cells)} fields where {len(names)} were expected"
-            yield (
-                where,
-                unusable(
-                    "",
-                    where,
-                    f"{cause}; check it for a stray or missing {header.delimiter!r} or line break",
-                ),
-            )
+            remedy = f"check it for a stray or missing {header.delimiter!r} or line break"
+            yield where, unusable("", where, f"{cause}; {remedy}")
             continue
         row = dict(zip(names, cells))
         row.pop("", None)

@@ -24,7 +24,9 @@ class UnusedMembers:
         self._has_text |= has_text
         if not self._has_text and len(self._stems) < _KEPT_STEMS:
             self._stems.add(key.rpartition("/")[2])
-        (stem, _, word), before, self._last_key = key.rpartition("."), self._last_key, key
+        stem, _, word = key.rpartition(".")
+        before = self._last_key
+        self._last_key = key
         is_related = stem and word[:1].isalpha() and stem in (before, before.rpartition(".")[0])
         if is_related and not self._options.audio_column:
             self._options.notes.warnings.add(
@@ -51,10 +53,8 @@ class UnusedMembers:
         if table := next(filter(self._labels_the_samples, self._tables), None):
             what, remedy = table.name, "unpack the archive first and convert its folder"
         elif self._beside:
-            what, remedy = (
-                f".{self._beside} members",
-                f"if they are plain text pass --text-column {self._beside}",
-            )
+            what = f".{self._beside} members"
+            remedy = f"if they are plain text pass --text-column {self._beside}"
         else:
             return
         problem = (

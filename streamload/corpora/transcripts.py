@@ -22,7 +22,9 @@ def read_transcripts(file: Location) -> dict[str, str]:
     for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]):
         found = columns(tuple(cells), Named())
         if found.id and found.text:
-            id_at, text_at, width = cells.index(found.id), cells.index(found.text), len(cells)
+            id_at = cells.index(found.id)
+            text_at = cells.index(found.text)
+            width = len(cells)
             if others := [name for name in cells if name and name not in (found.id, found.text)]:
                 warnings.warn(
                     f"{file}: the text is {found.text!r}, and {', '.join(others)} goes unused",

@@ -123,7 +123,9 @@ class _StateSync(Joinable, JoinHook):
 
     def _broadcast(self, value: Any, leader: int) -> None:
         """Tensors travel one by one, as a pickle would copy them all and name the leader's GPU."""
-        group, device, leads = self.join_process_group, self.join_device, dist.get_rank() == leader
+        group = self.join_process_group
+        device = self.join_device
+        leads = dist.get_rank() == leader
         is_dict = isinstance(value, MutableMapping)
         tensors: list[torch.Tensor] = []
 

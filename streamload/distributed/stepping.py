@@ -117,13 +117,7 @@ class lockstep:
                 current.step(batch["filler"])
                 yield batch
             if offer.batch:
-                delivered = current.tally["samples"] - _sums(offer.batch)["items"]
-                for _ in current:
-                    pass
-                current.tally["left_over"], current.tally["samples"] = (
-                    current.tally["samples"] - delivered,
-                    delivered,
-                )
+                _count_left_over(current, offer.batch)
             current.finish()
 
     def _group(self) -> Any:
@@ -172,9 +166,8 @@ class lockstep:
                 )
         if (found := set(data_ranks)) != set(range(layout.ranks)):
             raise DataError(
-                f"the datasets are split for {layout.ranks} ranks, "
-                f"but the processes took the parts {sorted(found)}; "
-                "correct rank= and world_size=, or leave them out"
+                f"the datasets are split for {layout.ranks} ranks, but the processes took the "
+                f"parts {sorted(found)}; correct rank= and world_size=, or leave them out"
             )
         return data_ranks
 
@@ -214,6 +207,15 @@ class _Offer:
         if failed:
             raise RuntimeError("loading failed on another rank; its own error gives the cause")
         return with_data, totals
+
+
+def _count_left_over(current: Pass, undelivered: Batch) -> None:
+    """Go through the rest of a pass that another rank has ended."""
+    delivered = current.tally["samples"] - _sums(undelivered)["items"]
+    for _ in current:
+        pass
+    current.tally["left_over"] = current.tally["samples"] - delivered
+    current.tally["samples"] = delivered
 
 
 def _sums(batch: Batch) -> dict[str, int]:

@@ -173,10 +173,7 @@ class Sender:
             data = np.frombuffer(buffer.raw(), np.uint8)
             if data.size < _SMALL:
                 return True
-            if (
-                self._slot is None
-                or not 0 <= data.ctypes.data - self._arena.address(self._slot) < self._used
-            ):
+            if not self._is_in_slot(data):
                 if (space := self._reserve(data.size)) is None:
                     return True
                 space[:], data = data, space
@@ -192,6 +189,11 @@ class Sender:
         if places and slot is not None:
             self._arena.busy[slot] = _WITH_WORKER
         return _Packet((self._arena.name, slot, places, stream.getvalue()))
+
+    def _is_in_slot(self, data: np.ndarray) -> bool:
+        if self._slot is None:
+            return False
+        return 0 <= data.ctypes.data - self._arena.address(self._slot) < self._used
 
     def _reserve(self, size: int) -> np.ndarray | None:
         if self._slot is None:

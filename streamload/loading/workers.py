@@ -110,7 +110,9 @@ class Workers:
             pass
 
     def _await(self, iterator: Any, name_worker: Callable[[], str]) -> Message:
-        began, warn_at, limit = time.monotonic(), _FIRST_WARNING_SECONDS, self._how.timeout
+        began = time.monotonic()
+        warn_at = _FIRST_WARNING_SECONDS
+        limit = self._how.timeout
         while (message := _poll(iterator)) is None:
             waited = time.monotonic() - began
             if limit and waited >= limit:

@@ -137,10 +137,8 @@ class Catalog:
             return OpenShard(reader, Selection(index, kept, tokens, (), self._name), None)
         if not all(labels):
             self._note_damage(number, reader.name_sample(labels.index(None)))
-        selection, sampling = (
-            select(index, labels, self._options, self._name),
-            self._options.sampling,
-        )
+        selection = select(index, labels, self._options, self._name)
+        sampling = self._options.sampling
         if labels and number in self._probed and not callable(sampling.cost):
             tokens = selection.tokens.astype(np.int32) if sampling.count_tokens else None
             self._filter_answers[number] = np.packbits(selection.kept), tokens

@@ -80,7 +80,8 @@ class Collator:
             return {name: _stack(name, values)}
         if not all(isinstance(value, np.ndarray | torch.Tensor) and value.ndim for value in values):
             return {name: values}
-        tensors, lengths = _alike(list(map(_tensor, values))), list(map(len, values))
+        tensors = _alike(list(map(_tensor, values)))
+        lengths = list(map(len, values))
         if self._sampling.budget.pack:
             joined = {name: torch.cat(tensors), f"{name}_offsets": offsets(lengths)}
             return joined | {f"{name}_lens": counts(lengths)}

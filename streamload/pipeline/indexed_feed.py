@@ -59,7 +59,8 @@ class IndexedFeed:
 
     def specs(self) -> Iterator[BatchSpec]:
         plan, rank = self._plan, self._job.rank
-        worker, schedule = plan.worker_after_resume(rank, self._worker), plan.schedule(rank)
+        worker = plan.worker_after_resume(rank, self._worker)
+        schedule = plan.schedule(rank)
         windows = [plan.windows(group, rank, worker) for group in range(len(plan.groups))]
         self._catalogs.end_replanning()
         # A planned worker may stand for all of a rank's real ones; see `planned_layout`.
@@ -150,7 +151,8 @@ class IndexedFeed:
             stored[members] = shards[key].selection.rows.weights[items[members, ROW]]
         size = len(worst_batches(items, sampling.budget)["longest"])
         in_longest_batch = stored >= np.sort(stored)[-size - 1 :].min()
-        slowest, fastest = np.argmin(sampling.speeds), np.argmax(sampling.speeds)
+        slowest = np.argmin(sampling.speeds)
+        fastest = np.argmax(sampling.speeds)
         items[:, SPEED] = np.where(in_longest_batch, slowest, fastest)
         for key, members in by_shard(items):
             (reader, selection, _), changed = shards[key], items[members]

@@ -157,7 +157,9 @@ class IndexedReads:
             yield sample.handle.shard.fault or self._read(sample.handle)
 
     def _sample(self, shard: OpenShard, item: list[int]) -> SampleSpec:
-        tar, row, handle = shard.reader.tar.location, item[ROW], _Handle(shard, [])
+        tar = shard.reader.tar.location
+        row = item[ROW]
+        handle = _Handle(shard, [])
         if shard.fault:
             return SampleSpec(tar, row, handle, {})
         index, speed = shard.selection.rows, self._sampling.speeds[item[SPEED]]
@@ -183,7 +185,8 @@ class IndexedReads:
         crop, grid = self._sampling.crop, self._sampling.grid
         rate = index.rows["rate"].item(item[ROW])
         if rate or self._sampling.chunks:
-            start, seconds = item[START] / (rate or MICROS), item[FRAMES] / (rate or MICROS)
+            start = item[START] / (rate or MICROS)
+            seconds = item[FRAMES] / (rate or MICROS)
         else:  # the sample has no `audio`
             start, seconds = 0.0, index.rows["micros"].item(item[ROW]) / MICROS
         if crop:

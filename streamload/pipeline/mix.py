@@ -55,8 +55,10 @@ class Mix:
             self.weights = [float(weight) for weight in sources.values()]
             if not any(self.weights):
                 raise ValueError("a Mix needs a source whose weight is more than 0")
-        self.temperature, self.hours = float(temperature), hours and float(hours)
-        self.endless, self.one_source_per_batch = bool(endless), bool(one_source_per_batch)
+        self.temperature = float(temperature)
+        self.hours = hours and float(hours)
+        self.endless = bool(endless)
+        self.one_source_per_batch = bool(one_source_per_batch)
 
 
 def settings_of(mix: Mix | None) -> MixSettings:

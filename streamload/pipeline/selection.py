@@ -72,7 +72,9 @@ def items_of(
 ) -> ShardItems:
     """The items of one pass over a selection."""
     (index, kept, tokens, *_), sampling = selection, options.sampling
-    clock, speeds, seed = clock_of(index, sampling), sampling.speeds, (sampling.seed, *seed)
+    clock = clock_of(index, sampling)
+    speeds = sampling.speeds
+    seed = (sampling.seed, *seed)
     made = make_items(clock, index.weights, kept, tokens, sampling.chunks, len(speeds), *seed)
     if not len(items := made.items):
         return made

@@ -70,11 +70,9 @@ class Transformer:
         batch = _apply(self._contents.batch_transforms, batch, rng, where)
         for field, planned in zip(fields, shapes):
             result, time = batch.get(field.name), field.by_channel + (not self._budget.pack)
-            if (
-                not planned
-                or not torch.is_tensor(result)
-                or result.shape[time + 1 :] != planned[time + 1 :]
-            ):
+            if not planned or not torch.is_tensor(result):
+                continue
+            if result.shape[time + 1 :] != planned[time + 1 :]:  # its steps are no longer time
                 continue
             channels = planned[time - 1] if field.by_channel else 1
             seconds = result.shape[: time + 1].numel() / channels / (field.rate or 1)

@@ -161,7 +161,8 @@ class UnindexedFeed:
             samples[:0] = carried
             batcher, filtered = self._batch(samples, len(carried), number)
             self._tally["filtered"] += 0 if turn < replayed else filtered
-            batches, carried = batcher.batches(), [samples[row] for row in batcher.over[:, ROW]]
+            batches = batcher.batches()
+            carried = [samples[row] for row in batcher.over[:, ROW]]
             last = LastBatcher(batcher.over if is_last else NO_ITEMS, layout.budget)
             self._tally["dropped"] += len(last.over)
             batches = [batches[at] for at in leaving_order(turn, len(batches), phase)]

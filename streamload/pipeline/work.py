@@ -140,8 +140,7 @@ class _Worker:
             except DataError as error:
                 raise DataError(
                     f"{name_sample(planned.tar, planned.row, read.label)}: its {field.name}: "
-                    f"{error}; "
-                    "mend or convert it again, or pass on_error='skip'"
+                    f"{error}; mend or convert it again, or pass on_error='skip'"
                 ) from None
         return sample
 
@@ -154,11 +153,9 @@ class _Worker:
         collator: Collator,
     ) -> None:
         audio = sample[AUDIO] if self._options.contents.keeps_audio else sample.pop(AUDIO)
-        channels, rate, column = (
-            np.atleast_2d(audio),
-            spec.audio_rate or 0,
-            collator.columns[FEATURES],
-        )
+        channels = np.atleast_2d(audio)
+        rate = spec.audio_rate or 0
+        column = collator.columns[FEATURES]
         frames = int(extractor.num_frames(channels.shape[1], rate)) if audio.size else 0
         sample[FEATURES] = features = column.place(frames, len(channels))
         if self._options.sampling.budget.pad_to and extractor.pads_with_silence:

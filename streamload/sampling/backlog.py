@@ -123,7 +123,8 @@ class Backlog:
             piece, left, right = self.pieces[at], self._edges[at], self._edges[at + 1]
             if left >= end:
                 break
-            first, last = piece.begin + max(begin - left, 0), piece.end - max(right - end, 0)
+            first = piece.begin + max(begin - left, 0)
+            last = piece.end - max(right - end, 0)
             pieces.append(Piece(piece.layer, piece.span, first, last))
         if self.tail and end > self.size:
             pieces += self.tail.between(max(begin - self.size, 0), end - self.size)

@@ -154,7 +154,9 @@ class FreshPlan(Plan):
     """Each worker has an equal share of every source's quota."""
 
     def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, Share]:
-        quotas, seed, share = self.groups[group], self.data.seed, self.layout.share(rank, worker)
+        quotas = self.groups[group]
+        seed = self.data.seed
+        share = self.layout.share(rank, worker)
 
         @lru_cache(2)
         def line(epoch: int) -> ItemRange:

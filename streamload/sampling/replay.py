@@ -31,8 +31,8 @@ class Replayed(NamedTuple):
     next_origin: Origin | None  # the next epoch's start, unless a source will still owe samples
 
 
-class _PlacedStage(NamedTuple):
-    """A stage, with what it inherits from its place in the run."""
+class _Entry(NamedTuple):
+    """A stage of the history, with what it inherits from those before it."""
 
     epoch: int
     stage: Stage
@@ -48,56 +48,53 @@ def replay(
     rank: int,
     data_of: Callable[[MixSettings], PlanData],
 ) -> Replayed:
-    run = _in_their_places(history, epoch, stages)
-    ledger, mix, next_epoch = Ledger(history.origin), history.origin.mix, history.origin.epoch
+    entries, ledger = _entries(history, epoch, stages), Ledger(history.origin)
+    mix, next_epoch = history.origin.mix, history.origin.epoch
     plan = None
-    for at, (placed, wanted) in enumerate(zip(run, _wanted_leftovers(run, rank))):
-        data = data_of(placed.mix)
+    for at, (entry, wanted) in enumerate(zip(entries, _wanted_leftovers(entries, rank))):
+        data = data_of(entry.mix)
         if not history.began_in_version1:
-            placed = placed._replace(
-                stage=replace(placed.stage, layout=planned_layout(data, placed.stage.layout))
-            )
-        if placed.opens_epoch:
+            layout = planned_layout(data, entry.stage.layout)
+            entry = entry._replace(stage=replace(entry.stage, layout=layout))
+        goes_on_as_version1 = at < history.version1_stages and not entry.is_steered
+
+        if entry.opens_epoch:
             ledger.end_epoch(mix)
-            if placed.epoch != next_epoch:
-                ledger.skip(placed.epoch - next_epoch, data_of(mix))
-            plan = _open_epoch(placed, data, ledger, history.began_in_version1)
+            if entry.epoch != next_epoch:
+                ledger.skip(entry.epoch - next_epoch, data_of(mix))
+            plan = _open_epoch(entry, data, ledger, history.began_in_version1)
+        elif goes_on_as_version1 and isinstance(plan, Version1Plan):
+            so_far = [earlier.stage for earlier in entries[: at + 1]]
+            plan = Version1Plan(plan.data, entry.epoch, so_far)
         else:
             assert plan
-            if (
-                isinstance(plan, Version1Plan)
-                and at < history.version1_stages
-                and not placed.is_steered
-            ):
-                plan = Version1Plan(
-                    plan.data, placed.epoch, [placed.stage for placed in run[: at + 1]]
-                )
-            else:
-                plan = _carry_on(placed, data, ledger, plan, _leftovers(plan, wanted))
-        mix, next_epoch = placed.mix, placed.epoch + 1
+            plan = _carry_on(entry, data, ledger, plan, _leftovers(plan, wanted))
+        mix, next_epoch = entry.mix, entry.epoch + 1
     assert plan
     ledger.end_epoch(mix)
     return Replayed(plan, ledger.origin(next_epoch, mix))
 
 
-def _in_their_places(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_PlacedStage]:
-    run, is_steered = list[_PlacedStage](), history.steered
+def _entries(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_Entry]:
+    entries, is_steered = list[_Entry](), history.steered
     for (at, stage), mix in zip(history.stages_with(epoch, stages), history.mixes(stages)[1:]):
         is_steered = is_steered or stage.mix is not None
-        run.append(_PlacedStage(at, stage, mix, not run or run[-1].epoch != at, is_steered))
-    return run
+        opens_epoch = not entries or entries[-1].epoch != at
+        entries.append(_Entry(at, stage, mix, opens_epoch, is_steered))
+    return entries
 
 
-def _wanted_leftovers(run: Sequence[_PlacedStage], rank: int) -> list[set[range]]:
+def _wanted_leftovers(entries: Sequence[_Entry], rank: int) -> list[set[range]]:
     """For each stage, the sets of ranks of the stage before it that must be replanned.
 
     Going back, the interval of the line that they cover only widens. So it also covers the share of
     any debt that a later stage draws, even in a later epoch.
     """
-    wanted: list[set[range]] = [set() for _ in run]
+    wanted: list[set[range]] = [set() for _ in entries]
     ranks = {rank}
-    for at in range(len(run) - 1, 0, -1):
-        (_, stage, mix, *_), old_ranks = run[at], run[at - 1].stage.layout.ranks
+    for at in range(len(entries) - 1, 0, -1):
+        stage, mix = entries[at].stage, entries[at].mix
+        old_ranks = entries[at - 1].stage.layout.ranks
         if (mix.by_source or stage.mix) and not mix.endless:
             ranks.add(0)  # it sets the paces of sources, and tells how much of each is left
         for one in ranks:
@@ -114,34 +111,32 @@ def _leftovers(plan: Plan, sets: set[range]) -> Leftovers:
     return Leftovers(plan.layout.ranks, left)
 
 
-def _open_epoch(placed: _PlacedStage, data: PlanData, ledger: Ledger, as_version1: bool) -> Plan:
-    if placed.is_steered and not data.endless:
+def _open_epoch(entry: _Entry, data: PlanData, ledger: Ledger, as_version1: bool) -> Plan:
+    if entry.is_steered and not data.endless:
         backlogs_of = partial(_from_draws, ledger.draw_epoch(data))
-        return BacklogPlan(data, placed.epoch, placed.stage, backlogs_of)
-    quotas = [q._replace(start=ledger.position(q) - placed.epoch * q.weight) for q in data.quotas]
+        return BacklogPlan(data, entry.epoch, entry.stage, backlogs_of)
+    quotas = [q._replace(start=ledger.position(q) - entry.epoch * q.weight) for q in data.quotas]
     for quota in quotas:
         ledger.move(quota, quota.weight)
-    if as_version1 and not placed.is_steered:
-        return Version1Plan(data._replace(quotas=quotas), placed.epoch, [placed.stage])
-    return FreshPlan(data._replace(quotas=quotas), placed.epoch, placed.stage)
+    if as_version1 and not entry.is_steered:
+        return Version1Plan(data._replace(quotas=quotas), entry.epoch, [entry.stage])
+    return FreshPlan(data._replace(quotas=quotas), entry.epoch, entry.stage)
 
 
-def _carry_on(
-    placed: _PlacedStage, data: PlanData, ledger: Ledger, old: Plan, left: Leftovers
-) -> Plan:
-    if placed.stage.mix and not data.endless:
+def _carry_on(entry: _Entry, data: PlanData, ledger: Ledger, old: Plan, left: Leftovers) -> Plan:
+    if entry.stage.mix and not data.endless:
         draws = ledger.steer(left, old.data, data)
-        return BacklogPlan(data, placed.epoch, placed.stage, partial(_from_draws, draws))
+        return BacklogPlan(data, entry.epoch, entry.stage, partial(_from_draws, draws))
     # An endless run needs no debts: a source's backlog waits with the workers until it is wanted.
     newcomers = [q for q in data.quotas if data.endless and q.number not in left.sources]
     newcomers = [quota._replace(start=ledger.position(quota)) for quota in newcomers]
     backlogs_of = partial(_from_leftovers, left, newcomers)
     plan = BacklogPlan(
-        data, placed.epoch, placed.stage, backlogs_of, data.endless and placed.is_steered
+        data, entry.epoch, entry.stage, backlogs_of, data.endless and entry.is_steered
     )
     if data.endless and data.by_source:  # the paces must hold for good, not for the leftovers
-        fresh = FreshPlan(data, placed.epoch, placed.stage)
-        plan.paces = fresh.measure_paces(_PACED_WINDOWS) if placed.stage.mix else old.paces
+        fresh = FreshPlan(data, entry.epoch, entry.stage)
+        plan.paces = fresh.measure_paces(_PACED_WINDOWS) if entry.stage.mix else old.paces
     return plan
 
 

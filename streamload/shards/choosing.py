@@ -67,11 +67,8 @@ class Request:
             for name in value.keys() - sounds if isinstance(value, Mapping) else ():
                 raise ValueError(f"{option} names {name!r}, which is not a loaded audio field")
         has_aligned_sound = any(field.aligned for field in sounds.values())
-        if (
-            AUDIO not in sounds
-            if self.needs_audio
-            else self.works_on_sound and not has_aligned_sound
-        ):
+        has_what_they_need = AUDIO in sounds if self.needs_audio else has_aligned_sound
+        if (self.needs_audio or self.works_on_sound) and not has_what_they_need:
             raise ValueError("transforms of audio work on audio; add 'audio' to load=")
         arrays = [f.name for f in fields if isinstance(f, ArrayField) and f.aligned]
         if arrays and self.changes_speed:

@@ -58,7 +58,8 @@ def make_table(data: bytes, payload: Payload) -> SeekTable | None:
     points = list(found.points) if found else []
     if not found or len(points) < 2 or points[0][1] > 0:
         return None
-    ends, view = [offset for offset, _ in points[1:]] + [len(data)], memoryview(data)
+    ends = [offset for offset, _ in points[1:]] + [len(data)]
+    view = memoryview(data)
     blocks = [
         (offset, frame, crc32(view[offset:end])) for (offset, frame), end in zip(points, ends)
     ]

@@ -110,7 +110,9 @@ def samples_of(shard: ShardReader) -> list[Sample]:
 
 def hours_by(shards: SetReader, key: str) -> dict[str, dict[str, Any]]:
     """The samples and hours for each value of one label, with the most hours first."""
-    samples, micros, keys = Counter[str](), Counter[str](), {"id", "text", "recording"}
+    samples = Counter[str]()
+    micros = Counter[str]()
+    keys = {"id", "text", "recording"}
     for shard in shards.shards():
         for label, length in zip(shard.whole_labels(), shard.index.rows["micros"].tolist()):
             keys.update(label.meta)

@@ -27,7 +27,8 @@ class DiskCache:
         self, file: Location, version: int, spans: Sequence[tuple[int, int]]
     ) -> list[bytes]:
         """Several (offset, size) of a file. `version` changes when the file's content does."""
-        first, end = min(spans)[0] // BLOCK, max(offset + size for offset, size in spans)
+        first = min(spans)[0] // BLOCK
+        end = max(offset + size for offset, size in spans)
         data = b"".join(
             [self._block(file, version, number) for number in range(first, (end - 1) // BLOCK + 1)]
         )

@@ -28,7 +28,8 @@ class LocalReader:
         offsets, sizes = ranges.offsets, ranges.sizes
         in_new_block = np.append(True, np.diff(offsets // MAX_REQUEST) > 0)
         starts = np.flatnonzero(ranges.run_starts() | in_new_block)
-        ends, wanted = np.maximum.reduceat(offsets + sizes, starts), np.add.reduceat(sizes, starts)
+        ends = np.maximum.reduceat(offsets + sizes, starts)
+        wanted = np.add.reduceat(sizes, starts)
         runs = zip(offsets[starts].tolist(), ends.tolist(), wanted.tolist())
         self._queue.extend((ranges.file.location.url, *run) for run in runs)
 

@@ -63,7 +63,8 @@ class Retrier:
                     raise FileNotFoundError(f"{redact(url)} does not exist")
                 return outcome
 
-            now, has_progressed = time.monotonic(), received() - before >= ENOUGH_BYTES
+            now = time.monotonic()
+            has_progressed = received() - before >= ENOUGH_BYTES
             if has_progressed:
                 self._reached.add(store)
                 down_since = now

@@ -146,8 +146,7 @@ class Paths:
             if self._found not in places or not os.path.samefile(chosen, os.path.join(place, path)):
                 raise CorpusError(
                     f"relative paths such as {path!r} lead to files both from {self._found} and "
-                    f"from {place}; "
-                    "say where they start with --audio-root"
+                    f"from {place}; say where they start with --audio-root"
                 )
 
 

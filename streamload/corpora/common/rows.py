@@ -143,14 +143,14 @@ class Rows:
                     f"store whole files. Or {USE_AN_ITERABLE}"
                 )
             start, stop = (_whole_number(value[key], key) for key in ("start", "stop"))
-            record.in_samples, record.start, record.end = (
-                True,
-                start,
-                stop if stop != start else None,
-            )
+            record.in_samples = True
+            record.start = start
+            record.end = stop if stop != start else None
         files = _files(value)
         if files[0][-1].isdigit() and (span := _BYTES_OR_SAMPLES.fullmatch(files[0])):
-            path, offset, length = self._paths.resolve(span[1]), int(span[2]), int(span[3])
+            path = self._paths.resolve(span[1])
+            offset = int(span[2])
+            length = int(span[3])
             if not is_audio(span[1]):  # bytes of an uncompressed zip
                 record.audio = (Blob(path, "file", offset, length),)
                 return self._paths.id(files[0])

@@ -39,8 +39,7 @@ def lines(path: Location, *, exact: bool = False) -> Iterator[tuple[int, str]]:
                 if len(line) > MAX_LINE_BYTES:
                     raise DataError(
                         f"{path}:{number}: the line is longer than the limit of "
-                        f"{MAX_LINE_BYTES >> 20} MB; "
-                        "a manifest has one sample a line"
+                        f"{MAX_LINE_BYTES >> 20} MB; a manifest has one sample a line"
                     )
                 if not line.isascii() or "\0" in line:
                     if odd := _NOT_TEXT.search(line):

@@ -70,12 +70,9 @@ class Times:
             self._check_agrees("start", start_column, start not in _EMPTY, record.where)
         # NeMo writes a whole file as an offset of 0 with a duration of null.
         is_open = not end_column and str(start).strip() in ("0", "0.0")
-        if (
-            start not in _EMPTY
-            and (column := end_column or found.duration)
-            and (has_length or not is_open)
-        ):
-            self._check_agrees("end", column, has_length, record.where)
+        length_column = end_column or found.duration
+        if start not in _EMPTY and length_column and (has_length or not is_open):
+            self._check_agrees("end", length_column, has_length, record.where)
         if start in _EMPTY and end in _EMPTY:
             record.claimed = self._claim(duration)
             return
@@ -113,18 +110,17 @@ class Times:
         if end[0] and end[1] not in _EMPTY:
             is_length = _is_length(end[0])
             value = seconds(end[1], "duration" if is_length else "end", self._decimal_comma)
-            # NeMo's duration of 0, Kaldi's end of -1 and SpeechBrain's stop at the start mean
-            # "all".
             if is_length and not unit_in_name(end[0]) and 0 < value < _SHORTEST.get(unit, 0):
                 raise CorpusError(
                     f"{record.where}: the {end[0]} {value:g} seems to be in seconds, but the start "
                     f"is in {unit}; give both in one unit. Or {USE_AN_ITERABLE}"
                 )
+            # NeMo's duration of 0, Kaldi's end of -1 and SpeechBrain's stop at the start all mean
+            # that the file is used to its end.
+            ends_at_its_start = record.in_samples and value == record.start
             if is_length and value:
                 record.end = record.start + value / scale
-            elif (
-                not is_length and value != -1 and not (record.in_samples and value == record.start)
-            ):
+            elif not is_length and value != -1 and not ends_at_its_start:
                 record.end = value / scale
         check_span(record.start, record.end)
         record.claimed = None if record.end is None else record.end - record.start
