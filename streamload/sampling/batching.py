@@ -116,9 +116,9 @@ class DurationBatcher:
         return np.split(self._items[self._order], bounds[1:-1])
 
     def _fits(self, low: float, high: float, split: int) -> bool:
-        return self._bounds(lambda batch: high if batch < split else low, self.count)[-1] == len(
-            self._order
-        )
+        """Whether `count` batches hold everything, if the first `split` have the higher share."""
+        bounds = self._bounds(lambda batch: high if batch < split else low, self.count)
+        return bounds[-1] == len(self._order)
 
     def _bounds(self, share: Callable[[int], float], limit: int = 1 << 62) -> list[int]:
         """Fill each batch up to its share of the budget. No other cut needs fewer batches."""
@@ -128,11 +128,8 @@ class DurationBatcher:
             size = int(self._capacity(at) * scale)
             if self._max_tokens:
                 most = np.maximum.accumulate(self._tokens[at : at + size])
-                size = int(
-                    np.searchsorted(
-                        most * np.arange(1, len(most) + 1), self._max_tokens * scale, "right"
-                    )
-                )
+                padded_tokens = most * np.arange(1, len(most) + 1)  # for each possible size
+                size = int(padded_tokens.searchsorted(self._max_tokens * scale, "right"))
             at = min(at + max(size, 1), total)
             bounds.append(at)
         return bounds
