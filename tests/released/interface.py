@@ -13,13 +13,11 @@ import typer
 import streamload
 from streamload.cli import app
 
-INTEGRATIONS = ("icefall", "lightning", "wenet")
 
-
-def names():
+def names(integrations=("icefall", "lightning", "transformers", "wenet")):
     """For each public function, class and method: its parameters as [name, kind, default], or None for a value."""
     found = {f"streamload.{name}": getattr(streamload, name) for name in streamload.__all__}
-    for integration in INTEGRATIONS:
+    for integration in integrations:
         module = importlib.import_module(f"streamload.integrations.{integration}")
         found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for name, owner in list(found.items()):
