@@ -22,9 +22,9 @@ lint: .venv/.dev
 
 # The pinned torch is for development. An install without make takes any version that pyproject.toml allows.
 # Each install also builds the mel kernel, next to its source.
-.venv/.runtime: pyproject.toml streamload/audio/mel_kernel.c
+.venv/.runtime: pyproject.toml streamload/audio/features/mel_kernel.c
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	rm -f streamload/audio/mel_kernel.*.so
+	rm -f streamload/audio/features/mel_kernel.*.so
 	$(BIN)/pip install --quiet torch==2.13.0 --editable .
 	touch $@
 

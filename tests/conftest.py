@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("support")
+
 # Many tests pass lambdas to workers. Those of other start methods ask for them.
 multiprocessing.set_start_method("fork", force=True)
 
@@ -26,15 +28,15 @@ def ffmpeg():
 @pytest.fixture(scope="session")
 def shards(tmp_path_factory):
     """200 clips of 0.1 to 1 s in several shards. Tests that damage them take a copy."""
-    from support import lengths, make_shards
+    from support.sets import lengths, make_shards
 
     return make_shards(tmp_path_factory.mktemp("plain"), lengths(200), suffix="flac")
 
 
 @pytest.fixture(scope="session")
 def fielded(tmp_path_factory):
-    """The corpus of fields/field_tools.py in several shards."""
-    from field_tools import samples
+    """The corpus of support/fields.py in several shards."""
+    from support.fields import samples
 
     import streamload
 

@@ -9,7 +9,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import RATE, ids, imprint, lengths, loader, make_corpus, make_shards, signal, write_manifest
+from support.sets import RATE, ids, imprint, lengths, loader, make_corpus, make_shards, signal, write_manifest
 
 import streamload
 
@@ -120,14 +120,17 @@ def _watch_the_main_process(shards):
     assert not [path for path in opened if str(shards) in path]
     assert "loading/loader.py" in entered
     # All else is the workers' job. A list of what is allowed cannot go stale when files are renamed.
-    folders, files = ("loading/", "__init__", "checks", "hashing"), ("pipeline/indexed.py", "pipeline/job.py")
-    files += ("sampling/history.py", "pipeline/mix.py", "pipeline/roster.py")
+    folders, files = (
+        ("loading/", "__init__", "checks", "hashing"),
+        ("pipeline/sources/indexed/source.py", "pipeline/job.py"),
+    )
+    files += ("sampling/resume/history.py", "pipeline/sources/mix.py", "pipeline/sources/known_sources.py")
     for_the_state_and_the_slots = (
-        "shards/reading.py",
-        "shards/fields.py",
+        "shards/reader.py",
+        "shards/format/fields.py",
         "pipeline/contents.py",
-        "sampling/budget.py",
-        "storage/shared_memory.py",
+        "sampling/batching/budget.py",
+        "storage/anonymous_file.py",
     )
     assert not [file for file in entered if not file.startswith(folders + files + for_the_state_and_the_slots)]
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, make_corpus
+from support.sets import ROOT, make_corpus
 
 import streamload
 

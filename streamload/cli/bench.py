@@ -31,9 +31,9 @@ def bench(
     json: common.Json = False,
 ) -> None:
     """Time the loader on your data and storage for each number of workers."""
-    from streamload.audio.filterbank import IMPLEMENTATION
+    from streamload.audio.features.filterbank import IMPLEMENTATION
     from streamload.checks import check_choice
-    from streamload.converting.corpus import FEATURE_PRESETS
+    from streamload.converting.convert import FEATURE_PRESETS
     from streamload.converting.jobs import usable_cores
     from streamload.loading.stats import bottleneck
 

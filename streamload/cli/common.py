@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from streamload.converting.output import Summary
+    from streamload.converting.output.receipts import Summary
 
 Shards = Annotated[str, Argument(help="A folder or URL of a shard set, or its manifest.")]
 Jobs = Annotated[int | None, Option(min=1, help="Processes to run. Default: one for each core.")]

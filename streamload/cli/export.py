@@ -24,9 +24,9 @@ def export(
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Write samples as ordinary audio and .npy files."""
-    from streamload.converting import exporting
-    from streamload.shards.lookup import Lookup
-    from streamload.shards.reading import SetReader
+    from streamload.converting import export as exporting
+    from streamload.shards.id_lookup import Lookup
+    from streamload.shards.reader import SetReader
     from streamload.shards.survey import Sample, samples_of
     from streamload.storage.location import Location
 

@@ -32,9 +32,9 @@ def inspect(
 
     from streamload.cli.picture import draw
     from streamload.shards import survey
-    from streamload.shards.fields import AUDIO
-    from streamload.shards.lookup import Lookup
-    from streamload.shards.reading import SetReader
+    from streamload.shards.format.fields import AUDIO
+    from streamload.shards.id_lookup import Lookup
+    from streamload.shards.reader import SetReader
     from streamload.storage.location import Location
 
     if save_audio and id is None:
@@ -71,9 +71,9 @@ def inspect(
 
 
 def _save_audio(sample: "Sample", field: str, path: str) -> None:
-    from streamload.audio.encode import encode_audio, float_wav
-    from streamload.converting.exporting import sound_of
-    from streamload.corpora.common.paths import is_audio
+    from streamload.audio.codecs.encode import encode_audio, float_wav
+    from streamload.converting.export import sound_of
+    from streamload.corpora.parsing.paths import is_audio
 
     samples = sample.load(field)
     rate = sample.shard.index.payload(field, sample.row).rate

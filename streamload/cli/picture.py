@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from streamload.audio.fbank import Fbank
+from streamload.audio.features.fbank import Fbank
 from streamload.errors import require
 from streamload.hashing import mix
-from streamload.sampling.batching import DurationBatcher
-from streamload.sampling.budget import Budget
-from streamload.sampling.items import KEY, LENGTH, NO_ITEMS
+from streamload.sampling.batching.batchers import DurationBatcher
+from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import WINDOW_BATCHES
-from streamload.shards.fields import FEATURES, AudioField
-from streamload.shards.reading import spread
+from streamload.sampling.order.items import KEY, LENGTH, NO_ITEMS
+from streamload.shards.format.fields import FEATURES, AudioField
+from streamload.shards.reader import spread
 from streamload.shards.survey import Sample
 from streamload.units import MICROS
 

@@ -20,8 +20,8 @@ def relabel(
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Fix transcripts or cut a subset by writing new indexes, and no audio."""
-    from streamload.corpora.common.text import lines
-    from streamload.corpora.transcripts import read_transcripts
+    from streamload.corpora.formats.transcripts import read_transcripts
+    from streamload.corpora.parsing.text import lines
     from streamload.storage.location import Location
 
     if not text and not keep:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from streamload.errors import DataError
-from streamload.shards.fields import ABSENT, Field
-from streamload.shards.labels import Label
-from streamload.shards.reading import REPAIR, ShardReader
+from streamload.shards.format.fields import ABSENT, Field
+from streamload.shards.format.labels import Label
+from streamload.shards.reader import REPAIR, ShardReader
 from streamload.units import MICROS
 
 _THREADS = 8

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from itertools import islice
 
-from streamload.converting.output import Summary
-from streamload.corpora.common.options import Notes
-from streamload.corpora.common.record import Record
+from streamload.converting.output.receipts import Summary
+from streamload.corpora.options import Notes
+from streamload.corpora.record import Record
 from streamload.storage.location import Location
 
 _READ, _SHOWN = 200, 5

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from streamload.converting.jobs import run_jobs
-from streamload.shards.reading import SetReader, ShardReader
-from streamload.shards.verifying import find_faults, unlisted_shards
+from streamload.shards.damage import find_faults, unlisted_shards
+from streamload.shards.reader import SetReader, ShardReader
 from streamload.storage.location import Location, PathLike
 from streamload.units import MICROS
 

@@ -4,29 +4,29 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from streamload.corpora.common.fields import with_label_file
-from streamload.corpora.common.options import NO_COLUMN, ReadOptions
-from streamload.corpora.common.record import Record
-from streamload.corpora.common.tarlists import is_tar
 from streamload.corpora.detect import detect
-from streamload.corpora.fairseq import read_fairseq
-from streamload.corpora.folders import METADATA_NAMES, read_folder
-from streamload.corpora.gigaspeech import read_gigaspeech
-from streamload.corpora.jsonl import read_jsonl
-from streamload.corpora.kaldi import read_kaldi
-from streamload.corpora.lhotse import read_lhotse
-from streamload.corpora.lists import read_list
-from streamload.corpora.mls import read_mls
-from streamload.corpora.own_sets import read_own_set
-from streamload.corpora.parquet import read_parquet
-from streamload.corpora.rttm import read_rttm
-from streamload.corpora.shar import read_shar
-from streamload.corpora.stm import read_stm
-from streamload.corpora.tables import read_common_voice, read_table
-from streamload.corpora.tars import read_tars
+from streamload.corpora.formats.fairseq import read_fairseq
+from streamload.corpora.formats.folders import METADATA_NAMES, read_folder
+from streamload.corpora.formats.gigaspeech import read_gigaspeech
+from streamload.corpora.formats.jsonl import read_jsonl
+from streamload.corpora.formats.kaldi import read_kaldi
+from streamload.corpora.formats.lhotse import read_lhotse
+from streamload.corpora.formats.lhotse_shar import read_shar
+from streamload.corpora.formats.lists import read_list
+from streamload.corpora.formats.mls import read_mls
+from streamload.corpora.formats.parquet import read_parquet
+from streamload.corpora.formats.rttm import read_rttm
+from streamload.corpora.formats.shard_sets import read_own_set
+from streamload.corpora.formats.stm import read_stm
+from streamload.corpora.formats.tables import read_common_voice, read_table
+from streamload.corpora.options import NO_COLUMN, ReadOptions
+from streamload.corpora.parsing.fields import with_label_file
+from streamload.corpora.record import Record
+from streamload.corpora.tars.lists import is_tar
+from streamload.corpora.tars.reader import read_tars
 from streamload.errors import DataError
 from streamload.storage.location import Location, absolute
-from streamload.storage.remote import Remote
+from streamload.storage.remote.client import Remote
 
 
 class _Reader(NamedTuple):

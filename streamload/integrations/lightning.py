@@ -4,7 +4,7 @@ import functools
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from streamload.distributed.stepping import lockstep
+from streamload.distributed.lockstep import lockstep
 from streamload.errors import DataError, require
 from streamload.loading.dataset import ShardDataset
 from streamload.loading.loader import Loader

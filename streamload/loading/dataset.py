@@ -10,26 +10,25 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streamload.audio.extractor import as_extractor, required_rate
-from streamload.audio.fbank import Fbank
-from streamload.audio.mel import Mel
+from streamload.audio.features.extractor import as_extractor, required_rate
+from streamload.audio.features.fbank import Fbank
+from streamload.audio.features.mel import Mel
 from streamload.checks import check_choice, check_positive
-from streamload.loading import watchdog
-from streamload.loading.ranks import detect_rank
-from streamload.loading.resplitting import check_not_split_again
-from streamload.loading.shaping import fit_to_fields, make_budget
-from streamload.loading.sources import SourceLike, open_source
-from streamload.loading.state import Fingerprint, to_json
+from streamload.loading.options import fit_to_fields, make_budget
+from streamload.loading.ranks import check_not_split_again, detect_rank
+from streamload.loading.state.saved import Fingerprint, to_json
+from streamload.loading.workers import watchdog
 from streamload.pipeline.contents import Contents
 from streamload.pipeline.job import Batch, Job, Tally
 from streamload.pipeline.options import NO_LIMIT, Options, Reading, Sampling
-from streamload.pipeline.source import Pipeline
-from streamload.pipeline.transforms import AudioTransform, Gain, SpeedPerturb, Transform
-from streamload.pipeline.work import work
-from streamload.sampling.chunks import Chunks
+from streamload.pipeline.sources.opening import SourceLike, open_source
+from streamload.pipeline.sources.source import Pipeline
+from streamload.pipeline.transforms.audio import AudioTransform, Gain, SpeedPerturb, Transform
+from streamload.pipeline.worker import work
 from streamload.sampling.layout import Layout
-from streamload.shards.choosing import Request
-from streamload.shards.fields import AUDIO, CORE_FIELDS
+from streamload.sampling.order.cuts import Chunks
+from streamload.shards.field_choice import Request
+from streamload.shards.format.fields import AUDIO, CORE_FIELDS
 from streamload.units import MICROS
 
 LOG_EPSILON = math.log(1e-10)

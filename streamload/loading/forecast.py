@@ -10,8 +10,8 @@ import numpy as np
 from streamload.loading.dataset import ShardDataset
 from streamload.pipeline.job import Tally
 from streamload.sampling import quality
-from streamload.sampling.items import LENGTH, NO_ITEMS
 from streamload.sampling.layout import Layout
+from streamload.sampling.order.items import LENGTH, NO_ITEMS
 from streamload.sampling.plan import Plan
 from streamload.units import MICROS
 

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamload.checks import check_positive
-from streamload.loading.again import batch_again, check_goes_on_unchanged
+from streamload.loading.batch_at import batch_again, check_goes_on_unchanged
 from streamload.loading.dataset import ShardDataset, check_epoch
-from streamload.loading.passes import Pass, Shared
-from streamload.loading.progress import Progress
-from streamload.loading.state import describe_steering
+from streamload.loading.epoch_pass import Pass, Shared
+from streamload.loading.state.progress import Progress
+from streamload.loading.state.saved import describe_steering
 from streamload.loading.stats import report
-from streamload.loading.workers import WorkerOptions, Workers
+from streamload.loading.workers.pool import WorkerOptions, Workers
 from streamload.pipeline.job import Batch, Job, Tally, Want
 
 _log = logging.getLogger("streamload")

@@ -10,10 +10,10 @@ import torch
 from streamload.pipeline.columns import Column, PackedColumn, PaddedColumn, counts, offsets
 from streamload.pipeline.contents import Contents
 from streamload.pipeline.job import Batch, Tally
-from streamload.pipeline.lengths import chunk_steps
 from streamload.pipeline.options import Options
+from streamload.pipeline.selection.lengths import chunk_steps
 from streamload.pipeline.spec import BatchSpec
-from streamload.shards.fields import AUDIO, Field, Stretch
+from streamload.shards.format.fields import AUDIO, Field, Stretch
 from streamload.units import MICROS
 
 Shape = tuple[tuple[int, ...], str]  # with a dtype

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from streamload.pipeline.job import Batch
-from streamload.shards.fields import Field
+from streamload.shards.format.fields import Field
 
 
 class Column:

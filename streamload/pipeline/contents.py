@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from streamload.audio.extractor import Extractor
-from streamload.pipeline.transforms import Transform
-from streamload.shards.fields import AUDIO, FEATURES, ArrayField, AudioField, Field
+from streamload.audio.features.extractor import Extractor
+from streamload.pipeline.transforms.audio import Transform
+from streamload.shards.format.fields import AUDIO, FEATURES, ArrayField, AudioField, Field
 
 _HIGH_RATE = 48000  # stands in for the rate of tars that have not been opened yet
 

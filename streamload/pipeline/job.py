@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from streamload.errors import DataError
-from streamload.pipeline.roster import Roster
-from streamload.sampling.history import History, Origin, Stage
+from streamload.pipeline.sources.known_sources import Roster
+from streamload.sampling.resume.history import History, Origin, Stage
 
 Batch = dict[str, Any]
 Want = Literal["batches", "again", "count", "worst"]  # "again" is for `Loader.batch_at`

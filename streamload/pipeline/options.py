@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streamload.pipeline.contents import Contents
-from streamload.sampling.budget import Budget
-from streamload.sampling.chunks import Chunks
+from streamload.sampling.batching.budget import Budget
+from streamload.sampling.order.cuts import Chunks
 
 NO_LIMIT = 1 << 62
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from streamload.shards.fields import AUDIO, Field, Stretch
-from streamload.shards.labels import Label
+from streamload.shards.format.fields import AUDIO, Field, Stretch
+from streamload.shards.format.labels import Label
 from streamload.storage.location import Location
 
 

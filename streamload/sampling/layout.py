@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from streamload.sampling.budget import Budget
-from streamload.sampling.epoch_order import SourceQuota
+from streamload.sampling.batching.budget import Budget
+from streamload.sampling.order.epoch_order import SourceQuota
 
 WINDOW_BATCHES = 128  # beyond this, a larger window saves next to no padding
 _WINDOW_SHARE = 0.85  # of the buffer; the rest lets reading run ahead into the next window

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.sampling.backlog import Backlog, Backlogs, Tail, opened_piece, unopened_pieces
-from streamload.sampling.epoch_order import (
+from streamload.sampling.layout import PlanData, WindowSize
+from streamload.sampling.order.epoch_order import (
     WHOLE,
     EpochOrder,
     ItemRange,
@@ -31,12 +31,18 @@ from streamload.sampling.epoch_order import (
     Taken,
     gather,
 )
-from streamload.sampling.history import Stage
-from streamload.sampling.items import SOURCE
-from streamload.sampling.layout import PlanData, WindowSize
+from streamload.sampling.order.items import SOURCE
+from streamload.sampling.order.step_order import worker_phase
+from streamload.sampling.order.windows import Window, WorkerWindows
+from streamload.sampling.resume.history import Stage
+from streamload.sampling.resume.leftovers import (
+    Backlog,
+    Backlogs,
+    Tail,
+    opened_piece,
+    unopened_pieces,
+)
 from streamload.sampling.schedule import BySourceSchedule, MixedSchedule, Step
-from streamload.sampling.step_order import worker_phase
-from streamload.sampling.windows import Window, WorkerWindows
 
 Lines = Callable[[int], ItemRange]  # by epoch
 _MOST_CUTS = 4  # in an epoch; more would make the windows too small to sort well

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streamload.sampling.budget import Budget
+from streamload.sampling.batching.budget import Budget
 from streamload.units import MICROS
 
 _ATTENTION_SECONDS = 30

@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.sampling.history import Stage
-from streamload.sampling.step_order import stagger
-from streamload.sampling.windows import WorkerWindows
+from streamload.sampling.order.step_order import stagger
+from streamload.sampling.order.windows import WorkerWindows
+from streamload.sampling.resume.history import Stage
 
 WindowsOf = Callable[[int, int, int], WorkerWindows]  # takes a batch group, a rank and a worker
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from streamload.shards.fields import AUDIO, AudioField
-from streamload.shards.lookup import Lookup
-from streamload.shards.reading import SetReader
+from streamload.shards.format.fields import AUDIO, AudioField
+from streamload.shards.id_lookup import Lookup
+from streamload.shards.reader import SetReader
 from streamload.shards.survey import samples_of
 from streamload.storage.location import Location, PathLike
 

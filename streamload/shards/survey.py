@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from streamload.errors import DataError
-from streamload.shards.fields import AUDIO, FEATURES, AudioField, Field
-from streamload.shards.labels import Label
-from streamload.shards.manifest import FieldTotals
-from streamload.shards.reading import SetReader, ShardReader, spread
+from streamload.shards.format.fields import AUDIO, FEATURES, AudioField, Field
+from streamload.shards.format.labels import Label
+from streamload.shards.format.manifest import FieldTotals
+from streamload.shards.reader import SetReader, ShardReader, spread
 from streamload.units import MICROS
 
 _SURVEYED_SHARDS = 256

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from streamload.errors import DataError
-from streamload.storage.failures import AccessDenied
-from streamload.storage.remote import Remote
+from streamload.storage.remote.client import Remote
+from streamload.storage.remote.failures import AccessDenied
 from streamload.storage.urls import is_http, redact
 
 PathLike = str | os.PathLike[str]

@@ -5,14 +5,14 @@ import tarfile
 import fsspec
 import pytest
 import webdataset
-from corpus_tools import encoded, holds, noise, pack, put, read, sound
+from support.formats import encoded, holds, noise, pack, put, read, sound
 
-from streamload.corpora.common import tarlists
-from streamload.corpora.common.options import ReadOptions
-from streamload.corpora.tars import scan
+from streamload.corpora.options import ReadOptions
+from streamload.corpora.tars import lists as tarlists
+from streamload.corpora.tars.reader import scan
 from streamload.errors import DataError
 from streamload.storage.location import Location
-from streamload.storage.remote import Remote
+from streamload.storage.remote.client import Remote
 
 KEYS = ["utt_sp0.9", "utt_sp0.8", "v1.0/说话人 1", "x" * 200]
 PAIRS = {name: data for n in range(2) for name, data in [(f"{n}.wav", encoded(noise(n, 0.02))), (f"{n}.txt", b"t")]}

@@ -4,7 +4,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from corpus_tools import encoded, holds, noise, put, read
+from support.formats import encoded, holds, noise, put, read
 
 from streamload.errors import DataError
 

@@ -1,7 +1,7 @@
 import kaldiio
 import numpy as np
 import pytest
-from corpus_tools import RATE, encoded, features, holds, noise, put, read, sound
+from support.formats import RATE, encoded, features, holds, noise, put, read, sound
 
 from streamload.errors import DataError
 

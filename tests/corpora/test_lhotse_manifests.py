@@ -1,9 +1,9 @@
 import lilcom
 import numpy as np
 import pytest
-from corpus_tools import RATE, features, holds, noise, put, read, sound
 from lhotse import AudioSource, CutSet, Fbank, Recording, RecordingSet, SupervisionSegment, SupervisionSet
 from lhotse.features.io import LilcomChunkyWriter, LilcomFilesWriter, NumpyFilesWriter
+from support.formats import RATE, features, holds, noise, put, read, sound
 
 import streamload
 from streamload.errors import DataError

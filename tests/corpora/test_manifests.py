@@ -5,7 +5,7 @@ import shutil
 
 import msgspec
 import pytest
-from corpus_tools import holds, noise, put, read
+from support.formats import holds, noise, put, read
 
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES

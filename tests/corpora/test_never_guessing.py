@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
-from corpus_tools import RATE, encoded, noise, pack, put
 from lhotse import CutSet, Recording, SupervisionSegment
+from support.formats import RATE, encoded, noise, pack, put
 
 import streamload
 from streamload import DataError

@@ -1,5 +1,5 @@
 import pytest
-from corpus_tools import holds, noise, put, read, sound
+from support.formats import holds, noise, put, read, sound
 
 from streamload.errors import DataError
 

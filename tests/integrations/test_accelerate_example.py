@@ -10,7 +10,8 @@ import string
 import numpy as np
 import pytest
 import torch
-from support import RATE, ROOT, free_port, ids, imprint, lengths, loader, make_shards, run_ranks, signal
+from support.processes import free_port, run_ranks
+from support.sets import RATE, ROOT, ids, imprint, lengths, loader, make_shards, signal
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import streamload

@@ -7,7 +7,8 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy
-from support import ROOT, free_port, lengths, loader, make_shards, run_ranks, signal
+from support.processes import free_port, run_ranks
+from support.sets import ROOT, lengths, loader, make_shards, signal
 from torch.distributed.fsdp import fully_shard
 
 import streamload

@@ -8,7 +8,8 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from support import RATE, ROOT, ids, lengths, loader, make_corpus, make_shards, run_ranks, signal
+from support.processes import run_ranks
+from support.sets import RATE, ROOT, ids, lengths, loader, make_corpus, make_shards, signal
 
 import streamload
 from streamload.integrations.icefall import icefall_batch

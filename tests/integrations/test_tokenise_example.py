@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 import sentencepiece
-from support import ROOT, ids, imprint
+from support.sets import ROOT, ids, imprint
 
 main = runpy.run_path(str(ROOT / "examples" / "tokenise.py"))["main"]
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from support import RATE, free_port, lengths, make_shards, run_ranks, signal
+from support.processes import free_port, run_ranks
+from support.sets import RATE, lengths, make_shards, signal
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence

@@ -3,7 +3,7 @@ import runpy
 import numpy as np
 import pytest
 import transformers as hf
-from support import RATE, ROOT, lengths, make_shards, signal
+from support.sets import RATE, ROOT, lengths, make_shards, signal
 from tokenizers.pre_tokenizers import ByteLevel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")

@@ -1,9 +1,9 @@
 """A program that was written against a released function, class, argument or flag keeps working."""
 
-import interface
 import pytest
-from scenarios import V1, read_recorded
-from scenarios_v2 import V2
+from support.released import interface
+from support.released.scenarios_v1 import V1, read_recorded
+from support.released.scenarios_v2 import V2
 
 
 @pytest.fixture(params=[V1, V2], ids=lambda folder: folder.name)

@@ -3,13 +3,24 @@
 import shutil
 import tarfile
 
-import interface
 import numpy as np
 import pytest
-from field_tools import assert_same, unpadded
-from scenarios import MEETINGS, SECOND, V1
-from scenarios_v2 import ADDED, FIELDS, LONG, LONG_RATE, LONG_SECONDS, TEXT, V2, fields_of, ramp, seekable
-from support import RATE, loader
+from support.fields import assert_same, unpadded
+from support.released import interface
+from support.released.scenarios_v1 import MEETINGS, SECOND, V1
+from support.released.scenarios_v2 import (
+    ADDED,
+    FIELDS,
+    LONG,
+    LONG_RATE,
+    LONG_SECONDS,
+    TEXT,
+    V2,
+    fields_of,
+    ramp,
+    seekable,
+)
+from support.sets import RATE, loader
 
 import streamload
 

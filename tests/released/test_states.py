@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scenarios as version_1
-import scenarios_v2 as version_2
-from scenarios import V1, assert_as_recorded, read_recorded, recorded_runs, run_leg
-from scenarios_v2 import V2
-from support import loader
-from test_planner import Synthetic, keys, run
+from support.planner import Synthetic, keys, run
+from support.released import scenarios_v1 as version_1
+from support.released import scenarios_v2 as version_2
+from support.released.scenarios_v1 import V1, assert_as_recorded, read_recorded, recorded_runs, run_leg
+from support.released.scenarios_v2 import V2
+from support.sets import loader
 
 from streamload.hashing import uniform
-from streamload.sampling.budget import Budget
-from streamload.sampling.history import Stage
+from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import Layout, PlanData
+from streamload.sampling.resume.history import Stage
 
 SCENARIOS = {1: version_1.scenarios, 2: version_2.scenarios}
 RUNS = {1: recorded_runs(V1), 2: recorded_runs(V2)}

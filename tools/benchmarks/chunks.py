@@ -10,7 +10,7 @@ import streamload
 from benchmarks.corpus import RATE, speech
 from benchmarks.generated import repeated
 from benchmarks.timing import interleaved, set_cached
-from streamload.shards import manifest
+from streamload.shards.format import manifest
 
 
 def run(args):

@@ -8,8 +8,8 @@ import numpy as np
 
 import streamload
 from benchmarks import corpus
-from streamload.shards import manifest
-from streamload.shards.reading import SetReader
+from streamload.shards.format import manifest
+from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
 
 _SHARD_HOURS = 8  # about 500 MB of FLAC, as `convert` makes for a large corpus

@@ -10,10 +10,10 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from benchmarks import corpus, with_streamload, workloads
-from streamload.audio.arrays import decode_array_into
-from streamload.audio.decode import decode_into
+from streamload.audio.codecs.arrays import decode_array_into
+from streamload.audio.codecs.decode import decode_into
 from streamload.audio.resample import resample
-from streamload.shards.reading import SetReader
+from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
 
 SECONDS = 1.0  # for each of the two figures

@@ -8,10 +8,10 @@ import numpy as np
 from benchmarks.corpus import BUDGET, RATE, durations
 from streamload.loading.forecast import plan_epoch
 from streamload.sampling import quality
-from streamload.sampling.budget import Budget
-from streamload.sampling.items import ROW, SHARD
-from streamload.shards import manifest
-from streamload.shards.index import Entry, Index, Payload
+from streamload.sampling.batching.budget import Budget
+from streamload.sampling.order.items import ROW, SHARD
+from streamload.shards.format import manifest
+from streamload.shards.format.index import Entry, Index, Payload
 from streamload.units import to_micros
 
 _SAMPLES, _RANKS, _SPEAKER_RUN, _SHARD = 240_000, 8, 120, 1000  # 552 h; about 2.3 h or 150 MB a shard

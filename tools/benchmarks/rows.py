@@ -21,13 +21,13 @@ def run(args):
 
 
 def _lay_out(path):
-    from streamload.converting.layout import ShardLayout
-    from streamload.converting.prepare import Recipe
-    from streamload.converting.spool import Spool
-    from streamload.corpora.common.options import ReadOptions
+    from streamload.converting.output.layout import ShardLayout
+    from streamload.converting.samples.prepare import Recipe
+    from streamload.converting.samples.spool import Spool
+    from streamload.corpora.options import ReadOptions
     from streamload.corpora.readers import read_corpus
     from streamload.storage.location import Location
-    from streamload.storage.remote import Remote
+    from streamload.storage.remote.client import Remote
 
     began, recipe = time.perf_counter(), Recipe("copy", None, "lilcom", None, None, 0)
     with tempfile.TemporaryFile(buffering=1 << 20) as lines:

@@ -1,0 +1,245 @@
+"""Encoded bytes to float32 samples. The codec is told from the content, never from a name."""
+
+import io
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import soundfile
+from miniaudio import ffi, lib
+
+from streamload.audio.codecs.headers import skip_id3
+from streamload.audio.codecs.seeking import excerpt_from
+from streamload.audio.codecs.truncation import check_not_cut, check_one_flac_stream, cut_short
+from streamload.audio.codecs.wav import parse_wav, with_true_sizes
+from streamload.errors import DataError
+from streamload.limits import MAX_DECODED_SECONDS, MAX_DECODED_VALUES
+
+_SCALE = np.float32(1 / 32768)
+_BLOCK_VALUES = 1 << 20
+_KEEP_VALUES = 1 << 26  # audio of unknown length is counted before more than this is kept
+_BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
+_SUFFIXES = {"WAV": "wav", "WAVEX": "wav", "MP3": "mp3", "OGG": "ogg", "FLAC": "flac"}
+
+
+class UnknownCodec(DataError):
+    """None of the built-in decoders opens these bytes."""
+
+    def in_a_tar(self) -> DataError:
+        return DataError(
+            f"{self}; formats such as webm and m4a are read only by `streamload convert`"
+        )
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: np.ndarray  # (frames, channels), float32
+    rate: int
+    bits: int = 16  # the depth that loses nothing when the samples are stored again; 32 is float
+    original: tuple[str, bytes] | None = (
+        None  # (suffix, bytes) of a well-formed file holding exactly these samples
+    )
+
+
+class _Decoder(msgspec.Struct):
+    rate: int
+    channels: int
+    frames: int | None  # as the header states them, if it does
+    bits: int
+    suffix: str | None  # None if the file should not be copied as it is
+    read: Callable[[np.ndarray], int]
+    seek: Callable[[int], object]
+    close: Callable[[], object]
+
+    def __enter__(self) -> "_Decoder":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.close()
+        if isinstance(error, soundfile.LibsndfileError):
+            raise DataError(f"the audio is damaged: {error.error_string.rstrip('.')}") from None
+
+
+def decode(data: bytes) -> Sound:
+    """Decode a whole file, at its true length."""
+    check_not_cut(data)
+    if data[:4] == b"fLaC":
+        check_one_flac_stream(data)
+    with _open(data) as decoder:
+        stated = decoder.frames
+        if stated is None:
+            samples = _read_to_end(decoder)
+        else:
+            check_length(stated, decoder.rate, decoder.channels)
+            samples = np.empty((stated, decoder.channels), np.float32)
+            samples = samples[: decoder.read(samples)]
+            if len(samples) < stated and decoder.suffix == "flac":
+                raise DataError(
+                    f"the FLAC stream is cut or damaged: {len(samples)} of {stated} frames decode"
+                )
+            if len(samples) < stated - decoder.rate // 4:  # more than a codec's delay explains
+                raise cut_short(f"{len(samples):,} of its {stated:,} frames decode")
+    if not len(samples):
+        raise DataError("the audio holds no samples")
+    if decoder.bits == 32 and not np.isfinite(samples).all():
+        raise DataError("the audio holds NaN or infinite samples")
+    return Sound(
+        samples, decoder.rate, decoder.bits, (decoder.suffix, data) if decoder.suffix else None
+    )
+
+
+def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
+    """Fill `out`, contiguous float32 of (frames,) or (frames, channels), from frame `start` on.
+
+    miniaudio passes over a damaged FLAC frame in silence, so check the bytes' CRC first.
+    """
+    channels = out.shape[1] if out.ndim == 2 else 1
+    wav = parse_wav(data)
+    if (
+        wav
+        and wav.pcm16
+        and wav.channels == channels
+        and 2 * (start * channels + out.size) <= wav.size
+    ):
+        pcm = np.frombuffer(data, "<i2", out.size, wav.offset + 2 * start * channels)
+        np.multiply(pcm, _SCALE, out=out.reshape(-1))
+        return
+    with ExitStack() as stack:
+        decoder = stack.enter_context(_open(data))
+        if decoder.channels != channels:
+            raise DataError(
+                f"the audio has {decoder.channels} channels where {channels} were expected"
+            )
+        if start and decoder.suffix in ("wav", "flac"):
+            decoder.seek(start)
+        elif start:  # the decoders' own seeking in lossy streams is not exact
+            if decoder.suffix in ("mp3", "opus"):
+                rest, start = excerpt_from(data, decoder.rate, start)
+                decoder = stack.enter_context(_open(rest))
+            _skip(decoder, start)
+        got = decoder.read(out.reshape(-1, channels))
+    if got != len(out):
+        raise DataError(f"only {got} of {len(out)} frames decode")
+
+
+def measure(data: bytes) -> tuple[int, int, int]:
+    """(frames, rate, channels), decoding only where the header cannot be relied on."""
+    check_not_cut(data)
+    with _open(data) as decoder:
+        if decoder.frames and decoder.suffix in ("wav", "flac"):
+            check_length(decoder.frames, decoder.rate, decoder.channels)
+            return decoder.frames, decoder.rate, decoder.channels
+    sound = decode(data)
+    return len(sound.samples), sound.rate, sound.samples.shape[1]
+
+
+def check_length(frames: int, rate: int, channels: int) -> None:
+    if frames > MAX_DECODED_SECONDS * rate or frames * channels > MAX_DECODED_VALUES:
+        raise DataError(
+            f"the audio is longer than the limit of {MAX_DECODED_SECONDS // 3600} hours or "
+            f"{MAX_DECODED_VALUES:,} samples over all channels; split the recording"
+        )
+
+
+def _skip(decoder: _Decoder, frames: int) -> None:
+    block = np.empty((min(frames, _BLOCK_VALUES // decoder.channels), decoder.channels), np.float32)
+    while frames and (got := decoder.read(block[:frames])):
+        frames -= got
+
+
+def _read_to_end(decoder: _Decoder) -> np.ndarray:
+    blocks, frames = [], 0
+    while True:
+        block = np.empty((_BLOCK_VALUES // decoder.channels, decoder.channels), np.float32)
+        got = decoder.read(block)
+        frames += got
+        check_length(frames, decoder.rate, decoder.channels)
+        kept = frames * decoder.channels <= _KEEP_VALUES
+        if kept:
+            blocks.append(block[:got])
+        if got < len(block):
+            break
+    if kept:
+        return np.concatenate(blocks)
+    decoder.seek(0)
+    samples = np.empty((frames, decoder.channels), np.float32)
+    return samples[: decoder.read(samples)]
+
+
+def _open(data: bytes) -> _Decoder:
+    if not data:
+        raise DataError("the audio file is empty")
+    if data[:4] == b"fLaC" and len(data) >= 42:
+        # These hold 20 bits of rate, 3 of channels, 5 of depth, 36 of length.
+        info = int.from_bytes(data[18:26], "big")
+        bits, frames = (info >> 36 & 31) + 1, info & (1 << 36) - 1
+        depth = 16 if bits <= 16 else 24 if bits <= 24 else 32
+        return _miniaudio(
+            data, lib.ma_encoding_format_flac, frames or None, depth, "flac" if frames else None
+        )
+    if _is_untagged_mp3(data):  # libsndfile would stop at its own estimate of the length
+        return _miniaudio(data, lib.ma_encoding_format_mp3, None, 16, "mp3")
+    return _libsndfile(data)
+
+
+def _is_untagged_mp3(data: bytes) -> bool:
+    at = skip_id3(data)
+    head = data[at : at + 4096].lstrip(b"\0")[:48]
+    layer3 = len(head) > 4 and head[0] == 0xFF and head[1] & 0xE6 == 0xE2
+    return layer3 and b"Xing" not in head and b"Info" not in head
+
+
+def _miniaudio(
+    data: bytes, codec: int, frames: int | None, bits: int, suffix: str | None
+) -> _Decoder:
+    """The decoder reads `data` in place, so the caller keeps that alive."""
+    config = lib.ma_decoder_config_init(lib.ma_format_f32, 0, 0)
+    config.encodingFormat = codec
+    handle, count = ffi.new("ma_decoder *"), ffi.new("ma_uint64 *")
+    if lib.ma_decoder_init_memory(data, len(data), ffi.addressof(config), handle) != lib.MA_SUCCESS:
+        raise UnknownCodec("the audio cannot be decoded: its header is damaged")
+
+    def read(out: np.ndarray) -> int:
+        lib.ma_decoder_read_pcm_frames(
+            handle, ffi.from_buffer(out, require_writable=True), len(out), count
+        )
+        return count[0]
+
+    def seek(frame: int) -> None:
+        if lib.ma_decoder_seek_to_pcm_frame(handle, frame) != lib.MA_SUCCESS:
+            raise DataError(f"the audio has no frame {frame}")
+
+    close = partial(lib.ma_decoder_uninit, handle)
+    rate, channels = handle.outputSampleRate, handle.outputChannels
+    return _Decoder(rate, channels, frames, bits, suffix, read, seek, close)
+
+
+class _SoundFile(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """soundfile would seek after every read, which in Opus decodes a stretch once more."""
+        return False
+
+
+def _libsndfile(data: bytes) -> _Decoder:
+    wav = parse_wav(data)
+    mended = wav is not None and wav.size != wav.stated
+    try:
+        file = _SoundFile(io.BytesIO(with_true_sizes(data, wav) if wav and mended else data))
+    except soundfile.LibsndfileError as error:
+        raise UnknownCodec(
+            f"the audio cannot be decoded: {error.error_string.rstrip('.')}"
+        ) from None
+    suffix = None if mended else "opus" if file.subtype == "OPUS" else _SUFFIXES.get(file.format)
+    frames = file.frames if file.frames < 1 << 60 else None
+    bits = _BITS.get(file.subtype, 16)
+
+    def read(out: np.ndarray) -> int:
+        return len(file.read(out=out))
+
+    return _Decoder(
+        file.samplerate, file.channels, frames, bits, suffix, read, file.seek, file.close
+    )

@@ -1,0 +1,67 @@
+"""ffmpeg as the decoder of last resort, at conversion only."""
+
+import dataclasses
+import shutil
+import subprocess
+import tempfile
+
+from streamload.audio.codecs.decode import Sound, UnknownCodec, decode
+from streamload.errors import DataError
+from streamload.limits import MAX_DECODED_SECONDS, MAX_MEMBER_BYTES
+
+# Containers that hold their own audio. Playlists are left out: they would have ffmpeg open what the
+# data names.
+_CONTAINERS = (
+    "mov,aac,nistsphere,shn,asf,matroska,ogg,wav,w64,flac,mp3,amr,ape,wv,ac3,aiff,au,caf,avi,flv,"
+    "mpeg,mpegts"
+)
+_MAX_OUTPUT = MAX_MEMBER_BYTES - (1 << 24)
+_COMMAND = "ffmpeg -nostdin -v error -xerror -threads 1 -protocol_whitelist file"
+_OUTPUT = f"-map 0:a:0 -c:a pcm_f32le -t {MAX_DECODED_SECONDS + 1} -fs {_MAX_OUTPUT} -f wav -"
+
+
+def decode_any(data: bytes) -> Sound:
+    """Like `decode`, with ffmpeg for what the built-in decoders cannot open."""
+    try:
+        return decode(data)
+    except UnknownCodec as error:
+        if not shutil.which("ffmpeg"):
+            raise DataError(
+                f"{error}; formats such as m4a and shorten need ffmpeg, which is not installed"
+            ) from None
+    with tempfile.NamedTemporaryFile() as source, tempfile.TemporaryFile() as output:
+        source.write(data)  # m4a cannot be read from a pipe
+        source.flush()
+        command = [*_COMMAND.split(), "-format_whitelist", _CONTAINERS, "-i", source.name]
+        command += _OUTPUT.split()
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
+        if done.returncode and b"matches no streams" in done.stderr:
+            raise DataError("the file has no audio track; mend the path, or leave the sample out")
+        if done.returncode:
+            lines = (
+                done.stderr.decode(errors="replace")
+                .replace(f"{source.name}: ", "")
+                .strip()
+                .splitlines()
+            )
+            raise DataError(
+                f"neither libsndfile nor ffmpeg can decode the audio: {lines[-1] if lines else ''}"
+            )
+        if output.tell() >= _MAX_OUTPUT:
+            raise DataError(
+                "the audio decodes to more than ffmpeg's limit of 4 GB; split the recording"
+            )
+        output.seek(0)
+        sound = decode(output.read())
+    bits = 16 if _fits_16_bits_or_is_lossy(sound) else 24
+    is_beyond_full_scale = abs(sound.samples).max() > 1  # which only floats hold
+    return dataclasses.replace(sound, bits=32 if is_beyond_full_scale else bits, original=None)
+
+
+def _fits_16_bits_or_is_lossy(sound: Sound) -> bool:
+    """A lossless source lies on a grid of 16 or 24 bits.
+
+    A lossy one lies on neither, and 16 bits serve it.
+    """
+    scaled = sound.samples * 32768
+    return not (scaled % 1).any() or bool((scaled * 256 % 1).any())

@@ -1,0 +1,81 @@
+"""Files whose headers show that audio is missing, or would be lost. Decoders pass over both."""
+
+import re
+
+from streamload.audio.codecs.headers import first_flac_frame, flac_frame_number
+from streamload.audio.codecs.wav import parse_wav
+from streamload.errors import DataError
+
+_HEADER_BYTES = 64  # by which some programs overstate a size
+_SPHERE_NUMBER = re.compile(rb"(sample_count|channel_count|sample_n_bytes) -i (\d+)")
+_FLAC_FRAME = re.compile(rb"\xff[\xf8\xf9]")
+FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
+
+
+def cut_short(detail: str) -> DataError:
+    return DataError(
+        f"the audio is cut short: {detail}; fetch the file again, or if its text fits what is "
+        "there, write it anew with ffmpeg"
+    )
+
+
+def check_not_cut(data: bytes) -> None:
+    """For WAV and its kin, AIFF, AU, SPHERE and Ogg."""
+    stated, present = _sizes(data)
+    if stated > present + _HEADER_BYTES and not _is_placeholder(stated):
+        raise cut_short(f"its header states {stated:,} bytes, and {present:,} are there")
+
+
+def _sizes(data: bytes) -> tuple[int, int]:
+    if wav := parse_wav(data):
+        return wav.stated, wav.size
+    if data[:4] in (b"RF64", b"riff"):  # the second is Wave64
+        at = 20 if data[:4] == b"RF64" else 16
+        return int.from_bytes(data[at : at + 8], "little", signed=True), len(data)
+    if data[:4] == b".snd":
+        return int.from_bytes(data[8:12], "big"), len(data) - int.from_bytes(data[4:8], "big")
+    if data[:4] in (b"FORM", b"RIFX"):
+        return int.from_bytes(data[4:8], "big"), len(data) - 8
+    if data[:7] == b"NIST_1A" and b"embedded-" not in data[:1024]:  # which is compressed
+        numbers = {name: int(value) for name, value in _SPHERE_NUMBER.findall(data[:1024])}
+        one_channel = numbers.get(b"sample_count", 0) * numbers.get(b"sample_n_bytes", 0)
+        present = len(data) - 1024
+        counts_all_channels = one_channel == present  # as some programs do
+        return one_channel * (
+            1 if counts_all_channels else numbers.get(b"channel_count", 1)
+        ), present
+    if data[:4] == b"OggS" and len(page := data[data.rfind(b"OggS\0") :]) > 27:
+        end = len(data) - len(page) + 27 + page[26] + sum(page[27 : 27 + page[26]])
+        return end, len(data)
+    return 0, 0
+
+
+def _is_placeholder(size: int) -> bool:
+    """A program that writes to a pipe states about 2 GB (sox, arecord) or 4 GB (ffmpeg)."""
+    return size >= 1 << 62 or any(abs(size - limit) <= 1 << 17 for limit in (1 << 31, 1 << 32))
+
+
+def check_one_flac_stream(data: bytes) -> None:
+    """Each frame states its rate, channels and depth. A decoder takes all to be like the first."""
+    at = first_flac_frame(data)
+    usual, before = _format(data[at : at + 4].ljust(4, b"\0")), None
+    is_mixed = FLAC_START.search(data, at) is not None
+    for found in _FLAC_FRAME.finditer(data, at, len(data) - 16):
+        header = data[found.start() : found.start() + 16]
+        if (format := _format(header)) != usual and (
+            number := flac_frame_number(header)
+        ) is not None:
+            # Compressed bytes may look like one header, but hardly like two that count on.
+            step = 65535 if header[1] & 1 else 1  # the number counts samples, or frames
+            is_mixed |= bool(before and before[0] == format and 0 < number - before[1] <= step)
+            before = format, number
+    if is_mixed:
+        raise DataError(
+            "the FLAC stream changes its rate or channels midway, or is several files joined, "
+            "so a part would be lost; write it anew with ffmpeg -i IN.flac OUT.flac"
+        )
+
+
+def _format(header: bytes) -> tuple[int, int, int]:
+    layout = header[3] >> 4
+    return header[2] & 15, 2 if layout > 7 else layout + 1, header[3] & 15

@@ -1,0 +1,1 @@
+"""Fbank and mel features, and the kernel that computes them."""

@@ -1,0 +1,62 @@
+"""Samples of a shard set as ordinary files, with a manifest that lists them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from streamload.audio.codecs.arrays import save_npy
+from streamload.audio.codecs.decode import Sound, decode
+from streamload.audio.codecs.encode import encode_audio
+from streamload.corpora.parsing.columns import is_time_like
+from streamload.errors import DataError
+from streamload.shards.format.fields import AUDIO, AudioField
+from streamload.shards.survey import Sample
+from streamload.shards.writer import safe_key
+from streamload.storage.location import Location
+
+MANIFEST = "manifest.jsonl"
+
+
+def export(samples: Iterable[Sample], out: Location) -> int:
+    """Write each field to KEY.suffix or KEY.field.suffix, and return the number of samples."""
+    if out.names():
+        raise DataError(f"{out} is not empty; choose another folder")
+    keys: set[str] = set()
+    with (out / MANIFEST).create() as manifest:
+        for sample in samples:
+            key = safe_key(sample.label.id)
+            while key.lower() in keys:  # some file systems ignore case, and indexed ids may repeat
+                key += f"-{len(keys)}"
+            keys.add(key.lower())
+            manifest.write(msgspec.json.encode(_write_files(sample, key, out)) + b"\n")
+    return len(keys)
+
+
+def _write_files(sample: Sample, key: str, out: Location) -> dict[str, Any]:
+    row = sample.labels()
+    if "offset" in row:  # in a manifest, that name would cut the file
+        row["recording_offset"] = row.pop("offset")
+    for name in sample.fields():
+        if isinstance(sample.shard.fields[name], AudioField):
+            suffix, data = encode_audio(sound_of(sample, name), "copy")
+        else:
+            suffix, data = "npy", save_npy(sample.load(name))
+        file = out / (f"{key}.{suffix}" if name == AUDIO else f"{key}.{name}.{suffix}")
+        file.write(data)
+        row["audio_filepath" if name == AUDIO else name] = file.name
+    meta = row.pop("meta")
+    taken = {key for key in meta if key in row or is_time_like(key)}  # a time would cut the file
+    return row | {f"meta_{key}" if key in taken else key: value for key, value in meta.items()}
+
+
+def sound_of(sample: Sample, name: str) -> Sound:
+    """An audio field at its stored depth, with its own bytes if it is a whole member."""
+    payload = sample.shard.index.payload(name, sample.row)
+    try:
+        sound = decode(sample.shard.read(name, payload))
+    except DataError as error:
+        raise DataError(f"{sample.shard.name_sample(sample.row)}: {error}") from None
+    if len(sound.samples) == payload.frames:
+        return sound
+    return Sound(sound.samples[payload.start :][: payload.frames], sound.rate, sound.bits)

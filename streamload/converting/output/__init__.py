@@ -1,0 +1,1 @@
+"""The output folder, its shards, and the receipts that let a run resume."""

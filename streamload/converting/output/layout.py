@@ -1,0 +1,192 @@
+"""Deciding which records go into which shard, before any audio is decoded.
+
+Records wait in a temporary file, and only a few numbers for each stay in memory.
+"""
+
+import hashlib
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import IO
+
+import msgspec
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from streamload.converting.output.sizing import estimate_bytes
+from streamload.converting.samples.prepare import Recipe
+from streamload.converting.samples.spool import Spool
+from streamload.corpora.options import ReadOptions
+from streamload.corpora.parsing.times import SAY_HOW_TO_CUT
+from streamload.corpora.record import FieldSource, Record, decode_record
+from streamload.errors import DataError
+from streamload.hashing import mix
+from streamload.storage.location import Location
+
+_EXAMPLES = 9  # of each field, which show what it usually is
+_FEW_DUPLICATES = 4
+
+
+class ShardLayout:
+    """The records of each shard. It depends on the corpus, the recipe and the shard size alone."""
+
+    def __init__(
+        self,
+        records: Iterable[Record],
+        recipe: Recipe,
+        shard_bytes: float | None,
+        lines: IO[bytes],
+        spool: Spool,
+        reject: Callable[[Record, str], None],
+        options: ReadOptions,
+    ) -> None:
+        self._lines = lines
+        self.examples: dict[str, list[FieldSource]] = defaultdict(list)
+        offsets, claims = array("q", [0]), array("f")
+        ids, sources, groups, texts = array("Q"), array("Q"), array("Q"), array("I")  # as hashes
+        digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
+        encode = msgspec.json.Encoder().encode
+        source, source_hash = None, 0
+        for record in records:
+            if record.problem:
+                reject(record, record.problem)
+                continue
+            spool.take_in(record)
+            try:
+                line = record.encode()
+            except UnicodeError:
+                reject(
+                    record,
+                    "its path or labels are not valid Unicode; rename the file or mend the text",
+                )
+                continue
+            self._note_fields(record)
+            lines.write(line)
+            digest.update(line)
+            offsets.append(offsets[-1] + len(line))
+            ids.append(_hash(record.id.encode()))
+            if (here := _sources(record)) != source:
+                source, source_hash = here, _hash(encode(here[0]))
+            sources.append(source_hash)
+            groups.append(source_hash if here[1] is None else _hash(encode(here[1])))
+            claims.append(_claim(record))
+            texts.append(crc32(record.text.encode()) if _is_whole_file(record) else 0)
+        lines.flush()
+        self._offsets = np.frombuffer(offsets, np.int64)
+
+        if options.notes.format not in ("", "streamload") and not options.start_column:
+            self._check_one_text_a_file(
+                np.frombuffer(sources, np.uint64), np.frombuffer(texts, np.uint32)
+            )
+        names, kept = np.frombuffer(ids, np.uint64), np.ones(len(ids), bool)
+        kept[self._duplicates(names, reject)] = False
+        order = _order(np.frombuffer(groups, np.uint64), names, recipe.seed)
+        self._order = order[kept[order]]
+        if not len(self._order):
+            raise DataError("the corpus holds no usable samples")
+        seconds = np.frombuffer(claims, np.float32)[self._order]
+        sizes = estimate_bytes(
+            seconds, lambda at: decode_record(self._line(self._order[at])), recipe, spool.path
+        )
+        self._bounds = _cut(sizes, np.frombuffer(sources, np.uint64)[self._order], shard_bytes)
+        digest.update(repr(self._bounds).encode())  # they move when probed files change or go
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def lines(self, shard: int) -> bytes:
+        """A shard's records as JSON lines."""
+        return b"".join(
+            map(self._line, self._order[self._bounds[shard] : self._bounds[shard + 1]].tolist())
+        )
+
+    def _line(self, number: int) -> bytes:
+        start, end = self._offsets[number : number + 2].tolist()
+        return os.pread(self._lines.fileno(), end - start, start)
+
+    def _duplicates(self, names: np.ndarray, reject: Callable[[Record, str], None]) -> list[int]:
+        ordered = np.sort(names)
+        seen: dict[str, str] = {}
+        repeats = []
+        suspects = np.flatnonzero(np.isin(names, ordered[1:][ordered[1:] == ordered[:-1]]))
+        for number in suspects.tolist():
+            record = decode_record(self._line(number))
+            if record.id in seen:
+                problem = (
+                    f"duplicate id, first used at {seen[record.id]}; give each sample its own id, "
+                    "or name a column that does with --id-column (none makes ids from file names)"
+                )
+                if len(suspects) > max(_FEW_DUPLICATES, len(names) / 2):  # too many to skip
+                    raise DataError(f"{record.where} ({record.id!r}): {problem}")
+                reject(record, problem)
+                repeats.append(number)
+            seen.setdefault(record.id, record.where)
+        return repeats
+
+    def _check_one_text_a_file(self, sources: np.ndarray, texts: np.ndarray) -> None:
+        """Rows that give one whole file different texts are segments whose times were missed."""
+        rows = np.flatnonzero(texts)
+        rows = rows[np.argsort(sources[rows], kind="stable")]
+        clashes = np.flatnonzero((np.diff(sources[rows]) == 0) & (np.diff(texts[rows]) != 0))
+        for at in clashes[:1].tolist():
+            one, other = (decode_record(self._line(row)) for row in rows[at : at + 2].tolist())
+            raise DataError(
+                f"{one.where} and {other.where} give different texts to the whole of "
+                f"{Location(one.audio[0].path)}; {SAY_HOW_TO_CUT}"
+            )
+
+    def _note_fields(self, record: Record) -> None:
+        for name, source in record.fields.items():
+            if len(self.examples[name]) < _EXAMPLES:
+                self.examples[name].append(source)
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def _claim(record: Record) -> float:
+    if record.end is None or record.in_samples:
+        return record.claimed or 0.0
+    return record.end - record.start
+
+
+def _is_whole_file(record: Record) -> bool:
+    is_cut = record.start or record.end is not None or record.channels or record.effects
+    return bool(record.audio) and not is_cut
+
+
+def _sources(record: Record) -> tuple[object, object]:
+    """What a record is decoded from, and any larger unit that can only be read as a whole."""
+    if record.offset is not None:  # the parts of a recording stay together
+        return record.recording, None
+    if not (blobs := record.audio or next((f.blobs for f in record.fields.values()), ())):
+        return record.id, None
+    blob = blobs[0]
+    return blob, (blob.path, blob.block) if blob.kind in ("gzip", "parquet") else None
+
+
+def _order(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarray:
+    """Shuffle the groups, keeping the records of each together and in the corpus's order.
+
+    A group is known by its first record's id, not its path, so that moving the corpus changes
+    nothing.
+    """
+    _, first, member = np.unique(groups, return_index=True, return_inverse=True)
+    keys = first if seed is None else mix(names[first], seed)
+    return np.argsort(keys[member], kind="stable")
+
+
+def _cut(sizes: np.ndarray, sources: np.ndarray, shard_bytes: float | None) -> list[int]:
+    total = np.cumsum(sizes)
+    # Enough shards to keep many cores busy, and few enough files for any file system.
+    if shard_bytes is None:
+        shard_bytes = min(max(total[-1] / 256, 32e6), 512e6)
+    count = min(math.ceil(total[-1] / shard_bytes), len(sizes))
+    wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
+    # A shard never ends inside a recording.
+    allowed = np.append(np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes))
+    return sorted({0, len(sizes), *allowed[np.searchsorted(allowed, wanted)].tolist()})

@@ -1,0 +1,187 @@
+"""What a run produces: its file names, the receipts that let it resume, and its summary."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from streamload.checks import check_choice
+from streamload.corpora.options import ReadOptions
+from streamload.errors import DataError
+from streamload.shards.format import manifest
+from streamload.shards.format.fields import StoredField
+from streamload.shards.format.index import Index
+from streamload.shards.format.seek_tables import SeekTables, encode_tables
+from streamload.shards.format.tar_paths import name_from
+from streamload.shards.reader import REPAIR, ShardReader
+from streamload.storage.location import Location
+from streamload.units import MICROS
+
+CLAIM = ".receipts"
+SKIPPED = "skipped.jsonl"
+
+
+class Skip(msgspec.Struct):
+    id: str
+    where: str
+    reason: str
+
+
+class Receipt(msgspec.Struct):
+    """What one shard was made from, and what came of it."""
+
+    inputs: str = ""
+    shard: manifest.Shard | None = None  # None if all its samples were skipped
+    index_size: int = 0
+    features: manifest.FeatureInfo | None = None
+    skips: list[Skip] = []
+    without_text: int = 0
+    fields: list[StoredField] = []
+
+    def write_index(
+        self,
+        file: Location,
+        index: Index,
+        labels: Sequence[bytes],
+        seek_tables: SeekTables,
+        tar: str,
+        tar_size: int | None = None,
+        tar_crc: int | None = None,
+    ) -> None:
+        """Write the shard's index, and note the shard for the manifest."""
+        data, crc = index.encode(labels)
+        data += encode_tables(seek_tables)
+        file.write(data)
+        self.shard = manifest.describe(tar, file.name, index, crc, tar_size, tar_crc)
+        self.index_size = len(data)
+        self.without_text = int((index.rows["characters"] == 0).sum())
+
+    def write_derived_index(
+        self,
+        out: Location,
+        number: int,
+        parent: ShardReader,
+        index: Index,
+        labels: Sequence[bytes],
+        added: Sequence[manifest.AddedTar] = (),
+        added_seek_tables: SeekTables | None = None,
+    ) -> None:
+        """The same for a shard whose tars are those of `parent`, and any that are `added`."""
+        entry, tar = parent.entry, name_from(out, parent.tar.location)
+        try:
+            tables = parent.stored_seek_tables() | (added_seek_tables or {})
+        except DataError as error:
+            raise DataError(f"{parent.index_file.location}: {error}; {REPAIR}") from None
+        self.write_index(
+            out / shard_name(number, "idx"),
+            index,
+            labels,
+            tables,
+            tar,
+            entry.tar_size,
+            entry.tar_crc,
+        )
+        assert self.shard
+        self.shard.added = [
+            msgspec.structs.replace(earlier, tar=name_from(out, file.location))
+            for earlier, file in zip(entry.added, parent.added)
+        ] + list(added)
+
+
+class Claim(msgspec.Struct):
+    """Marks a folder as a conversion's own. Once that has finished, it holds all the receipts."""
+
+    layout: str
+    parts: int = 1
+    receipts: list[Receipt] = []
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a run of `convert` or its like produced. It counts samples, unless noted."""
+
+    samples: int
+    hours: float
+    shards: int
+    bytes: int
+    skipped: int
+    without_text: int
+    reused: int  # shards that an earlier run had finished
+    # The number of samples that have each further field.
+    fields: dict[str, int] = field(default_factory=dict, hash=False)
+    left_out: tuple[str, ...] = ()  # all of the corpus that went unused
+    preview: str = ""  # of a dry run: how the corpus was understood
+
+    @classmethod
+    def of(
+        cls,
+        receipts: Sequence[Receipt],
+        skipped: int,
+        reused: int = 0,
+        left_out: Iterable[str] = (),
+    ) -> "Summary":
+        shards = [receipt.shard for receipt in receipts if receipt.shard]
+        fields = Counter[str]()
+        for shard in shards:
+            fields.update({name: totals.samples for name, totals in shard.fields.items()})
+        return cls(
+            samples=sum(shard.samples for shard in shards),
+            hours=sum(map(seconds, receipts)) / 3600,
+            shards=len(shards),
+            bytes=sum(shard.tar_size or shard.payload_bytes for shard in shards),
+            skipped=skipped,
+            without_text=sum(receipt.without_text for receipt in receipts),
+            reused=reused,
+            fields=dict(+fields),
+            left_out=tuple(left_out),
+        )
+
+
+def report(options: ReadOptions, found: Collection[str]) -> None:
+    """A named field must be among those `found`. The reader's doubts become warnings."""
+    for warning in sorted(options.notes.warnings):
+        warnings.warn(warning, stacklevel=3)
+    left_out = options.notes.unnamed
+    unnamed = ", ".join(sorted(left_out))
+    for option in options.fields:
+        if option.name not in found:
+            raise DataError(
+                f"--field {option.name}: no sample has anything under {option.source!r}; "
+                + (f"what was not named is {unnamed}" if unnamed else "check the name")
+            )
+    if left_out:
+        warnings.warn(
+            f"the audio or arrays under {unnamed} are not stored; to keep them, name each with "
+            f"--field NAME={min(left_out)}, or in an iterable wrap it in Audio() or Array()",
+            stacklevel=3,
+        )
+
+
+def seconds(receipt: Receipt) -> float:
+    return receipt.shard.micros / MICROS if receipt.shard else 0.0
+
+
+def shard_name(number: int, suffix: str) -> str:
+    return f"shard-{number:06d}.{suffix}"
+
+
+def receipt_name(number: int) -> str:
+    return "." + shard_name(number, "receipt")
+
+
+def skips_errors(on_error: str) -> bool:
+    return check_choice("on_error", on_error, ("stop", "skip")) == "skip"
+
+
+def reject(skips: list[Skip], skipping: bool, skip: Skip) -> None:
+    """List a bad sample, or stop the run over it."""
+    skip = Skip(
+        *(text.encode(errors="backslashreplace").decode() for text in msgspec.structs.astuple(skip))
+    )
+    if not skipping:
+        raise DataError(
+            f"{skip.where} ({skip.id!r}): {skip.reason}. To go on without it, pass --on-error skip"
+        )
+    skips.append(skip)

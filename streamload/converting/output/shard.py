@@ -1,0 +1,160 @@
+"""Making one shard, or finding that an earlier run already did."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from streamload.converting.output.folder import check_still_claimed
+from streamload.converting.output.receipts import Receipt, Skip, receipt_name, reject, shard_name
+from streamload.converting.samples.opener import Opener
+from streamload.converting.samples.prepare import Recipe, prepare
+from streamload.converting.samples.unused_times import Doubts
+from streamload.corpora.record import Record, decode_record
+from streamload.errors import CorpusError, DataError
+from streamload.hashing import digest
+from streamload.shards.format import manifest
+from streamload.shards.format.fields import StoredField, add_field
+from streamload.shards.format.index import Index
+from streamload.shards.format.labels import decode_label
+from streamload.shards.writer import Encoded, TarWriter
+from streamload.storage.location import Location
+
+_Made = tuple[str, list[Encoded]]  # samples that stay together, and the name they are shuffled by
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    number: int
+    lines: bytes
+    recipe: Recipe
+    fields: list[StoredField]  # the further ones, as every sample must have them
+    spool: str
+    out: Location
+    skip: bool
+    overwrite: bool
+    earlier: Receipt | None  # from the last finished conversion into this folder
+    layout: str  # the digest with which the folder was claimed
+    doubts: Doubts
+
+
+def find_shard(task: ShardTask) -> Receipt | None:
+    """The receipt of a shard that is in place and was made from the same input in the same way."""
+    receipt = task.earlier
+    with (file := task.out / receipt_name(task.number)).if_present():
+        receipt = msgspec.json.decode(file.read(), type=Receipt | None)
+    if receipt is None:
+        return None
+    if receipt.shard:
+        sizes = [(task.out / name).size() for name in (receipt.shard.tar, receipt.shard.index)]
+        if sizes != [receipt.shard.tar_size, receipt.index_size]:
+            return None
+    if receipt.inputs == _inputs(task):
+        return None if receipt.skips and not task.skip else receipt
+    if receipt is task.earlier and not task.overwrite:  # the shard may be the only copy left
+        raise DataError(
+            f"source files of {task.out / shard_name(task.number, 'tar')} have changed or gone "
+            "since the "
+            "set was finished; pass --overwrite to make such shards again from what is there now"
+        )
+    return None
+
+
+def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
+    """The shard's receipt, and whether the shard had to be made."""
+    if found := find_shard(task):
+        return found, False
+    receipt = Receipt(_inputs(task))
+    receipt_file = task.out / receipt_name(task.number)
+    tar, index_file = (task.out / shard_name(task.number, suffix) for suffix in ("tar", "idx"))
+    with tar.create() as file:
+        writer, records = TarWriter(file), _records(task)
+        for _, samples in _in_final_order(records, task, receipt):
+            for sample in samples:
+                writer.add(sample)
+        writer.finish()
+        check_still_claimed(task.out, task.layout)
+        # The tar replaces any old one as this block ends. Until the receipt follows, nothing may
+        # vouch for either.
+        (task.out / manifest.NAME).remove()
+        receipt_file.write(b"null")
+    if writer.entries:
+        index = Index.of(writer.entries)
+        if any(record.offset is not None for record in records):
+            index.join_parts(list(map(decode_label, writer.labels)))
+        receipt.write_index(
+            index_file, index, writer.labels, writer.seek_tables, tar.name, writer.size, writer.crc
+        )
+    receipt_file.write(msgspec.json.encode(receipt))
+    return receipt, True
+
+
+def _records(task: ShardTask) -> list[Record]:
+    return [decode_record(line) for line in task.lines.splitlines()]
+
+
+def _in_final_order(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Made]:
+    """Records that share a recording or container are encoded together, and then shuffled."""
+    encoded, seed = _encode(records, task, receipt), task.recipe.seed
+    paths = [record.audio[0].path for record in records if record.audio and record.audio[0].path]
+    if seed is None or len(set(paths)) == len(paths):
+        return encoded
+    return iter(sorted(encoded, key=lambda made: digest(seed, made[0])))
+
+
+def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Made]:
+    has_speech, fields = False, {field.name: field for field in task.fields}
+    with contextlib.closing(Opener(task.out.remote, task.spool)) as opener:
+        for record in records:
+            try:
+                samples, features = prepare(record, opener, task.recipe, task.doubts)
+                for field in samples[0].fields or ():
+                    add_field(fields, field)
+            except CorpusError:
+                raise
+            except DataError as error:
+                reject(receipt.skips, task.skip, Skip(record.id, record.where, str(error)))
+                continue
+            if record.audio or record.features:
+                if has_speech:
+                    _check_alike(receipt.features, features, record.where)
+                has_speech, receipt.features = True, features
+            receipt.fields = list(fields.values())
+            yield samples[0].id if record.offset is None else record.recording or "", samples
+
+
+def check_shards_alike(receipts: Iterable[Receipt]) -> None:
+    """All shards that hold speech must have the same features, or none."""
+    with_speech = [
+        (receipt.features, receipt.shard.tar)
+        for receipt in receipts
+        if receipt.shard and (receipt.features or receipt.shard.audio_bytes)
+    ]
+    for info, tar in with_speech:
+        _check_alike(with_speech[0][0], info, tar)
+
+
+def _check_alike(
+    first: manifest.FeatureInfo | None, other: manifest.FeatureInfo | None, where: str
+) -> None:
+    if first != other:
+        raise DataError(
+            f"{where}: the features ({other}) differ from those of other samples ({first}); "
+            "pass --features fbank with --sample-rate to compute them all alike"
+        )
+
+
+def _inputs(task: ShardTask) -> str:
+    """A hash of the recipe, the records, and the size and age of their local files."""
+    state = hashlib.blake2b(repr(task.recipe).encode() + task.lines, digest_size=16)
+    for field in task.fields:
+        state.update(msgspec.json.encode(field))
+    blobs = (blob for record in _records(task) for blob in record.blobs())
+    for path in dict.fromkeys(blob.path for blob in blobs):
+        with contextlib.suppress(OSError, ValueError):
+            status = os.stat(path)
+            state.update(f"{path} {status.st_size} {status.st_mtime_ns}".encode())
+    return state.hexdigest()

@@ -1,0 +1,214 @@
+"""Loading what a record points to: its audio, its stored features and its further fields."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from streamload.audio.codecs.arrays import NPY_MAGIC, load_npy
+from streamload.audio.codecs.decode import Sound, check_length
+from streamload.audio.codecs.ffmpeg import decode_any
+from streamload.audio.resample import resample, to_mono
+from streamload.converting.samples.fetch import Fetcher
+from streamload.converting.samples.stored_arrays import load_lilcom, select
+from streamload.corpora.formats.kaldi_ark import ark_array, ark_audio, is_array
+from streamload.corpora.record import MAX_OVERSHOOT, Blob, FieldSource, StoredFeatures
+from streamload.errors import DataError
+from streamload.storage.location import Location
+from streamload.storage.remote.client import Remote, redact
+
+
+class Opener:
+    """Loads records in one process. Consecutive segments of a recording share one decoding."""
+
+    def __init__(self, remote: Remote, spool: str = "") -> None:
+        self._remote, self._spool = remote, spool
+        self._audio_bytes = Fetcher(remote, spool)
+        self._feature_bytes = Fetcher(remote, spool)
+        self._others: dict[str, Opener] = {}
+        self._blobs: tuple[Blob, ...] = ()
+        self._decoded: Sound | str = ""  # or why it failed, which is not worth finding out twice
+        self._changed: tuple[object, Sound] | None = None
+
+    def close(self) -> None:
+        self._blobs, self._decoded, self._changed = (), "", None
+        self._audio_bytes.close()
+        self._feature_bytes.close()
+        for other in self._others.values():
+            other.close()
+
+    def for_field(self, name: str) -> "Opener":
+        """Each field has an opener of its own, so that its recording stays decoded too."""
+        if name not in self._others:
+            self._others[name] = Opener(self._remote, self._spool)
+        return self._others[name]
+
+    def load(self, source: FieldSource) -> Sound | np.ndarray:
+        blob, is_sound = source.blobs[0], source.kind == "audio"
+        with _naming(blob):
+            if source.kind is None:
+                head = self._audio_bytes.read_part(blob, 0, 8)
+                is_sound = not is_array(head) and not head.startswith(NPY_MAGIC)
+            if not is_sound:
+                return self._array(source)
+        return self.sound(source)
+
+    def sound(self, source: FieldSource) -> Sound:
+        """The samples may be shared with the cache, so do not write to them."""
+        if source.tracks:
+            return self._mixture(source)
+        sound = self._recording(source.blobs)
+        with _naming(source.blobs[0]):
+            if source.effects:
+                if self._changed is None or self._changed[0] != source.effects:
+                    self._changed = source.effects, _apply(sound, source)
+                sound = self._changed[1]
+            return _cut(sound, source)
+
+    def features(self, stored: StoredFeatures) -> tuple[np.ndarray, bytes | None]:
+        """The features, and their bytes if they are exactly one lilcom blob."""
+        fetcher = self._feature_bytes
+        stored.check_supported()
+        with _naming(stored.blob):
+            if stored.blob.kind == "ark":
+                return select(ark_array(partial(fetcher.read_part, stored.blob)), stored), None
+            data = fetcher.read(stored.blob)
+            if stored.codec == "kaldi":
+                return select(ark_array(lambda at, size: data[at : at + size]), stored), None
+            is_npy = stored.codec == "npy" or (stored.codec == "own" and data.startswith(NPY_MAGIC))
+            matrix = load_npy(data) if is_npy else load_lilcom(data, stored.key)
+            part = select(matrix, stored)
+        one_blob = not is_npy and "," not in stored.key
+        is_whole = not stored.first_row and part.shape == matrix.shape
+        return part, data if one_blob and is_whole else None
+
+    def _mixture(self, source: FieldSource) -> Sound:
+        """The sum of the tracks, with the gains that Lhotse gives them."""
+        tracks = source.tracks
+        sounds = [self.for_field(str(n)).sound(track.source) for n, track in enumerate(tracks)]
+        rate, channels = sounds[0].rate, max(sound.samples.shape[1] for sound in sounds)
+        if any(s.rate != rate or s.samples.shape[1] not in (1, channels) for s in sounds):
+            raise DataError(
+                "the tracks of this mixed cut differ in rate or channels; resample the cuts"
+            )
+        frames = round((source.end or 0) * rate)
+        check_length(frames, rate, channels)
+        energies = [float(np.mean(sound.samples**2)) for sound in sounds]
+        reference = next((e for e, track in zip(energies, tracks) if track.is_reference), 0.0)
+        mixed = np.zeros((frames, channels), np.float32)
+        for track, sound, energy in zip(tracks, sounds, energies):
+            gain = 1.0
+            if track.snr is not None and reference and energy:
+                gain = (reference * 10 ** (-track.snr / 10) / energy) ** 0.5
+            room = mixed[round(track.offset * rate) :][: len(sound.samples)]
+            room += np.float32(gain) * sound.samples[: len(room)]
+        return Sound(mixed, rate, 32 if np.abs(mixed).max() > 1 else max(s.bits for s in sounds))
+
+    def _array(self, source: FieldSource) -> np.ndarray:
+        blob, stored = source.blobs[0], source.stored
+        if len(source.blobs) > 1:
+            raise DataError("an array lies in one file, but this is a list of several")
+        if blob.kind == "ark":
+            return ark_array(partial(self._audio_bytes.read_part, blob))
+        data = self._audio_bytes.read(blob)
+        if stored is None:
+            return load_npy(data)
+        values = load_npy(data) if stored.codec == "npy" else load_lilcom(data, stored.key)
+        if not -values.ndim <= source.time_axis < values.ndim:
+            raise DataError(f"an array of shape {values.shape} has no axis {source.time_axis}")
+        return np.moveaxis(values, source.time_axis, 0)[stored.first_row :][: stored.rows]
+
+    def _recording(self, blobs: tuple[Blob, ...]) -> Sound:
+        if blobs != self._blobs:
+            self._blobs, self._decoded, self._changed = (), "", None
+            try:
+                self._decoded = _stack([self._decode(blob) for blob in blobs], blobs)
+            except DataError as error:
+                self._decoded = str(error)
+            self._blobs = blobs
+        if isinstance(self._decoded, str):
+            raise DataError(self._decoded)
+        return self._decoded
+
+    def _decode(self, blob: Blob) -> Sound:
+        with _naming(blob):
+            if blob.kind == "ark":
+                data, exact = ark_audio(partial(self._audio_bytes.read_part, blob))
+            else:
+                data, exact = self._audio_bytes.read(blob), blob.kind != "samples"
+            sound = decode_any(data)
+            return sound if exact else dataclasses.replace(sound, original=None)
+
+
+def _cut(sound: Sound, source: FieldSource) -> Sound:
+    """The source's channels and span of `sound`."""
+    frames, count = sound.samples.shape
+    first, stop = source.frame_range(frames, sound.rate)
+    channels = source.channels or tuple(range(count))
+    if max(channels) >= count:
+        raise DataError(
+            f"channel {max(channels)} is asked for, but the audio has {count}, counted from 0"
+        )
+    if stop - first == frames and channels == tuple(range(count)):
+        return sound
+    return Sound(sound.samples[first:stop].take(channels, axis=1), sound.rate, sound.bits)
+
+
+def _stack(sounds: list[Sound], blobs: tuple[Blob, ...]) -> Sound:
+    if len(sounds) == 1:
+        return sounds[0]
+    rate, lengths = sounds[0].rate, [len(sound.samples) for sound in sounds]
+    if (
+        any(sound.rate != rate for sound in sounds)
+        or max(lengths) - min(lengths) > MAX_OVERSHOOT * rate
+    ):
+        files = ", ".join(
+            f"{_name(b)} ({len(s.samples)} frames at {s.rate} Hz)" for b, s in zip(blobs, sounds)
+        )
+        raise DataError(f"the channels of one recording differ in rate or length: {files}")
+    check_length(max(lengths), rate, sum(sound.samples.shape[1] for sound in sounds))
+    padded = [
+        np.pad(sound.samples, [(0, max(lengths) - len(sound.samples)), (0, 0)]) for sound in sounds
+    ]
+    return Sound(np.hstack(padded), rate, max(sound.bits for sound in sounds))
+
+
+def _apply(sound: Sound, field: FieldSource) -> Sound:
+    samples, rate, bits = sound.samples, sound.rate, sound.bits
+    effects = [(name, value) for name, value in field.effects if name != "limit" or value < rate]
+    if not effects:
+        return sound
+    for name, value in effects:
+        if name == "mix":
+            samples = to_mono(samples, "mix")[:, None]
+        elif name == "volume":
+            samples = samples * np.float32(value)
+            # Only floats hold that without clipping.
+            bits = 32 if np.abs(samples).max() > 1 else bits
+        else:
+            source, rate = (
+                (max(1, round(rate * value)), rate) if name == "speed" else (rate, round(value))
+            )
+            check_length(len(samples) * rate // source, rate, samples.shape[1])
+            samples = resample(samples, source, rate)
+    return Sound(samples, rate, bits)
+
+
+def _name(blob: Blob) -> str:
+    if not blob.path:
+        return "the data given in memory"
+    if blob.kind == "command":
+        return f"`{Location(blob.path)}`"
+    return str(Location(blob.path)) + (f":{blob.offset}" if blob.kind == "ark" else "")
+
+
+@contextmanager
+def _naming(blob: Blob) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(
+            f"{_name(blob)}: {redact(str(error))}"
+        ) from None  # it may quote a command's output

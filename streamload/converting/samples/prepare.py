@@ -1,0 +1,178 @@
+"""One corpus record to the samples that a shard stores."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from streamload.audio.codecs.arrays import encode_features, narrowed, save_npy
+from streamload.audio.codecs.decode import Sound, check_length, measure
+from streamload.audio.codecs.encode import encode_audio
+from streamload.audio.features.extractor import Extractor, required_rate
+from streamload.audio.resample import resample, resampled_length, to_mono
+from streamload.converting.samples.fields import Loaded, describe, duration
+from streamload.converting.samples.opener import Opener
+from streamload.converting.samples.unused_times import Doubts
+from streamload.corpora.record import Record
+from streamload.errors import CorpusError, DataError
+from streamload.hashing import digest
+from streamload.shards.format.fields import AUDIO, FEATURES, AudioField, StoredField
+from streamload.shards.format.index import Entry, Payload
+from streamload.shards.format.labels import Label, encode_label
+from streamload.shards.format.manifest import FeatureInfo
+from streamload.shards.writer import Encoded
+
+PART_SECONDS = 30  # recordings with speaker turns are stored in parts of about this length
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything but the records that decides a shard's bytes. A rerun compares its `repr`."""
+
+    audio: str
+    fbank: Extractor | None
+    feature_codec: str
+    sample_rate: int | None
+    channel: int | str | None
+    seed: int | None  # None: keep the corpus's order
+
+
+class StoredMember(NamedTuple):
+    field: StoredField
+    payload: Payload
+    # (suffix, bytes). Audio that is not stored still has a length.
+    stored: tuple[str, bytes] | None
+
+
+def prepare(
+    record: Record, opener: Opener, recipe: Recipe, doubts: Doubts
+) -> tuple[list[Encoded], FeatureInfo | None]:
+    """The record's samples (several for a long recording with turns), and their features."""
+    takes_features = record.features and not recipe.fbank
+    if record.features and recipe.fbank and not record.audio:
+        raise DataError(
+            "there is no audio to compute features from; without --features, stored ones are kept"
+        )
+    if (
+        record.audio
+        and recipe.audio == "none"
+        and not (recipe.fbank or record.features or record.fields)
+    ):
+        raise DataError("--audio none leaves nothing to store; add --features fbank")
+    if FEATURES in record.fields and (recipe.fbank or record.features):
+        raise DataError("the field 'features' would replace computed or stored features; rename it")
+
+    sound = None
+    if record.audio and not (takes_features and recipe.audio == "none"):
+        sound = opener.sound(record.audio_source())
+        if doubt := doubts.about(record, sound):
+            raise CorpusError(f"{record.where}: {doubt.cause}; {doubt.remedy}")
+        sound = _conform(sound, recipe)
+    further = list(further_members(record, opener, recipe))
+    samples, info = [], None
+    for number, (label, part) in enumerate(_parts(record, sound)):
+        members = [_audio_member(AudioField(name=AUDIO), part, recipe.audio)] if part else []
+        if record.features and takes_features:
+            features, lilcom = opener.features(record.features)
+            info = FeatureInfo(
+                features.shape[1], record.features.frame_shift, record.features.settings
+            )
+            is_own_float16 = record.features.codec == "own" and not lilcom  # which stays exact
+            codec = "float16" if is_own_float16 else recipe.feature_codec
+            members.append(_features_member(features, lilcom, info, codec))
+        elif recipe.fbank and part:
+            rng = np.random.default_rng(digest("dither", recipe.seed or 0, label.id))
+            features, info = _extract(recipe.fbank, part, rng)
+            members.append(_features_member(features, None, info, recipe.feature_codec))
+        samples.append(_encode(label, members, further, follows=number > 0))
+    return samples, info
+
+
+def further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[StoredMember]:
+    for name, source in sorted(record.fields.items()):
+        try:
+            loaded: Loaded | None = describe(name, source, opener.for_field(name).load(source))
+            if loaded and isinstance(loaded.value, Sound):
+                codec = "copy" if recipe.audio == "none" else recipe.audio
+                yield _audio_member(loaded.field, _conform(loaded.value, recipe), codec)
+            elif loaded and isinstance(loaded.value, np.ndarray):
+                yield StoredMember(
+                    loaded.field, loaded.payload, ("npy", save_npy(narrowed(loaded.value)))
+                )
+        except DataError as error:
+            raise DataError(f"the field {name!r}: {error}") from None
+
+
+def _extract(
+    extractor: Extractor, sound: Sound, rng: np.random.Generator
+) -> tuple[np.ndarray, FeatureInfo]:
+    rate = required_rate(extractor) or sound.rate
+    samples = resample(to_mono(sound.samples, None), sound.rate, rate)
+    settings = {"type": None, "sample_rate": rate} | extractor.settings()  # in the stored order
+    return extractor(samples, rate, rng), FeatureInfo(*extractor.frame_format(rate), settings)
+
+
+def _conform(sound: Sound, recipe: Recipe) -> Sound:
+    if recipe.channel is not None and sound.samples.shape[1] > 1:
+        sound = Sound(to_mono(sound.samples, recipe.channel)[:, None], sound.rate, sound.bits)
+    if (rate := recipe.sample_rate) and rate != sound.rate:
+        frames, channels = sound.samples.shape
+        check_length(resampled_length(frames, sound.rate, rate), rate, channels)
+        sound = Sound(resample(sound.samples, sound.rate, rate), rate, sound.bits)
+    return sound
+
+
+def _parts(record: Record, sound: Sound | None) -> list[tuple[Label, Sound | None]]:
+    """A named recording that has nothing but audio and turns is cut up, so chunks read little."""
+    label = record.label()
+    is_part = record.offset is not None
+    if record.turns is None or not record.recording or is_part or not sound or record.fields:
+        return [(label, sound)]
+    frames = len(sound.samples)
+    count = max(1, round(frames / sound.rate / PART_SECONDS))
+    edges = itertools.pairwise(frames * n // count for n in range(count + 1))
+    parts: list[tuple[Label, Sound | None]] = []
+    for number, (first, last) in enumerate(edges):
+        begin, end = record.start + first / sound.rate, record.start + last / sound.rate
+        turns = [turn for turn in record.turns if turn[0] < end and turn[1] > begin]
+        name = f"{label.id}#{number}" if count > 1 else label.id
+        part = Sound(sound.samples[first:last], sound.rate, sound.bits) if count > 1 else sound
+        parts.append((Label(name, label.text, label.meta, record.recording, begin, turns), part))
+    return parts
+
+
+def _audio_member(field: StoredField, sound: Sound, codec: str) -> StoredMember:
+    payload = Loaded(field, sound).payload
+    if codec == "none":
+        return StoredMember(field, payload, None)
+    suffix, data = stored = encode_audio(sound, codec)
+    if suffix == "opus" and stored != sound.original:
+        payload = replace(payload, frames=measure(data)[0])
+    return StoredMember(field, payload, stored)
+
+
+def _features_member(
+    features: np.ndarray, lilcom: bytes | None, info: FeatureInfo, codec: str
+) -> StoredMember:
+    """`lilcom` is what the corpus stored, if that holds exactly these features."""
+    if not len(features):
+        raise DataError("the sample is too short for one frame of features")
+    if not np.isfinite(features).all():
+        raise DataError("the features hold NaN or infinite values")
+    stored = ("llc", lilcom) if lilcom and codec == "lilcom" else encode_features(features, codec)
+    return StoredMember(info.field(), Payload(frames=len(features)), stored)
+
+
+def _encode(
+    label: Label, core: list[StoredMember], further: list[StoredMember], follows: bool
+) -> Encoded:
+    # Features that came with audio are not held to its length: corpora round them in many ways.
+    micros = duration((member.field, member.payload) for member in core[:1] + further)
+    payloads = {member.field.name: member.payload for member in core + further}
+    members = {member.field.name: member.stored for member in core + further if member.stored}
+    described = [member.field for member in further] if further or not core else None
+    entry = Entry(micros, len(label.text), payloads, follows)
+    return Encoded(label.id, encode_label(label), members, entry, described)

@@ -1,0 +1,64 @@
+"""A finished shard set as a corpus. Its indexes are read, since they hold the current labels."""
+
+from collections.abc import Iterator
+
+from streamload.corpora.options import ReadOptions
+from streamload.corpora.parsing.rows import unusable
+from streamload.corpora.record import Blob, FieldSource, Record, StoredFeatures
+from streamload.shards.format import manifest
+from streamload.shards.format.fields import AUDIO, FEATURES, AudioField
+from streamload.shards.format.labels import Label
+from streamload.shards.reader import REPAIR, SetReader, ShardReader
+from streamload.storage.location import Location
+
+
+def is_own_set(source: Location) -> bool:
+    file = source if source.name == manifest.NAME else source / manifest.NAME
+    return (file == source or not source.suffix or source.is_folder()) and manifest.is_ours(file)
+
+
+def read_own_set(source: Location, options: ReadOptions) -> Iterator[Record]:
+    shards = SetReader(source)
+    for shard in shards.shards():
+        for row, label in enumerate(shard.labels()):
+            where = f"{shard.tar.location}, sample {row}"
+            if label is None:
+                yield unusable("", where, f"its labels are damaged; {REPAIR}")
+            else:
+                yield _record(shard, row, record_of(label, where), shards.features)
+
+
+def record_of(label: Label, where: str) -> Record:
+    """A record with a stored sample's labels. If that is part of a recording, it stays one part."""
+    record = Record(label.id, where, text=label.text, meta=label.meta, turns=label.turns)
+    if label.recording:
+        record.recording, record.offset = label.recording, label.offset
+    return record
+
+
+def _record(
+    shard: ShardReader, row: int, record: Record, features: manifest.FeatureInfo | None
+) -> Record:
+    for name, field in shard.fields.items():
+        if not (payload := shard.index.payload(name, row)).size:
+            continue
+        blob = Blob(
+            shard.file_of(name).location.url,
+            "checked",
+            payload.offset,
+            payload.size,
+            block=payload.crc,
+        )
+        start, end = payload.start, payload.start + payload.frames
+        if name == AUDIO:
+            record.audio, record.start, record.end, record.in_samples = (blob,), start, end, True
+            record.claimed = payload.frames / payload.rate
+        elif name == FEATURES and features:
+            record.features = StoredFeatures(blob, "own", features.frame_shift, features.settings)
+        elif isinstance(field, AudioField):
+            record.fields[name] = FieldSource(
+                (blob,), "audio", field.aligned, start=start, end=end, in_samples=True
+            )
+        else:
+            record.fields[name] = FieldSource((blob,), "array", True, field.rate, field.dtype)
+    return record

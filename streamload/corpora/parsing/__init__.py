@@ -1,0 +1,1 @@
+"""What the readers share: text, rows, columns, times and paths."""

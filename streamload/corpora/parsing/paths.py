@@ -1,0 +1,169 @@
+"""File names: what they say of a file, where relative ones start, and the ids made from them."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+
+from streamload.corpora.options import Notes
+from streamload.errors import CorpusError
+from streamload.storage.location import Location, absolute
+
+AUDIO_SUFFIXES = frozenset(
+    (
+        "wav",
+        "flac",
+        "mp3",
+        "opus",
+        "ogg",
+        "oga",
+        "m4a",
+        "mp4",
+        "aac",
+        "wma",
+        "sph",
+        "shn",
+        "webm",
+        "mka",
+        "amr",
+    )
+) | {"aif", "aiff", "au", "caf", "w64", "wv", "ape"}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
+_CHECKED_ROWS = 200
+_ROOT_VARIABLE = re.compile(r"(\$\w+|\$?\{\w+\})/")  # SpeechBrain's $data_root/ or {data_root}/
+
+
+def is_audio(name: str) -> bool:
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and suffix.lower() in AUDIO_SUFFIXES
+
+
+def visible_names(folder: Location) -> list[str]:
+    return [name for name in folder.names() if name[0] != "." and name != "__MACOSX"]
+
+
+def walk(folder: Location, above: tuple[str, ...] = ()) -> Iterator[tuple[Location, list[str]]]:
+    """Each folder from this one down, with its files' names. Links are followed, not in circles."""
+    names = visible_names(folder)
+    if folder.is_remote:
+        known = folder.folder_names()
+        inner = [name for name in names if name in known]
+    else:
+        real = os.path.realpath(folder.url)
+        if real in above:
+            return
+        above += (real,)
+        inner = [name for name in names if not is_audio(name) and (folder / name).is_folder()]
+    folders = set(inner)
+    yield folder, [name for name in names if name not in folders]
+    for name in inner:
+        yield from walk(folder / name, above)
+
+
+def files_below(folder: Location) -> Iterator[Location]:
+    return (inner / name for inner, names in walk(folder) for name in names)
+
+
+def files_with_suffix(path: Location, suffix: str) -> list[Location]:
+    """The file itself, or those below a folder that have the suffix or are named so."""
+    if not path.is_folder():
+        return [path]
+    return [file for file in files_below(path) if suffix in (file.name, file.suffix)]
+
+
+def split_of(name: str) -> str | None:
+    """The split that a path names, by the words that Hugging Face's datasets knows."""
+    found = _SPLIT.search(name.lower())
+    return found and _SPLITS[found[1]]
+
+
+def warn_of_splits(names: Iterable[str], folder: Location, notes: Notes) -> None:
+    if len(splits := set(map(split_of, names)) - {None}) > 1:
+        listed = " and ".join(sorted(map(str, splits)))
+        notes.warnings.add(f"{folder} holds the splits {listed}, which all go into one set")
+
+
+class Paths:
+    """Makes the paths of one manifest absolute.
+
+    Relative ones start at `root` if it is given. If not, the first rows show whether they start at
+    the manifest's folder, one of `others` or the working directory. Later rows cost no look at the
+    disk.
+    """
+
+    def __init__(self, folder: Location, root: str | None, others: Sequence[str] = ()) -> None:
+        self.folder = folder
+        self._home = folder.at(absolute(root)) if root else folder
+        is_settled = root or folder.is_remote
+        places = [self._home.url] if is_settled else [folder.url, *others, os.getcwd()]
+        distinct = {os.path.realpath(place): place for place in reversed(places)}
+        self._places = list(distinct.values())[::-1]
+        self._checks = _CHECKED_ROWS if len(self._places) > 1 else 0
+        self._found: str | None = None
+        self._start_at(self._home.url)
+
+    def resolve(self, path: str) -> str:
+        if path[0] == "/":
+            return path
+        if path[0] == "~" or "://" in path:
+            return absolute(path)
+        path = _tidy(path)
+        if self._checks:
+            self._check(path)
+        return self._prefix + path if self._prefix else (self._root / path).url
+
+    def locate(self, path: str) -> Location:
+        return self._home.at(self.resolve(path))
+
+    def id(self, path: str) -> str:
+        """A name for the file that stays the same when the corpus folder is moved."""
+        if path[0] not in "/~" and "://" not in path:
+            return _tidy(path)
+        folder, _, name = (path if path[0] == "/" else str(Location(absolute(path)))).rpartition(
+            "/"
+        )
+        return _seen_from(folder, self._home.url) + name
+
+    def _start_at(self, root: str) -> None:
+        self._root = Location(root)
+        self._prefix = "" if self._root.is_remote else os.path.join(root, "")  # the quicker join
+
+    def _check(self, path: str) -> None:
+        self._checks -= 1
+        places = [place for place in self._places if os.path.exists(os.path.join(place, path))]
+        if not places:
+            return
+        if self._found is None:
+            self._found = places[0]
+            self._start_at(places[0])
+        chosen = os.path.join(self._found, path)
+        for place in places:
+            if self._found not in places or not os.path.samefile(chosen, os.path.join(place, path)):
+                raise CorpusError(
+                    f"relative paths such as {path!r} lead to files both from {self._found} and "
+                    f"from {place}; say where they start with --audio-root"
+                )
+
+
+def _tidy(path: str) -> str:
+    path = path.replace("\\", "/").removeprefix("./")
+    return (
+        path[found.end() :]
+        if path[:1] in ("$", "{") and (found := _ROOT_VARIABLE.match(path))
+        else path
+    )
+
+
+@lru_cache(maxsize=4096)
+def _seen_from(folder: str, home: str) -> str:
+    """`folder` with a final slash, relative to `home` where the two lie in one tree."""
+    if Location(folder).is_remote or Location(home).is_remote:
+        return f"{folder}/".removeprefix(f"{str(Location(home)).rstrip('/')}/")
+    if os.path.commonpath([folder or "/", home]) == "/":
+        return f"{folder}/"
+    return f"{os.path.relpath(folder, home)}/".removeprefix("./")

@@ -1,0 +1,250 @@
+"""A row with named columns, from JSON, a table or parquet, as a `Record`."""
+
+import re
+from typing import Any
+
+from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, FieldOption, ReadOptions
+from streamload.corpora.parsing import fields
+from streamload.corpora.parsing.columns import (
+    AUDIO_NAMES,
+    ID_NAMES,
+    Columns,
+    columns,
+    find,
+    fold,
+    is_time_like,
+    no_column,
+)
+from streamload.corpora.parsing.paths import Paths, is_audio
+from streamload.corpora.parsing.text import read_transcript
+from streamload.corpora.parsing.times import Times
+from streamload.corpora.record import Blob, FieldSource, Record
+from streamload.errors import CorpusError, DataError
+
+_WATCHED_ROWS = 200  # whose columns are noted, and searched for files that were not named
+_BYTES_OR_SAMPLES = re.compile(r"(.+\.\w+):(\d+):(\d+)")  # fairseq's path:offset:length
+_TEXT_FILE = re.compile(r"\S+\.(?:txt|lab)", re.IGNORECASE)
+_FILE_COLUMN = re.compile(
+    r"(text|txt|trans[a-z]*|lab[a-z]*)[ _-]?(file[ _-]?)?(file|path|name)", re.I
+)
+_DECIMAL_COMMAS = re.compile(r"(\s*-?\d+(,\d+)?)+")
+
+
+def unusable(id: str, where: str, error: Exception | str) -> Record:
+    """The record of a faulty row. A fault of the whole corpus is raised instead."""
+    if isinstance(error, CorpusError):
+        raise CorpusError(error if where in str(error) else f"{where}: {error}") from None
+    return Record(id or where.rpartition("/")[2], where, problem=str(error))
+
+
+def segment_id(name: str, start: float, end: float | None) -> str:
+    return f"{name}@{start:.10g}" if end is None else f"{name}@{start:.10g}-{end:.10g}"
+
+
+class Rows:
+    """Turns the rows of one file into records. Columns that play no part become `meta`.
+
+    `segments` says whether a start and an end cut the audio. In some formats they only tell where
+    a clip came from.
+    """
+
+    def __init__(
+        self,
+        options: ReadOptions,
+        paths: Paths,
+        *,
+        segments: bool = True,
+        decimal_comma: bool = False,
+    ) -> None:
+        self._named, self._fields, self._notes = options.named, options.fields, options.notes
+        self._paths, self._times = paths, Times(options, segments, decimal_comma)
+        self._decimal_comma, self._to_watch = decimal_comma, _WATCHED_ROWS
+        self.transcribed = False  # once a row has a transcript, all must
+
+    def record(
+        self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] | None = None, name: str = ""
+    ) -> Record:
+        """Use up `row`. With `audio` it need not name a file, and `name` stands in for an id."""
+        record, values = Record("", where, meta=row), self._take_fields(row)
+        found = columns(tuple(row), self._named)
+        try:
+            if self._to_watch:
+                self._note_roles(found, row, audio is not None)
+            if found.id is not None:
+                record.id = _string(row[found.id], "id").strip()
+            elif self._named.id:
+                self._check_not_named("id", row)
+            if found.speaker is not None:
+                speaker = row[found.speaker]
+                if fold(found.speaker) == "speaker":
+                    del row[found.speaker]
+                row["speaker"] = speaker
+            elif self._named.speaker:
+                self._check_not_named("speaker", row)
+            self._times.apply(record, row, found)
+            if audio is None:
+                name = self._set_audio(record, row, found) or name or where.rpartition("/")[2]
+            else:
+                record.audio = audio
+            self._set_text(record, row, found)
+            if self._named.channel:
+                self._set_channel(record, row, found)
+            row.pop(found.id or "", None)
+            for option, value in values.items():
+                if source := self._field(option, value):
+                    record.fields[option.name] = fields.cut_like(source, record)
+        except DataError as error:
+            return unusable(record.id or name, where, error)
+        if not record.id:
+            is_segment = record.start or record.end
+            record.id = segment_id(name, record.start, record.end) if is_segment else name
+            record.id += f"/{record.channels[0]}" if record.channels else ""
+        return record
+
+    def _take_fields(self, row: dict[str, Any]) -> dict[FieldOption, Any]:
+        if not self._fields:
+            return {}
+        present = {
+            option: column for option in self._fields if (column := find(option.source, row))
+        }
+        values = {column: row.pop(column) for column in set(present.values())}
+        return {option: values[column] for option, column in present.items()}
+
+    def _note_roles(self, found: Columns, row: dict[str, Any], has_audio: bool) -> None:
+        self._to_watch -= 1
+        roles = {"audio": None if has_audio else found.audio, "text": found.text, "id": found.id}
+        for role, column in (roles | {"speaker": found.speaker, "channel": found.channel}).items():
+            if column:
+                self._notes.roles.setdefault(role, column)
+        for key, value in row.items():
+            if (
+                key not in found
+                and fold(key) not in (*AUDIO_NAMES, *ID_NAMES)
+                and fields.names_a_file(value)
+            ):
+                self._notes.unnamed.add(key)
+
+    def _check_not_named(self, part: str, row: dict[str, Any]) -> None:
+        if (named := getattr(self._named, part)) not in (None, NO_COLUMN):
+            raise DataError(no_column(part, named, row))
+
+    def _set_audio(self, record: Record, row: dict[str, Any], found: Columns) -> str:
+        """Returns a name for the file. With further fields, a sample need not have one."""
+        value = row.pop(found.audio) if found.audio else None
+        if self._fields and value in (None, ""):
+            return ""
+        if found.audio is None:
+            raise DataError(no_column("audio", self._named.audio, row))
+        times = {key for key in value if is_time_like(key)} if isinstance(value, dict) else None
+        if isinstance(value, dict) and times and self._named.start != NO_COLUMN:
+            if "file" not in value or times != {"start", "stop"}:  # as SpeechBrain has them
+                raise CorpusError(
+                    f"the times inside {found.audio!r} are not read; pass --start-column none to "
+                    f"store whole files. Or {USE_AN_ITERABLE}"
+                )
+            start, stop = (_whole_number(value[key], key) for key in ("start", "stop"))
+            record.in_samples = True
+            record.start = start
+            record.end = stop if stop != start else None
+        files = _files(value)
+        if files[0][-1].isdigit() and (span := _BYTES_OR_SAMPLES.fullmatch(files[0])):
+            path = self._paths.resolve(span[1])
+            offset = int(span[2])
+            length = int(span[3])
+            if not is_audio(span[1]):  # bytes of an uncompressed zip
+                record.audio = (Blob(path, "file", offset, length),)
+                return self._paths.id(files[0])
+            record.in_samples, record.start, record.end = True, offset, offset + length
+            files = [span[1]]
+        record.audio = tuple([Blob(self._paths.resolve(file)) for file in files])
+        return record.id or self._paths.id(files[0])
+
+    def _set_text(self, record: Record, row: dict[str, Any], found: Columns) -> None:
+        column = found.text
+        if column is None and not self._named.text and type(row.get("words")) is str:
+            column = self._notes.roles["text"] = "words"  # SpeechBrain's; elsewhere it is a list
+        if column is not None:
+            record.text, self.transcribed = _string(row.pop(column, record.id), "transcript"), True
+            is_path = _FILE_COLUMN.fullmatch(column) or _TEXT_FILE.fullmatch(record.text)
+            if record.text and is_path:
+                record.text = self._read_text(record.text)
+        elif self._named.text != NO_COLUMN:
+            self._check_not_named("text", row)
+            if self.transcribed:
+                raise DataError(
+                    "other samples have a transcript, but this one has none; "
+                    "add one, which may be empty"
+                )
+            for key in filter(lambda key: _holds_segments(row[key]), row):
+                raise CorpusError(
+                    f"{key!r} holds transcribed segments, which are not read from inside a row; "
+                    "pass --text-column none to store whole files without text. "
+                    f"Or {USE_AN_ITERABLE}"
+                )
+
+    def _read_text(self, path: str) -> str:
+        """A column such as NeMo's text_filepath names the file with the transcript."""
+        file = self._paths.locate(path)
+        if not file.exists():  # --audio-root need not hold the transcripts
+            file = self._paths.folder / path
+        return read_transcript(file)
+
+    def _set_channel(self, record: Record, row: dict[str, Any], found: Columns) -> None:
+        if found.channel is None:
+            self._check_not_named("channel", row)
+        elif (value := row[found.channel]) not in (None, ""):
+            letter = str(value).strip().upper()
+            record.channels = (
+                "AB".index(letter) if letter in ("A", "B") else _whole_number(value, "channel"),
+            )
+
+    def _field(self, option: FieldOption, value: Any) -> FieldSource | None:
+        """A cell holds a path, a path for each channel, numbers, or nothing."""
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return None
+        if isinstance(value, Blob):
+            return fields.from_file(option, [value])
+        if isinstance(value, list) and value and isinstance(value[0], str):
+            if not all(isinstance(item, str) and not fields.holds_numbers(item) for item in value):
+                return fields.from_values(option, " ".join(map(str, value)))
+        elif isinstance(value, str) and fields.holds_numbers(value):
+            if self._decimal_comma and "," in value and _DECIMAL_COMMAS.fullmatch(value):
+                raise DataError(
+                    f"the commas in {option.name} {value!r:.40} could mark decimals or part "
+                    "numbers; write decimal points, and part numbers with spaces"
+                )
+            return fields.from_values(option, value)
+        elif not isinstance(value, str | dict):
+            return fields.from_values(option, value)
+        return fields.from_file(option, [Blob(self._paths.resolve(file)) for file in _files(value)])
+
+
+def _string(value: Any, part: str) -> str:
+    if type(value) is str:
+        return value
+    if isinstance(value, dict | list):
+        raise DataError(
+            f"the {part} is {value!r:.60}, not a string; name another field. Or {USE_AN_ITERABLE}"
+        )
+    return "" if value is None else str(value)
+
+
+def _whole_number(value: Any, part: str) -> int:
+    if not (text := str(value).strip().removesuffix(".0")).isdecimal():
+        raise DataError(f"the {part} {value!r:.40} is not a whole number from 0; mend it")
+    return int(text)
+
+
+def _holds_segments(value: Any) -> bool:
+    return type(value) is list and bool(value) and type(value[0]) is dict and "text" in value[0]
+
+
+def _files(value: Any) -> list[str]:
+    """A path, {"path": ...}, {"file": ...}, or a list of paths with one channel or more each."""
+    if isinstance(value, dict):
+        value = value.get("path") or value.get("file") or value.get("files")
+    if type(value) is str and (value := value.strip()):
+        return [value]
+    if isinstance(value, list) and value and all(isinstance(item, str) and item for item in value):
+        return value
+    raise DataError(f"the audio path is {value!r:.60}; give the path of a file")

@@ -1,0 +1,1 @@
+"""Tars that other programs wrote. Start at reader.py."""

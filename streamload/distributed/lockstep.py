@@ -1,0 +1,238 @@
+"""`lockstep`: the same number of steps on every rank."""
+
+import contextlib
+import copy
+import json
+import weakref
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import asdict
+
+from streamload.checks import check_choice, check_positive
+from streamload.errors import DataError
+from streamload.loading.epoch_pass import Pass
+from streamload.loading.loader import Loader
+from streamload.loading.ranks import has_process_group
+from streamload.loading.state.saved import to_json
+from streamload.pipeline.job import Batch, Job
+
+_MAX_TOTALS = 30
+_HAS_DATA, _FAILED = 0, 1  # places in a step's message; the totals follow
+
+_groups: "weakref.WeakKeyDictionary[Any, dict[float, Any]]" = weakref.WeakKeyDictionary()
+
+
+class lockstep:
+    """Wraps a `Loader` so that every rank runs the same number of steps. It has the same methods.
+
+    >>> for batch in lockstep(loader):
+    ...     weight = 0 if batch["filler"] else world_size / batch["totals"]["items"]
+
+    `totals` holds the step's sums over all ranks: `items`, `characters` and each `*_lens`. Ranks
+    agree over a gloo group of their own, one step ahead, so neither the GPU nor other collectives
+    wait.
+
+    Processes whose datasets have the same `rank=`, as under tensor parallelism, are one replica of
+    the model, and their batch counts once. `world_size` above is then the dataset's.
+
+    Args:
+        loader: This rank's loader.
+        until: With "last", a rank that has run out gets batches marked `filler`, whose loss should
+            count for nothing. With "first", all ranks stop when one runs out.
+        timeout: Seconds to wait for another rank.
+        group: A gloo group of the ranks that share the data, if not all do.
+    """
+
+    def __init__(
+        self, loader: Loader, *, until: str = "last", timeout: float = 1800, group: Any = None
+    ) -> None:
+        if not isinstance(loader, Loader):
+            raise TypeError(f"lockstep takes a streamload.Loader, not {type(loader).__name__}")
+        check_positive(timeout=timeout)
+        self._loader, self._timeout, self._given_group = loader, timeout, group
+        self._until_first = check_choice("until", until, ("last", "first")) == "first"
+        self.dataset = loader.dataset
+
+    @property
+    def epoch(self) -> int:
+        return self._loader.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(saved)
+
+    def stats(self) -> dict[str, float]:
+        return self._loader.stats()
+
+    def batch_at(
+        self, saved: Mapping[str, Any], *, rank: int | None = None, step: int | None = None
+    ) -> Batch:
+        """As the loader's, and so without `totals`."""
+        return self._loader.batch_at(saved, rank=rank, step=step)
+
+    def worst_batches(self) -> dict[str, Batch]:
+        return {
+            name: batch | {"totals": _sums(batch)}
+            for name, batch in self._loader.worst_batches().items()
+        }
+
+    def num_batches(self) -> int:
+        """The common number of steps in the current epoch. All ranks must call it."""
+        group = self._group()
+        count = torch.tensor([self._loader.num_batches()])
+        if group:
+            dist.all_reduce(
+                count, dist.ReduceOp.MIN if self._until_first else dist.ReduceOp.MAX, group
+            )
+        return int(count)
+
+    def __iter__(self) -> Iterator[Batch]:
+        group = self._group()
+        processes = dist.get_world_size(group) if group else 1
+        needs_filler = processes > 1 and not self._until_first
+        with contextlib.closing(self._loader.start_pass(needs_filler)) as current:
+            adds_to_totals = True
+            if group:
+                data_ranks = self._compare_ranks(current.job, group)
+                first_of_replica = data_ranks.index(current.job.rank)
+                adds_to_totals = first_of_replica == dist.get_rank(group)
+            ahead = _Offer(current, group, adds_to_totals)
+            while True:
+                offer, (with_data, totals) = ahead, ahead.outcome()
+                if with_data < (processes if self._until_first else 1):
+                    break
+                ahead = _Offer(current, group, adds_to_totals)
+                batch = offer.batch or copy.deepcopy(current.filler)
+                assert batch
+                batch["totals"] = dict(zip(_sums(batch), totals))
+                current.step(batch["filler"])
+                yield batch
+            if offer.batch:
+                _count_left_over(current, offer.batch)
+            current.finish()
+
+    def _group(self) -> Any:
+        if self._given_group or not has_process_group():
+            return self._given_group
+        made = _groups.setdefault(dist.group.WORLD, {})
+        if self._timeout not in made:
+            made[self._timeout] = dist.new_group(
+                backend="gloo", timeout=timedelta(seconds=self._timeout)
+            )
+        return made[self._timeout]
+
+    def _compare_ranks(self, job: Job, group: Any) -> list[int]:
+        """Refuse to start unless all processes follow one plan and take all its parts between them.
+
+        Returns the rank that each process's dataset has.
+        """
+        identity, options, _, mix = self.dataset.state_fingerprint()
+        layout = job.stages[-1].layout
+        mine = {
+            **identity,
+            **options,
+            "mix": asdict(mix),
+            "epoch": job.epoch,
+            "history": job.history,
+            "until": "first" if self._until_first else "last",
+            "world_size": layout.ranks,
+            "num_workers": layout.workers,
+            "batch limits": asdict(layout.budget),
+            "buffer_mb": layout.buffer_mb,
+            "saved place": job.stages if len(job.stages) > 1 else job.stages[0].steps,
+            "rank": job.rank,
+        }
+        views = _gather_json(to_json(mine), group)
+        data_ranks = [view.pop("rank") for view in views]
+        first = views[0]
+        for number, view in enumerate(views):
+            differences = [
+                f"{name} is {first.get(name)!r} on rank 0 and {view.get(name)!r} on rank {number}"
+                for name in first | view  # some options are listed only where they are set
+                if view.get(name) != first.get(name)
+            ]
+            if differences:
+                raise DataError(
+                    f"ranks would overlap or miss data: {'; '.join(differences)}. Give all the same"
+                )
+        if (found := set(data_ranks)) != set(range(layout.ranks)):
+            raise DataError(
+                f"the datasets are split for {layout.ranks} ranks, but the processes took the "
+                f"parts {sorted(found)}; correct rank= and world_size=, or leave them out"
+            )
+        return data_ranks
+
+
+class _Offer:
+    """This rank's next batch, with the exchange that tells whether the others have one."""
+
+    def __init__(self, current: Pass, group: Any, adds_to_totals: bool) -> None:
+        self._message = torch.zeros(2 + _MAX_TOTALS, dtype=torch.int64)
+        self._error: Exception | None = None
+        self.batch: Batch | None = None
+        try:
+            self.batch = next(current, None)
+        except Exception as error:  # the other ranks must hear of it, or they would wait
+            self._error = error
+            self._message[_FAILED] = 1
+        if self.batch:
+            self._message[_HAS_DATA] = 1
+            if adds_to_totals:
+                sums = list(_sums(self.batch).values())
+                self._message[2 : 2 + len(sums)] = torch.tensor(sums)
+        self._work = dist.all_reduce(self._message, group=group, async_op=True) if group else None
+
+    def outcome(self) -> tuple[int, list[int]]:
+        """The number of processes with data, and the totals."""
+        try:
+            if self._work:
+                self._work.wait()
+        except RuntimeError as error:
+            raise self._error or RuntimeError(
+                "lockstep lost contact with another rank, which has died, hung or left its loop: "
+                f"{error}"
+            ) from None
+        if self._error:
+            raise self._error
+        with_data, failed, *totals = self._message.tolist()
+        if failed:
+            raise RuntimeError("loading failed on another rank; its own error gives the cause")
+        return with_data, totals
+
+
+def _count_left_over(current: Pass, undelivered: Batch) -> None:
+    """Go through the rest of a pass that another rank has ended."""
+    delivered = current.tally["samples"] - _sums(undelivered)["items"]
+    for _ in current:
+        pass
+    current.tally["left_over"] = current.tally["samples"] - delivered
+    current.tally["samples"] = delivered
+
+
+def _sums(batch: Batch) -> dict[str, int]:
+    """What a loss may be averaged over. A filler counts for nothing."""
+    lengths = sorted(
+        name for name, value in batch.items() if name.endswith("_lens") and torch.is_tensor(value)
+    )
+    sums = {"items": len(batch.get("id", ())), "characters": sum(map(len, batch.get("text", ())))}
+    sums |= {name: int(batch[name].sum()) for name in lengths[: _MAX_TOTALS - len(sums)]}
+    return dict.fromkeys(sums, 0) if batch["filler"] else sums
+
+
+def _gather_json(value: Any, group: Any) -> list[Any]:
+    data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+    size = torch.tensor([len(data)])
+    dist.all_reduce(size, dist.ReduceOp.MAX, group)
+    padded = torch.nn.functional.pad(data, (0, int(size) - len(data)), value=ord(" "))
+    gathered = [torch.empty_like(padded) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(gathered, padded, group)
+    return [json.loads(part.numpy().tobytes()) for part in gathered]

@@ -1,0 +1,87 @@
+"""What Hugging Face's `Trainer` iterates over, and how many updates its epochs make."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from streamload.distributed.lockstep import lockstep
+from streamload.errors import DataError
+from streamload.pipeline.job import Batch
+
+Inputs = Mapping[str, Any]
+
+_NO_BATCHES = (
+    "the dataset has no batches: its filters leave out every sample, or drop_last does because "
+    "no worker has batch_size samples"
+)
+
+
+class TrainerFeed:
+    """The model's inputs for each step of a pass, with attributes that describe the latest step.
+
+    Attributes:
+        ids: The step's samples on this rank. A filler has none.
+        is_last: Whether the pass ends with this step.
+        place: The loader's state after this step. After the last, it is the next epoch's start.
+    """
+
+    def __init__(self, steps: lockstep, collate: Callable[[Batch], Inputs]) -> None:
+        self._steps, self._collate = steps, collate
+        self.dataset = steps.dataset
+        self.ids: list[str] = []
+        self.is_last = False
+        self.place = steps.state_dict()
+
+    @property
+    def is_endless(self) -> bool:
+        return self.dataset.pipeline.source.mix.endless
+
+    @property
+    def is_countable(self) -> bool:
+        return not self.is_endless and self.dataset.hours is not None
+
+    def set_epoch(self, epoch: int) -> None:
+        self._steps.set_epoch(epoch)
+        self.place = self._steps.state_dict()
+
+    def go_to(self, place: Mapping[str, Any]) -> None:
+        self._steps.load_state_dict(place)
+        self.place = self._steps.state_dict()
+
+    def steps_left(self) -> int:
+        """The steps from `place` to the end of its epoch. All ranks must call it."""
+        if not (steps := self._steps.num_batches()):
+            raise DataError(_NO_BATCHES)
+        return steps - self.place["step"]
+
+    def updates_until(self, epochs: float, accumulation: int) -> int:
+        """The optimizer's updates from `place` until so many epochs are done.
+
+        Each epoch is counted, since their lengths differ and each ends with an update of its own.
+        With epochs of 9, 10 and 11 steps and an accumulation of 2, 2.5 epochs are 5 + 5 + 3.
+        """
+        start, updates = self.place, 0
+        for epoch in range(start["epoch"], math.ceil(epochs)):
+            self.set_epoch(epoch)
+            done = math.ceil(self.place["step"] / accumulation)
+            whole = done + math.ceil(self.steps_left() / accumulation)
+            share = min(epochs - epoch, 1)
+            wanted = math.ceil(round(share * whole, 6))  # 2.1 - 2 is a little more than 0.1
+            updates += max(wanted - done, 0)
+        self.go_to(start)
+        return updates
+
+    def __iter__(self) -> Iterator[Inputs]:
+        batches: Any = iter(self._steps)
+        with contextlib.closing(batches):
+            ahead = next(batches, None)
+            if ahead is None and not self.place["step"]:
+                raise DataError(_NO_BATCHES)
+            while ahead is not None:
+                batch, place = ahead, self._steps.state_dict()
+                ahead = next(batches, None)
+                self.ids = [] if batch["filler"] else list(batch["id"])
+                self.is_last = ahead is None
+                self.place = self._steps.state_dict() if self.is_last else place
+                yield self._collate(batch)

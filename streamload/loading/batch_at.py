@@ -1,0 +1,64 @@
+"""Making one batch of a run again, in the calling process."""
+
+import contextlib
+import itertools
+import random
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from streamload.loading.state.progress import Progress
+from streamload.pipeline.job import Batch, Message
+from streamload.pipeline.sources.source import Pipeline
+from streamload.pipeline.worker import work
+from streamload.sampling.layout import Layout
+
+
+def batch_again(pipeline: Pipeline, place: Progress, rank: int) -> Batch:
+    """The first batch from a place. The workers take their turns here, one after another."""
+    job, layout = place.job(rank, "again"), place.reached[-1].layout
+    if not 0 <= rank < layout.ranks:
+        raise ValueError(f"the run had {layout.ranks} ranks at that step, so it has no rank {rank}")
+    pipeline.source.before_job(job)
+    with _global_generators_kept(), contextlib.ExitStack() as stack:
+        workers = [work(pipeline, job, number) for number in range(layout.workers)]
+        in_turn = _in_turn([stack.enter_context(contextlib.closing(one)) for one in workers])
+        for message in itertools.islice(in_turn, pipeline.source.batches_to_replay(job), None):
+            return message.value
+    raise ValueError(
+        f"rank {rank} has no step {place.step} in epoch {place.epoch}: its share had ended, so it "
+        "got a filler from lockstep, or waited in join"
+    )
+
+
+def check_goes_on_unchanged(saved: Progress, layout: Layout) -> None:
+    """A state cannot tell what a run changed when it was resumed from that state."""
+    remedy = "if the run made this change at that state, pass a state that it saved afterwards"
+    if saved.history.mixes(saved.reached)[-1] != saved.mix:
+        raise ValueError(f"the dataset's mix is not the state's; {remedy}")
+    old = saved.reached[-1].layout
+    is_for_debugging = layout.ranks * layout.workers == 1 and layout.budget == old.budget
+    if layout != old and not is_for_debugging:
+        warnings.warn(f"this is the batch of {old}, not of {layout}; {remedy}", stacklevel=3)
+
+
+def _in_turn(workers: list[Iterator[Message]]) -> Iterator[Message]:
+    while workers:
+        worker = workers.pop(0)
+        if (message := next(worker)).kind != "end":
+            workers.append(worker)
+            yield message
+
+
+@contextlib.contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """They are seeded for the batch, as they were in its worker."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

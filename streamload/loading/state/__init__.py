@@ -1,0 +1,1 @@
+"""A loader's place in the data, and its saved form."""

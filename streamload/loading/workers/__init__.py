@@ -1,0 +1,1 @@
+"""The worker processes, and how their batches reach the training process."""

@@ -1,0 +1,196 @@
+"""Applying a dataset's options to an index: which rows are kept, and how long their items are."""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.errors import DataError
+from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.selection.filters import views_of
+from streamload.pipeline.selection.lengths import (
+    clock_of,
+    item_lens,
+    micros_in_batch,
+    shortest_aligned,
+    whole_lens,
+)
+from streamload.sampling.order.cuts import place_crops
+from streamload.sampling.order.items import (
+    COST,
+    LENGTH,
+    ROW,
+    SPEED,
+    START,
+    TOKENS,
+    ShardItems,
+    make_items,
+)
+from streamload.shards.format.index import Index
+from streamload.shards.format.labels import Label
+from streamload.shards.reader import SetReader
+from streamload.units import MICROS
+
+
+class Selection(NamedTuple):
+    """An index with the answers of the filters, which are the same in every epoch."""
+
+    rows: Index
+    kept: np.ndarray
+    tokens: np.ndarray
+    labels: Sequence[Label | None]  # only if a cost function will want them
+    source: str | None  # the set's name in a mix
+
+
+def select(
+    index: Index, labels: Sequence[Label | None], options: Options, source: str | None = None
+) -> Selection:
+    """Run the filters. Damaged labels stay in, to be reported when they are read."""
+    sampling, micros, tokens = options.sampling, index.rows["micros"], index.rows["characters"]
+    kept = (micros >= sampling.shortest) & (micros <= sampling.longest)
+    if sampling.chunks:
+        kept &= micros > 0
+    if labels and (keep := sampling.keep):
+        views = views_of(
+            index,
+            labels,
+            np.arange(len(index)),
+            micros,
+            whole_lens(index, options.contents),
+            source,
+        )
+        kept &= [view is None or bool(keep(view)) for view in views]
+    if labels and (count := sampling.count_tokens):
+        tokens = np.array([count(label.text) if label else 0 for label in labels])
+    return Selection(index, kept, tokens, labels if callable(sampling.cost) else (), source)
+
+
+def items_of(
+    selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int
+) -> ShardItems:
+    """The items of one pass over a selection."""
+    (index, kept, tokens, *_), sampling = selection, options.sampling
+    clock = clock_of(index, sampling)
+    speeds = sampling.speeds
+    seed = (sampling.seed, *seed)
+    made = make_items(clock, index.weights, kept, tokens, sampling.chunks, len(speeds), *seed)
+    if not len(items := made.items):
+        return made
+    if sampling.crop:
+        rows, stored_crop = items[:, ROW], sampling.crop * np.array(speeds)[items[:, SPEED]]
+        room = shortest_aligned(index, options.contents)[rows] - stored_crop
+        items[:, START] = place_crops(rows, room, sampling.grid, *seed)
+        cropped = np.minimum(made.weights, round(sampling.crop * MICROS))
+        made = made._replace(weights=np.where(index.rows["micros"][rows], cropped, made.weights))
+        items[:, LENGTH] = made.weights
+    measure(items, selection, options, name_row)
+    return made
+
+
+def check_items(items: np.ndarray, sampling: Sampling, name_row: Callable[[int], str]) -> None:
+    """An item that no batch could hold is an error."""
+    if not len(items):
+        return
+    budget = sampling.budget
+    longest, wordiest, dearest = (items[items[:, of].argmax()] for of in (LENGTH, TOKENS, COST))
+    if longest[LENGTH] > budget.longest_item:
+        raise _too_long(name_row(int(longest[ROW])), int(longest[LENGTH]), sampling)
+    if wordiest[TOKENS] > budget.most_tokens:
+        raise _too_wordy(name_row(int(wordiest[ROW])), int(wordiest[TOKENS]), sampling)
+    if dearest[COST] > (budget.pack or 0):
+        raise DataError(
+            f"{name_row(int(dearest[ROW]))} costs {dearest[COST]}, more than pack={budget.pack}; "
+            "raise that, leave such samples out with keep=..., or shorten them with crop=..."
+        )
+
+
+def measure(
+    items: np.ndarray, selection: Selection, options: Options, name_row: Callable[[int], str]
+) -> None:
+    """Fill in each item's LENGTH and COST, as they are after its speed and its cut."""
+    index, cost, rows = selection.rows, options.sampling.cost, items[:, ROW]
+    lens = item_lens(items, index, options)
+    items[:, LENGTH] = micros_in_batch(items, index, lens, options)
+    if isinstance(cost, str):
+        items[:, COST] = np.maximum(lens[cost], 1)
+    elif cost:
+        micros = items[:, LENGTH] * (index.rows["micros"][rows] > 0)
+        views = views_of(
+            index, selection.labels or [None] * len(index), rows, micros, lens, selection.source
+        )
+        costs = [cost(view) if view else 1 for view in views]
+        for row, value in zip(rows.tolist(), costs):
+            if not (isinstance(value, Real) and 0 <= float(value) < 1 << 53):
+                raise ValueError(
+                    f"cost must give a number from 0, but gave {value!r} for {name_row(row)}"
+                )
+        items[:, COST] = [max(math.ceil(value), 1) for value in costs]
+
+
+def kept_micros(shards: SetReader, sampling: Sampling) -> np.ndarray:
+    """Each shard's time within the duration limits, as its quantiles let one expect.
+
+    It is zero only where there is surely none.
+    """
+    low, high = shards.totals["quantiles"][:, :-1], shards.totals["quantiles"][:, 1:] + 1
+    overlap = np.minimum(high, sampling.longest + 1) - np.maximum(low, sampling.shortest)
+    inside = overlap.clip(0) / (high - low)
+    micros = shards.totals["micros"]
+    untimed = 0 if sampling.shortest else shards.totals["weight"] - micros
+    if sampling.crop:
+        inside *= np.minimum(sampling.crop * MICROS / ((low + high) / 2), 1)
+    return np.ceil(micros * inside.mean(axis=1)).astype(np.int64) + untimed
+
+
+def check_budget(shards: SetReader, sampling: Sampling) -> None:
+    """Refuse at once a set whose manifest shows a sample that no batch could hold."""
+    budget, slowest = sampling.budget, min(sampling.speeds)
+    if sampling.chunks:
+        if sampling.chunks.duration * MICROS > budget.longest_item:
+            raise ValueError(f"a chunk of {sampling.chunks.duration} s exceeds {_limit(sampling)}")
+        return
+
+    def name_largest(by_shard: np.ndarray, column: str) -> str:
+        shard = shards.shard(int(by_shard.argmax()))
+        return shard.name_sample(int(shard.index.rows[column].argmax()))
+
+    longest, characters = shards.totals["quantiles"][:, -1], shards.totals["max_characters"]
+    crop = (sampling.crop or np.inf) * MICROS
+    if min(min(longest.max(), sampling.longest) / slowest, crop) > budget.longest_item + 1:
+        raise _too_long(
+            name_largest(longest, "micros"), min(longest.max() / slowest, crop), sampling
+        )
+    counts_all_characters = not sampling.filters and not sampling.count_tokens
+    if counts_all_characters and characters.max() > budget.most_tokens:
+        raise _too_wordy(name_largest(characters, "characters"), int(characters.max()), sampling)
+
+
+def _limit(sampling: Sampling) -> str:
+    budget = sampling.budget
+    narrowing = {"batch_size": budget.batch_size, "pad_to": budget.pad_to}
+    given = " and ".join(f"{name}={value:g}" for name, value in narrowing.items() if value)
+    return f"max_duration={budget.max_duration:g}" + (f" allows with {given}" if given else "")
+
+
+def _too_long(sample: str, micros: float, sampling: Sampling) -> DataError:
+    fits = np.floor(sampling.budget.longest_item / MICROS * min(*sampling.speeds, 1) * 100) / 100
+    return DataError(
+        f"{sample} takes {micros / MICROS:.3f} s, more than {_limit(sampling)}; raise that, "
+        f"leave such samples out with max_sample_duration={fits:g}, "
+        "or cut them with crop=... or chunks=Chunks(...)"
+    )
+
+
+def _too_wordy(sample: str, tokens: int, sampling: Sampling) -> DataError:
+    size = sampling.budget.batch_size
+    return DataError(
+        f"{sample} has {tokens} tokens, more than max_tokens={sampling.budget.max_tokens}"
+        f"{f' allows with batch_size={size}' if size else ''}; "
+        "raise that, or leave such samples out with keep=..."
+    )
+
+
+def nothing_left(where: object) -> str:
+    return f"no sample of {where} is left by the duration limits, keep and chunks; loosen them"

@@ -1,0 +1,1 @@
+"""Shard sets, whose batches are planned on their indexes. Start at feed.py."""

@@ -1,0 +1,1 @@
+"""Cutting a window into batches that fit the budget."""

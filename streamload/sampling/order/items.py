@@ -1,0 +1,65 @@
+"""From a shard's index rows to items: the things that the planner places in batches.
+
+An item is a whole sample, or a chunk of one. Items are the rows of an int64 array with the columns
+below. For three samples at 16 kHz, of which a filter rejects the second:
+
+    sample   seconds        ROW  START  FRAMES   LENGTH
+    0        2.0       ->   0    0      32000    2000000
+    1        0.1            (counted as filtered)
+    2        1.5       ->   2    0      24000    1500000
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.hashing import mix
+from streamload.sampling.order.cuts import Chunks, Clock, place_chunks
+from streamload.units import MICROS
+
+SOURCE, SHARD, ROW = 0, 1, 2
+# A chunk's stretch, in frames of its row's `Clock`. A crop has a START too, in microseconds.
+START, FRAMES = 3, 4
+SPEED = 5  # an index into the speed factors
+LENGTH = 6  # microseconds that the item takes in a batch, after every change of length
+TOKENS = 7
+KEY = 8  # 32 random bits, new with each pass over the source
+COST = 9  # in a pack
+NO_ITEMS = np.empty((0, 10), np.int64)
+
+
+class ShardItems(NamedTuple):
+    items: np.ndarray
+    weights: np.ndarray  # each item's share of the shard; at first, its stored microseconds
+    filtered: np.ndarray  # for each sample that a filter rejects, the number of items before it
+
+
+def make_items(
+    clock: Clock,
+    weights: np.ndarray,
+    kept: np.ndarray,
+    tokens: np.ndarray,
+    chunks: Chunks | None,
+    speeds: int,
+    *seed: int | str,
+) -> ShardItems:
+    """The items of one shard in one pass, each with one of so many speeds drawn for it.
+
+    `weights` are the rows' stored microseconds. They give each item's LENGTH, which the caller
+    then adjusts to the fields that it loads.
+    """
+    if chunks:
+        numbers, starts, frames, kept = place_chunks(clock, kept, chunks, seed)
+        weights = np.full(len(numbers), round(chunks.duration * MICROS))
+    else:
+        numbers = np.flatnonzero(kept)
+        starts, frames = np.zeros_like(numbers), clock.frames[numbers]
+        weights = weights[numbers]
+
+    items = np.zeros((len(numbers), NO_ITEMS.shape[1]), np.int64)
+    items[:, ROW], items[:, START], items[:, FRAMES] = numbers, starts, frames
+    items[:, LENGTH], items[:, TOKENS] = weights, tokens[numbers]
+    bits = mix(numbers + (starts << 28), "item", *seed)
+    items[:, KEY] = bits >> np.uint64(32)
+    items[:, SPEED] = (bits & np.uint64(0xFFFFFFFF)) % np.uint64(speeds)
+    return ShardItems(items, weights, np.searchsorted(numbers, np.flatnonzero(~kept)))

@@ -1,0 +1,1 @@
+"""The plan of a run whose layout or mix has changed. Start at replay.py."""

@@ -1,0 +1,1 @@
+"""What is stored. Every later release must open it, so fields keep their order."""

@@ -1,0 +1,187 @@
+"""The index beside each tar. It says where every field lies and how long it is.
+
+    header | a ROW for each sample | a PAYLOAD for each sample, for each further field | labels
+
+The seek tables of any long members follow the labels.
+
+Batches are planned on all that precedes the labels. An index with no further fields has version 1.
+"""
+
+import struct
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from streamload.errors import DataError
+from streamload.shards.format.fields import AUDIO, CORE_FIELDS, FEATURES
+from streamload.shards.format.labels import Label
+from streamload.units import MICROS, to_micros
+
+MAGIC = b"SLIX"
+LABELS = "<labels>"  # not a field, but found and checked like one
+UNTIMED_STEP = 10_000  # microseconds; see `Index.weights`
+_HEADER = struct.Struct("<4sIQ")  # magic, version, rows
+
+ROW = np.dtype(
+    [
+        ("micros", "<i8"),  # duration in microseconds, rounded up; 0 without an aligned field
+        ("audio_offset", "<i8"),
+        ("features_offset", "<i8"),
+        ("label_offset", "<i8"),  # in the index file; the other two are in the tar
+        ("audio_size", "<u4"),
+        ("features_size", "<u4"),
+        ("label_size", "<u4"),
+        ("audio_crc", "<u4"),
+        ("features_crc", "<u4"),
+        ("label_crc", "<u4"),
+        ("start", "<u4"),
+        ("frames", "<u4"),
+        ("rate", "<u4"),
+        ("feature_frames", "<u4"),
+        ("characters", "<u4"),
+        ("channels", "<u2"),
+        ("follows", "<u2"),  # 1 if the audio continues that of the row before
+    ]
+)
+
+
+class Payload(msgspec.Struct, frozen=True, gc=False):
+    """Where one field of one sample lies, and what it decodes to."""
+
+    offset: int = 0
+    size: int = 0  # 0 if the sample does not have the field
+    crc: int = 0
+    frames: int = 0
+    start: int = 0  # the sample's first frame in an audio member, which rows may share
+    rate: int = 0
+    channels: int = 0
+
+
+_PARTS = Payload.__struct_fields__
+PAYLOAD = np.dtype([(name, "<i8" if name == "offset" else "<u4") for name in _PARTS])
+
+# The columns of ROW that hold each one's payloads, in the order of `Payload`.
+_COLUMNS = {
+    AUDIO: ("audio_offset", "audio_size", "audio_crc", "frames", "start", "rate", "channels"),
+    FEATURES: ("features_offset", "features_size", "features_crc", "feature_frames"),
+    LABELS: ("label_offset", "label_size", "label_crc"),
+}
+
+
+class Entry(NamedTuple):
+    """One sample, for making an index."""
+
+    micros: int
+    characters: int
+    payloads: dict[str, Payload]
+    follows: bool = False
+
+
+class Index:
+    """The rows of one shard, and the payloads of its further fields."""
+
+    def __init__(self, rows: np.ndarray, further: dict[str, np.ndarray]) -> None:
+        self.rows, self.further = rows, further
+        self._payloads = dict(further)
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry]) -> "Index":
+        def table(name: str) -> np.ndarray:
+            payloads = (entry.payloads.get(name) or Payload() for entry in entries)
+            return np.array(list(map(msgspec.structs.astuple, payloads)), PAYLOAD)
+
+        rows = np.zeros(len(entries), ROW)
+        for column in ("micros", "characters", "follows"):
+            rows[column] = [getattr(entry, column) for entry in entries]
+        for name in CORE_FIELDS:
+            payloads = table(name)
+            for column, part in zip(_COLUMNS[name], _PARTS):
+                rows[column] = payloads[part]
+        names = {name for entry in entries for name in entry.payloads} - set(CORE_FIELDS)
+        return cls(rows, {name: table(name) for name in sorted(names)})
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def payloads(self, name: str) -> np.ndarray:
+        """A field's `PAYLOAD` for every row. All are empty if the shard does not have the field."""
+        if name not in self._payloads:
+            table = np.zeros(len(self), PAYLOAD)
+            for column, part in zip(_COLUMNS.get(name, ()), _PARTS):
+                table[part] = self.rows[column]
+            self._payloads[name] = table
+        return self._payloads[name]
+
+    def payload(self, name: str, row: int) -> Payload:
+        return Payload(*self.payloads(name).item(row))
+
+    def entry(self, row: int) -> Entry:
+        payloads = {name: self.payload(name, row) for name in (*CORE_FIELDS, *self.further)}
+        micros, characters, follows = self.rows[["micros", "characters", "follows"]].item(row)
+        return Entry(micros, characters, payloads, bool(follows))
+
+    def join_parts(self, labels: Sequence[Label]) -> None:
+        """Mark each row whose audio continues that of the row before, in one named recording."""
+        rows = self.rows
+        if any(payloads["rate"].any() for payloads in self.further.values()):
+            return  # a chunk runs on in `audio` alone
+        for row, (before, label) in enumerate(pairwise(labels), 1):
+            if label.recording and label.recording == before.recording:
+                gap = label.offset - before.offset - rows["micros"][row - 1] / MICROS
+                is_alike = all(rows[of][row] == rows[of][row - 1] for of in ("rate", "channels"))
+                rows["follows"][row] = is_alike and abs(gap) < 1e-3
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        """The microseconds that each sample counts for, in balancing and batching.
+
+        That is its duration. A sample that has none, such as text with its tokens, counts as its
+        longest field: audio by its time, and 10 ms for each step of an array or character of text.
+        """
+        if (micros := self.rows["micros"]).all():
+            return micros
+        longest = np.maximum(self.rows["characters"].astype(np.int64), 1) * UNTIMED_STEP
+        for payloads in map(self.payloads, (FEATURES, *self.further)):
+            frames, rates = payloads["frames"].astype(np.int64), payloads["rate"]
+            as_audio = to_micros(frames, np.maximum(rates, 1))
+            longest = np.maximum(longest, np.where(rates, as_audio, frames * UNTIMED_STEP))
+        return np.where(micros, micros, longest)
+
+    def select(self, rows: np.ndarray) -> "Index":
+        return Index(self.rows[rows], {name: table[rows] for name, table in self.further.items()})
+
+    def encode(self, labels: Sequence[bytes]) -> tuple[bytes, int]:
+        """The file with these encoded labels, and the CRC of all that comes before them."""
+        rows = self.rows.copy()
+        sizes = np.array([len(label) for label in labels], np.int64)
+        rows["label_size"] = sizes
+        rows["label_offset"] = head_size(len(rows), len(self.further)) + np.cumsum(sizes) - sizes
+        rows["label_crc"] = [crc32(label) for label in labels]
+        tables = [rows, *self.further.values()]
+        head = _header(len(rows), len(self.further)) + b"".join(t.tobytes() for t in tables)
+        return head + b"".join(labels), crc32(head)
+
+    @classmethod
+    def decode(cls, head: bytes, count: int, further: Sequence[str], crc: int) -> "Index":
+        """Parse the first `head_size` bytes of a file, if they are what the manifest says."""
+        is_whole = len(head) == head_size(count, len(further)) and crc32(head) == crc
+        if not is_whole or not head.startswith(_header(count, len(further))):
+            raise DataError("is damaged, or is not the one that the manifest lists")
+        tables = {
+            name: np.frombuffer(head, PAYLOAD, count, head_size(count, before))
+            for before, name in enumerate(further)
+        }
+        return cls(np.frombuffer(head, ROW, count, _HEADER.size), tables)
+
+
+def head_size(count: int, further_fields: int) -> int:
+    return _HEADER.size + count * (ROW.itemsize + further_fields * PAYLOAD.itemsize)
+
+
+def _header(count: int, further_fields: int) -> bytes:
+    return _HEADER.pack(MAGIC, 2 if further_fields else 1, count)

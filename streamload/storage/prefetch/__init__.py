@@ -1,0 +1,1 @@
+"""Reading announced byte ranges before they are needed. Start at read_ahead.py."""

@@ -1,0 +1,42 @@
+"""Reading announced byte ranges ahead of need, from local and remote files alike."""
+
+from collections.abc import Iterable
+
+from streamload.storage.prefetch.cache import DiskCache
+from streamload.storage.prefetch.local import LocalReader
+from streamload.storage.prefetch.ranges import Ranges, Span
+from streamload.storage.prefetch.remote import RemoteReader
+
+
+class ReadAhead:
+    """Runs at most `cap` bytes ahead. One process makes it, uses it and closes it."""
+
+    def __init__(self, cap: float, cache: DiskCache | None) -> None:
+        self._local, self._remote = LocalReader(cap), RemoteReader(cap, cache)
+
+    def expect(self, ranges: Ranges, first: bool = False) -> None:
+        """Announce ranges, once for each time that they will be read. `first` jumps the queue."""
+        if ranges.file.location.is_remote:
+            self._remote.expect(ranges, first)
+        else:
+            self._local.expect(ranges)
+
+    def hurry(self, spans: Iterable[Span]) -> None:
+        """These are needed now: fetch side by side those that the background has not reached."""
+        self._remote.hurry(spans)
+
+    def read(self, span: Span) -> bytes | None:
+        """The bytes, fewer if the file ends early, or None if it is missing."""
+        return (self._remote if span[0].location.is_remote else self._local).read(span)
+
+    def distrust(self, span: Span) -> None:
+        """These bytes proved damaged, so they must not stay in the cache."""
+        self._remote.distrust(span)
+
+    def start(self) -> None:
+        """Local reading ahead waits for this, so that the first batch has the disk to itself."""
+        self._local.start()
+
+    def close(self) -> None:
+        self._local.close()
+        self._remote.close()

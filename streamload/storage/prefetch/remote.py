@@ -1,0 +1,197 @@
+"""Remote ranges are fetched on background threads, and held in memory until they are used.
+
+Bulk threads work through the announced ranges with large requests. Urgent threads fetch single
+ranges that a batch needs before the bulk threads have reached them, and help with small ones.
+"""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from streamload.storage.prefetch.cache import DiskCache
+from streamload.storage.prefetch.ranges import MAX_REQUEST, Ranges, Span
+from streamload.storage.remote.retry import give_up_when
+
+_BULK_THREADS, _URGENT_THREADS = 16, 32
+_PATIENCE = 1.5  # seconds to wait for large requests that are nearly done, before making small ones
+_LONG_WAIT = 60.0  # seconds; a read that fails after keeping a batch waiting so long is not redone
+
+
+class _Range:
+    __slots__ = ("claimed", "done", "opens_run", "result", "span", "uses")
+
+    def __init__(self, span: Span, opens_run: bool) -> None:
+        self.span, self.opens_run = span, opens_run
+        self.uses, self.claimed, self.done = 0, False, False
+        self.result: bytes | Exception | None = None
+
+
+class RemoteReader:
+    """Each range is claimed by one request, large or small, so no byte is fetched twice."""
+
+    def __init__(self, cap: float, cache: DiskCache | None) -> None:
+        self._cap, self._cache = cap, cache
+        self._block = min(MAX_REQUEST, cap / 16)
+        self._ranges: dict[Span, _Range] = {}
+        self._labels: deque[_Range] = deque()
+        self._bulk: deque[_Range] = deque()
+        self._urgent: deque[_Range] = deque()
+        self._lock = threading.Lock()
+        self._bulk_due, self._urgent_due, self._arrived = (
+            threading.Condition(self._lock) for _ in range(3)
+        )
+        self._held = self._unclaimed = self._fetched = 0  # bytes
+        self._began = time.monotonic()
+        self._closed = threading.Event()
+        self._started = False
+
+    def expect(self, ranges: Ranges, first: bool) -> None:
+        runs = zip(ranges.offsets.tolist(), ranges.sizes.tolist(), ranges.run_starts().tolist())
+        with self._lock:
+            for offset, size, opens in runs:
+                if (span := (ranges.file, offset, size)) not in self._ranges:
+                    self._ranges[span] = _Range(span, opens)
+                    self._unclaimed += size
+                    (self._labels if first else self._bulk).append(self._ranges[span])
+                self._ranges[span].uses += 1
+            self._bulk_due.notify_all()
+            self._urgent_due.notify_all()
+        if not self._started:
+            self._started, self._began = True, time.monotonic()
+            for due in [self._bulk_due] * _BULK_THREADS + [self._urgent_due] * _URGENT_THREADS:
+                threading.Thread(None, self._serve, "streamload-read", [due], daemon=True).start()
+
+    def hurry(self, spans: Iterable[Span]) -> None:
+        if not self._started:
+            return
+        with self._lock:
+            wanted = [
+                entry for span in spans if (entry := self._ranges.get(span)) and not entry.claimed
+            ]
+            deadline = time.monotonic() + _PATIENCE
+            while wanted and self._caught_up_by(deadline):
+                self._arrived.wait(0.1)
+                wanted = [entry for entry in wanted if not entry.claimed]
+            self._urgent.extend(wanted)
+            self._urgent_due.notify(len(wanted))
+
+    def _caught_up_by(self, deadline: float) -> bool:
+        """Whether the background, at its pace so far, will have claimed all that is announced."""
+        now = time.monotonic()
+        in_time = self._unclaimed * (now - self._began) < self._fetched * (deadline - now)
+        return in_time and self._held + self._unclaimed + self._block <= self._cap
+
+    def read(self, span: Span) -> bytes | None:
+        with self._lock:
+            entry, needed_at = self._ranges[span], time.monotonic()
+            was_read_ahead = entry.claimed
+            self._wait_for(entry)
+            has_failed = isinstance(entry.result, Exception)
+            if has_failed and was_read_ahead and time.monotonic() - needed_at < _LONG_WAIT:
+                self._requeue_failures()
+                self._wait_for(entry)
+            entry.uses -= 1
+            result = entry.result
+            if not entry.uses:
+                del self._ranges[span]
+                entry.result = None  # a queue may still refer to the entry
+                was_full = self._held + self._block > self._cap
+                self._held -= span[2]
+                if was_full and self._held + self._block <= self._cap:
+                    self._bulk_due.notify()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _wait_for(self, entry: _Range) -> None:
+        if not entry.claimed:
+            self._urgent.append(entry)
+            self._urgent_due.notify()
+        while not entry.done:
+            self._arrived.wait()
+
+    def _requeue_failures(self) -> None:
+        """Storage may have recovered since. All go back at once, so that requests stay large."""
+        failed = [entry for entry in self._ranges.values() if isinstance(entry.result, Exception)]
+        for entry in failed:
+            entry.claimed, entry.done, entry.result = False, False, None
+            self._held -= entry.span[2]
+            self._fetched -= entry.span[2]
+            self._unclaimed += entry.span[2]
+        self._bulk.extendleft(reversed(failed))
+        self._bulk_due.notify_all()
+
+    def distrust(self, span: Span) -> None:
+        if self._cache:
+            self._cache.forget(*span[0], *span[1:])
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self._ranges.clear()
+            for queue in (self._labels, self._bulk, self._urgent):
+                queue.clear()
+            self._bulk_due.notify_all()
+            self._urgent_due.notify_all()
+
+    def _serve(self, due: threading.Condition) -> None:
+        give_up_when(self._closed)
+        is_urgent = due is self._urgent_due
+        while True:
+            with self._lock:
+                while not self._closed.is_set() and not (request := self._next(is_urgent)):
+                    due.wait()
+                if self._closed.is_set():
+                    return
+                self._bulk_due.notify()
+            results = self._fetch([entry.span for entry in request])
+            with self._lock:
+                for entry, result in zip(request, results):
+                    entry.result, entry.done = result, True
+                    self._fetched += entry.span[2]
+                self._arrived.notify()
+            del request, results, result
+
+    def _next(self, urgent: bool) -> list[_Range]:
+        if request := list(self._neighbours(self._labels)):
+            return request
+        while urgent and self._urgent:
+            if not (entry := self._urgent.popleft()).claimed:
+                return [self._claim(entry)]
+        if self._held + self._block > self._cap or (urgent and not self._is_scattered()):
+            return []
+        return list(self._neighbours(self._bulk))
+
+    def _is_scattered(self) -> bool:
+        """Whether the next requests are small, so that latency and not bandwidth holds them up."""
+        return sum(entry.opens_run for entry in itertools.islice(self._bulk, 16)) >= 3
+
+    def _claim(self, entry: _Range) -> _Range:
+        entry.claimed = True
+        self._held += entry.span[2]
+        self._unclaimed -= entry.span[2]
+        return entry
+
+    def _neighbours(self, queue: deque[_Range]) -> Iterator[_Range]:
+        """Claim the next ranges that one request can cover."""
+        while queue and queue[0].claimed:
+            queue.popleft()
+        if queue:
+            first = queue.popleft()
+            yield self._claim(first)
+            while queue and not queue[0].claimed and not queue[0].opens_run:
+                file, offset, size = queue[0].span
+                if file != first.span[0] or not 0 <= offset - first.span[1] <= self._block - size:
+                    return
+                yield self._claim(queue.popleft())
+
+    def _fetch(self, spans: list[Span]) -> Sequence[bytes | Exception | None]:
+        (file, version), ranges = spans[0][0], [span[1:] for span in spans]
+        try:
+            if self._cache:
+                return self._cache.read_many(file, version, ranges)
+            return file.remote.read_many(file.url, ranges)
+        except Exception as error:
+            return [None if isinstance(error, FileNotFoundError) else error] * len(spans)

@@ -1,0 +1,1 @@
+"""Requests to web servers and object stores. Start at client.py."""

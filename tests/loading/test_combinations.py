@@ -1,0 +1,87 @@
+"""Seeded combinations of all options, on real shards: once, bounded, counted, and both kinds of resume."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+from support.sets import RATE, ids, imprint, lengths, make_shards
+
+import streamload
+from streamload import Loader, Mix, ShardDataset
+
+pytestmark = pytest.mark.filterwarnings("ignore:the state was saved with")
+
+
+@pytest.fixture(scope="module")
+def two_sets(tmp_path_factory):
+    return [make_shards(tmp_path_factory.mktemp(name), lengths(40, seed=n), name) for n, name in enumerate("ab")]
+
+
+def _is_kept(sample):
+    return sample["meta"]["speaker"] != "s1"
+
+
+def _cost(sample):
+    return 1 + sample["duration"] * RATE
+
+
+def random_options(rng):
+    def one_of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    sized, packed = {"batch_size": one_of(1, 4, 7)}, {"pack": 3 * RATE, "cost": one_of("audio", _cost)}
+    options = one_of({"max_duration": 3.0, "max_items": one_of(None, 4)}, sized, packed)
+    options |= {} if "max_duration" in options else {"drop_last": one_of(False, True)}
+    options |= {} if "pack" in options else {"pad_to": one_of(None, 0.25)}
+    options |= one_of({}, {"crop": 0.4}, {"chunks": streamload.Chunks(0.3, 0.3)})
+    options |= {} if "chunks" in options else {"transforms": one_of([], [streamload.SpeedPerturb()])}
+    options |= one_of(
+        {}, {"features": one_of(streamload.Fbank(dither=0.1), streamload.Mel.whisper()), "load": ["audio"]}
+    )
+    options |= one_of({}, {"keep": _is_kept}, {"min_sample_duration": 0.3})
+    return options | {"shuffle": one_of(True, True, False), "buffer_mb": one_of(0.2, 100), "seed": int(rng.integers(9))}
+
+
+def assert_bounded(batch, options):
+    audio = batch["audio"]
+    assert audio.numel() <= options.get("pack", options.get("max_duration", np.inf) * RATE)
+    assert len(batch["id"]) <= (options.get("batch_size") or options.get("max_items") or np.inf)
+    assert batch["audio_lens"].max() <= options.get("crop", np.inf) * RATE
+    assert not options.get("pad_to") or audio.shape[1] % (options["pad_to"] * RATE) == 0
+
+
+@pytest.mark.parametrize("seed", range(3, 21))
+def test_any_combination(two_sets, seed):
+    rng = np.random.default_rng(seed)
+    options, source = (
+        random_options(rng),
+        [two_sets[0], Mix(two_sets), Mix(two_sets, one_source_per_batch=True)][seed % 3],
+    )
+
+    def run(ranks, workers, state=None, steps=None):
+        loaders = [Loader(ShardDataset(source, rank=r, world_size=ranks, **options), workers) for r in range(ranks)]
+        for running in loaders if state else ():
+            running.load_state_dict(state)
+        return loaders, [list(itertools.islice(running, steps)) for running in loaders]
+
+    def names(ranks):
+        return Counter(ids(itertools.chain(*ranks)))
+
+    (alone, everything), layout = run(1, 0), (int(rng.integers(1, 4)), int(rng.choice([0, 0, 2])))
+    total = names(everything).total() + alone[0].stats()["dropped"]
+    loaders, whole = run(*layout)
+    assert set(names(whole).values()) == {1}
+    assert names(whole).total() + sum(running.stats()["dropped"] for running in loaders) == total
+    loaders[0].set_epoch(0)
+    assert loaders[0].num_batches() == len(whole[0])
+    for batch in itertools.chain(*whole, loaders[0].worst_batches().values()):
+        assert_bounded(batch, options)
+
+    cut = max(len(whole[0]) // 2, 1)
+    state = run(*layout, steps=cut)[0][0].state_dict()
+    assert [list(map(imprint, rest)) for rest in run(*layout, state)[1]] == [list(map(imprint, w[cut:])) for w in whole]
+    loaders, rest = run(layout[0] % 3 + 1, 0, state)
+    delivered = names(batches[:cut] for batches in whole) + names(rest)
+    assert set(delivered.values()) == {1}
+    assert delivered.total() + sum(running.stats()["dropped"] for running in loaders) == total

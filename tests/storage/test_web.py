@@ -1,0 +1,175 @@
+"""The HTTP client: connections, redirects, proxies, certificates and odd servers."""
+
+import base64
+import logging
+import multiprocessing
+import pickle
+import shutil
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from benchmarks.range_server import SHORT, certified, web_server
+from support.servers import Proxy
+
+import streamload
+from streamload.storage.location import Location
+
+DATA = bytes(range(251)) * 400
+ONCE = {"retries": 0}
+LOGIN = "Basic " + base64.b64encode(b"ann:p@ss").decode()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("web")
+    for name in ("data", "100% é #1"):
+        (folder / name).write_bytes(DATA)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def no_proxies(monkeypatch):
+    for name in ("http_proxy", "https_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+
+
+@pytest.fixture
+def tls(tmp_path, monkeypatch):
+    """A server's context, whose authority SSL_CERT_FILE names."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+    return certified(tmp_path / "authority.pem")
+
+
+def read(url, options=ONCE):
+    return Location.of(url, options).read()
+
+
+def read_in_parts(file):
+    assert b"".join(file.read(at, 1000) for at in range(0, len(DATA), 1000)) == DATA
+
+
+def test_each_process_keeps_its_own_connections(folder, tls):
+    with web_server(folder, tls=tls) as server:
+        file = Location.of(f"{server.url}/data", ONCE)
+        read_in_parts(file)
+        assert file.size() == len(DATA) and file.read(len(DATA), 1) == b"" and not (file.parent / "none").exists()
+        read_in_parts(pickle.loads(pickle.dumps(file)))
+        assert server.connections == 1
+
+        child = multiprocessing.get_context("fork").Process(target=read_in_parts, args=[file], daemon=True)
+        child.start()
+        read_in_parts(file)
+        child.join(60)
+        read_in_parts(file)
+        assert child.exitcode == 0 and server.connections == 2
+
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(read_in_parts, [file] * 4))
+        assert server.connections <= 5
+
+
+def test_a_kept_connection_that_the_server_closes_costs_no_try(folder):
+    with web_server(folder, lambda path, number: None if number in (0, 2) else "hang up") as server:
+        assert read(f"{server.url}/data") == read(f"{server.url}/data") == DATA
+        with pytest.raises(streamload.StorageError, match="closed connection"):
+            read(f"{server.url}/data")
+        assert len(server.requests) == 5
+
+
+def test_certificates_are_checked_unless_the_program_turns_that_off(folder, tls, monkeypatch, tmp_path):
+    certified(tmp_path / "other.pem")
+    with web_server(folder, tls=tls) as server:
+        with pytest.raises(streamload.StorageError, match="mismatch"):
+            read(server.url.replace("127.0.0.1", "localhost") + "/data")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "other.pem"))
+        with pytest.raises(streamload.StorageError, match="CERTIFICATE_VERIFY_FAILED"):
+            read(f"{server.url}/data")
+        monkeypatch.setattr(ssl, "_create_default_https_context", ssl._create_unverified_context)
+        with pytest.warns(match="Unverified HTTPS"):
+            assert read(f"{server.url}/data") == DATA
+
+
+@pytest.mark.parametrize("fault", ["short", "short, size unknown"])
+def test_a_short_206_is_continued(folder, fault):
+    with web_server(folder, lambda path, number: fault) as server:
+        file = Location.of(f"{server.url}/data", ONCE)
+        assert file.read() == DATA and server.sent == len(DATA)
+        assert file.read(7, 2 * SHORT + 1) == DATA[7 : 2 * SHORT + 8] and file.read(7, 10**6) == DATA[7:]
+        assert file.remote.read_many(file.url, [(5, 40_000), (50_000, 60_000)]) == [DATA[5:40_005], DATA[50_000:]]
+
+
+@pytest.mark.parametrize("fault", ["drip", "drip headers"])
+def test_a_dripping_server_times_out(folder, fault):
+    with (
+        web_server(folder, lambda path, number: fault) as server,
+        pytest.raises(streamload.StorageError, match="timed out"),
+    ):
+        Location.of(f"{server.url}/data", ONCE | {"timeout": 0.2}).read(0, 500)
+
+
+def test_redirects_keep_credentials_within_their_origin(folder, caplog):
+    caplog.set_level(logging.DEBUG)
+    moves = {}
+    with web_server(folder, lambda path, _: moves.get(path)) as home, web_server(folder, home.fault) as other:
+        for status in (301, 302, 303, 307, 308):
+            moves[f"/{status}"] = status, {"Location": "data"}
+            url = home.url.replace("://", "://ann:p%40ss@") + f"/{status}"
+            assert Location.of(url, {"headers": {"x-token": "t"}}).read(5, 9) == DATA[5:14]
+            assert (home.headers[-1]["Authorization"], home.headers[-1]["X-Token"]) == (LOGIN, "t")
+        assert home.connections == 1
+
+        moves["/away"] = 307, {"Location": f"{other.url}/back?signature=hunter2"}
+        moves["/back"] = 307, {"Location": f"{home.url}/data"}
+        assert read(url.replace("/308", "/away"), {"headers": {"x-token": "t"}}) == DATA
+        for headers in (other.headers[-1], home.headers[-1]):
+            assert (headers["Authorization"], headers["X-Token"]) == (None, None)
+        assert other.requests[0][0] == "/back?signature=hunter2"
+        assert "GET /back" in caplog.text and "hunter2" not in caplog.text
+
+        for target, error in [("loop", "more than 10 times"), ((folder / "data").as_uri(), "no web address")]:
+            moves["/loop"] = 302, {"Location": target}
+            with pytest.raises(streamload.StorageError, match=error):
+                read(f"{home.url}/loop", None)
+
+
+def test_a_token_with_its_line_break_is_named_and_not_shown(folder):
+    with web_server(folder) as server, pytest.raises(streamload.StorageError, match="X-Token holds a line") as caught:
+        read(f"{server.url}/data", {"headers": {"X-Token": "hunter2\n"}})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_names_are_quoted_once(folder):
+    with web_server(folder) as server:
+        assert read(f"{server.url}/100% é %231") == read(f"{server.url}/100%25%20%C3%A9%20%231") == DATA
+
+
+@pytest.mark.parametrize("scheme", ["http://", "https://", ""])
+def test_proxies_come_from_the_environment(folder, tls, monkeypatch, scheme):
+    with web_server(folder, handler=Proxy) as proxy, web_server(folder) as plain, web_server(folder, tls=tls) as safe:
+        address = proxy.url.replace("http://", "ann:p%40ss@")
+        monkeypatch.setenv("http_proxy", scheme.replace("https", "http") + address)
+        monkeypatch.setenv("https_proxy", scheme + address)
+        for server in (plain, safe, safe):
+            assert read(f"{server.url}/data") == DATA
+        assert [path for path, *_ in proxy.requests] == [f"{plain.url}/data", safe.url.removeprefix("https://")]
+        assert [headers["Proxy-Authorization"] for headers in proxy.headers + safe.headers] == [
+            LOGIN,
+            LOGIN,
+            None,
+            None,
+        ]
+
+        monkeypatch.setenv("no_proxy", "example.org,127.0.0.1")
+        assert read(f"{plain.url}/data") == DATA and len(plain.requests) == 1
+
+
+def test_a_server_that_answers_403_for_missing_files(shards, tmp_path, caplog):
+    shutil.copy(shards / "shard-000000.tar", tmp_path / "audio_0.tar")  # as NeMo names them, so manifests are sought
+    with web_server(tmp_path, lambda path, number: None if path.endswith(".tar") else 403) as server:
+        assert streamload.convert(f"{server.url}/audio_0.tar", tmp_path / "out", jobs=1).samples
+        assert "tarred_audio_manifest.json is taken to be missing" in caplog.text
+        for name in ("wav.scp", "train.jsonl"):
+            with pytest.raises(streamload.StorageError, match=rf"{name}.*403"):
+                streamload.convert(f"{server.url}/{name}", tmp_path / "none", jobs=1)

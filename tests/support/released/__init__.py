@@ -1,0 +1,1 @@
+"""The runs, sets and names that pin each release, and how they were recorded."""
