@@ -9,6 +9,7 @@
 """
 
 import contextlib
+import functools
 import gc
 import logging
 from collections.abc import Generator, Iterable
@@ -41,7 +42,8 @@ def work(
     """Do the `number`th worker's part of a job. `allocate` gives the memory for batches."""
     if get_worker_info():
         threadpool_limits(1)
-        gc.freeze()  # a collection would walk, and so copy, all that the fork inherited
+        _freeze_inherited_objects()
+        gc.collect()  # the last job's plan and indexes, if this worker is persistent
 
     worker = _Worker(pipeline, job, number, allocate if job.want == "batches" else allocate_fresh)
     with contextlib.closing(worker.feed) as feed:
@@ -56,6 +58,12 @@ def work(
                 answer = worker.filler(0)
         amounts, origin = worker.tally.drain(), feed.next_origin
         yield Message("end", answer, amounts, filter_hash=feed.filter_hash, next_origin=origin)
+
+
+@functools.cache  # once in a process, since what is frozen is never freed
+def _freeze_inherited_objects() -> None:
+    """A collection would otherwise walk, and so copy, all that the fork inherited."""
+    gc.freeze()
 
 
 class _Worker:
