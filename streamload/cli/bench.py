@@ -17,7 +17,7 @@ _FEATURES_BY = {
 
 
 def bench(
-    shards: common.Shards,
+    shards: common.SetArgument,
     max_duration: common.MaxDuration = 600,
     workers: Annotated[
         str | None, Option(metavar="N,N,...", help="Default: 1, 2, 4, ... up to the cores.")

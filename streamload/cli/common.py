@@ -11,7 +11,7 @@ from typer import Argument, Option
 if TYPE_CHECKING:
     from streamload.converting.output.receipts import Summary
 
-Shards = Annotated[str, Argument(help="A folder or URL of a shard set, or its manifest.")]
+SetArgument = Annotated[str, Argument(help="A folder or URL of a shard set, or its manifest.")]
 Jobs = Annotated[int | None, Option(min=1, help="Processes to run. Default: one for each core.")]
 OnError = Annotated[
     str, Option(metavar="stop|skip", help="With skip, bad samples are listed in OUT/skipped.jsonl.")

@@ -118,7 +118,7 @@ def convert(
 
 
 def _sources_and_out(paths: list[str], dry_run: bool) -> tuple[list[str], str]:
-    from streamload.corpora.tars.lists import is_tar
+    from streamload.corpora.tars.patterns import is_tar
 
     *sources, out = paths
     if not sources or (is_tar(out) and os.path.isfile(out)):

@@ -8,7 +8,7 @@ import streamload
 from streamload.cli import common
 
 
-def labels(shards: common.Shards, storage_options: common.StorageOptions = None) -> None:
+def labels(shards: common.SetArgument, storage_options: common.StorageOptions = None) -> None:
     """Print each sample's labels as a line of JSON."""
     for sample in streamload.ShardSet(
         shards, storage_options=common.parse_storage(storage_options)
@@ -17,14 +17,14 @@ def labels(shards: common.Shards, storage_options: common.StorageOptions = None)
 
 
 def export(
-    shards: common.Shards,
+    shards: common.SetArgument,
     out: Annotated[str, Argument(help="A new folder for the files and their manifest.jsonl.")],
     id: Annotated[list[str] | None, Option(help="Only this sample; repeat it for more.")] = None,
     limit: Annotated[int | None, Option(min=1, help="At most so many samples.")] = None,
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Write samples as ordinary audio and .npy files."""
-    from streamload.converting import export as exporting
+    from streamload.converting.export import MANIFEST, export_samples
     from streamload.shards.id_lookup import Lookup
     from streamload.shards.reader import SetReader
     from streamload.shards.survey import Sample, samples_of
@@ -38,5 +38,5 @@ def export(
     )
     if id:
         samples = iter(list(map(Lookup(opened).get, id)))  # an unknown id stops the run at once
-    count = exporting.export(islice(samples, limit), folder)
-    common.say(f"{count:,} samples, listed in {folder / exporting.MANIFEST}")
+    count = export_samples(islice(samples, limit), folder)
+    common.say(f"{count:,} samples, listed in {folder / MANIFEST}")

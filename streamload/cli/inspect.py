@@ -11,7 +11,7 @@ _BAR = 40
 
 
 def inspect(
-    shards: common.Shards,
+    shards: common.SetArgument,
     id: Annotated[str | None, Option(help="Show this sample's labels.")] = None,
     save_audio: Annotated[
         str | None, Option(metavar="FILE", help="With --id, write its audio to a .wav or .flac.")

@@ -8,7 +8,7 @@ from streamload.cli import common
 
 def plan(
     context: Context,
-    shards: common.Shards,
+    shards: common.SetArgument,
     max_duration: common.MaxDuration = 600,
     batch_size: Annotated[int | None, Option(help="As in ShardDataset.")] = None,
     drop_last: Annotated[bool, Option("--drop-last", help="As in ShardDataset.")] = False,

@@ -7,7 +7,7 @@ from streamload.cli import common
 
 
 def relabel(
-    shards: common.Shards,
+    shards: common.SetArgument,
     out: Annotated[str, Argument(help="The folder for the new indexes.")],
     text: Annotated[
         str | None,

@@ -7,7 +7,7 @@ from streamload.cli import common
 
 
 def verify(
-    shards: common.Shards,
+    shards: common.SetArgument,
     decode: Annotated[bool, Option("--decode", help="Decode every sample too.")] = False,
     jobs: common.Jobs = None,
     storage_options: common.StorageOptions = None,

@@ -20,9 +20,9 @@ from streamload.converting.output.folder import (
     take_for_indexes,
 )
 from streamload.converting.output.receipts import Receipt, Summary, receipt_name, seconds
-from streamload.converting.samples.fields import duration
-from streamload.converting.samples.opener import Opener
+from streamload.converting.samples.describe import duration
 from streamload.converting.samples.prepare import Recipe, StoredMember, further_members
+from streamload.converting.samples.record_loader import RecordLoader
 from streamload.corpora.formats.iterable import record_of_dict
 from streamload.corpora.parsing.paths import Paths
 from streamload.errors import DataError
@@ -184,8 +184,8 @@ class _Adder:
         if record.turns is not None:
             label.turns = [(label.offset + a, label.offset + b, who) for a, b, who in record.turns]
         label.meta = label.meta | record.meta
-        with contextlib.closing(Opener(self.out.remote)) as opener:
-            return list(further_members(record, opener, _AS_GIVEN))
+        with contextlib.closing(RecordLoader(self.out.remote)) as loader:
+            return list(further_members(record, loader, _AS_GIVEN))
 
 
 def _write_tar(tar: Location, samples: list[Encoded]) -> TarWriter:

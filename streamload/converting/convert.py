@@ -16,23 +16,46 @@ from streamload.audio.features.fbank import Fbank
 from streamload.audio.features.mel import Mel
 from streamload.checks import check_channel, check_choice, check_positive, check_sample_rate
 from streamload.converting.jobs import run_jobs
-from streamload.converting.output import folder as folders
-from streamload.converting.output import receipts as output
+from streamload.converting.output.folder import (
+    check_part,
+    check_still_claimed,
+    complete,
+    guard_inputs,
+    locked,
+    read_claim,
+    shards_of_part,
+    take,
+)
 from streamload.converting.output.layout import ShardLayout
-from streamload.converting.output.receipts import Claim, Receipt, Skip, Summary
-from streamload.converting.output.shard import ShardTask, check_shards_alike, find_shard, make_shard
+from streamload.converting.output.make_shard import (
+    ShardTask,
+    check_shards_alike,
+    find_shard,
+    make_shard,
+)
+from streamload.converting.output.receipts import (
+    CLAIM,
+    Claim,
+    Receipt,
+    Skip,
+    Summary,
+    reject,
+    report,
+    seconds,
+    skips_errors,
+)
 from streamload.converting.preview import preview
-from streamload.converting.samples.fields import usual_fields
-from streamload.converting.samples.opener import Opener
+from streamload.converting.samples.describe import usual_fields
 from streamload.converting.samples.prepare import Recipe
+from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.spool import Spool
-from streamload.converting.samples.unused_times import Doubts
+from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.formats.iterable import read_iterable
 from streamload.corpora.options import TIME_UNITS, ReadOptions
-from streamload.corpora.parsing.fields import parse_field_options
-from streamload.corpora.readers import read_corpus
+from streamload.corpora.parsing.further_fields import parse_field_options
 from streamload.corpora.record import Record
-from streamload.corpora.tars.lists import is_tar
+from streamload.corpora.registry import read_corpus
+from streamload.corpora.tars.patterns import is_tar
 from streamload.errors import DataError
 from streamload.storage.location import Location, PathLike, absolute, naming_a_full_disk
 
@@ -48,11 +71,11 @@ FEATURE_PRESETS: dict[str, Extractor] = {
     "bigvgan": Mel.bigvgan(),
 }
 
-Source = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]]
+Corpus = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]]
 
 
 def convert(
-    source: Source,
+    source: Corpus,
     out: PathLike,
     *,
     audio: str = "copy",
@@ -148,9 +171,9 @@ def convert(
         check_sample_rate(sample_rate)
     if time_unit is not None:
         check_choice("time_unit", time_unit, TIME_UNITS)
-    folders.check_part(part, finish)
+    check_part(part, finish)
     rate = None if sample_rate is None else int(sample_rate)
-    skipping = output.skips_errors(on_error)
+    skipping = skips_errors(on_error)
     recipe = Recipe(
         audio, features, feature_codec, rate, check_channel(channel), int(seed) if shuffle else None
     )
@@ -182,15 +205,15 @@ def convert(
         return preview(records, options.notes)
     run = _Run(folder, recipe, options, skipping, overwrite, part, finish)
     with (
-        folders.locked(folder, shared=bool(part)),
+        locked(folder, shared=bool(part)),
         contextlib.closing(Spool(folder, part)) as spool,
         naming_a_full_disk(tempfile.gettempdir()),
         tempfile.TemporaryFile(buffering=1 << 20) as lines,
     ):
         shard_bytes = shard_size and float(shard_size) * 1e6
-        records = folders.guard_inputs(records, folder)
+        records = guard_inputs(records, folder)
         layout = ShardLayout(records, recipe, shard_bytes, lines, spool, run.reject, options)
-        output.report(options, layout.examples)
+        report(options, layout.examples)
         return run.make_shards(layout, spool, jobs=jobs, scheduler=scheduler, progress=progress)
 
 
@@ -206,18 +229,18 @@ class _Run:
     skips: list[Skip] = field(default_factory=list)
 
     def reject(self, record: Record, reason: str) -> None:
-        output.reject(self.skips, self.skipping, Skip(record.id, record.where, reason))
+        reject(self.skips, self.skipping, Skip(record.id, record.where, reason))
 
     def make_shards(self, layout: ShardLayout, spool: Spool, **pool: Any) -> Summary:
-        with contextlib.closing(Opener(self.out.remote, spool.path)) as opener:
-            usual = usual_fields(layout.examples, opener)
+        with contextlib.closing(RecordLoader(self.out.remote, spool.path)) as loader:
+            usual = usual_fields(layout.examples, loader)
         claim = Claim(layout.digest, self.part[1] if self.part else 1)
         if self.finish:
-            claim = folders.read_claim(self.out) or claim
+            claim = read_claim(self.out) or claim
         else:
-            claim = folders.take(self.out, claim, self.overwrite)
+            claim = take(self.out, claim, self.overwrite)
         earlier = dict(enumerate(claim.receipts))
-        numbers = folders.shards_of_part(self.part, len(layout))
+        numbers = shards_of_part(self.part, len(layout))
         task = partial(
             ShardTask,
             recipe=self.recipe,
@@ -227,7 +250,7 @@ class _Run:
             skip=self.skipping,
             overwrite=self.overwrite,
             layout=layout.digest,
-            doubts=Doubts.of(self.options),
+            doubts=UnusedLabelCheck.of(self.options),
         )
         tasks = (task(n, layout.lines(n), earlier=earlier.get(n)) for n in numbers)
         if self.finish:
@@ -235,7 +258,7 @@ class _Run:
             results = [(receipt, False) for receipt in _all_present(found, claim.parts, self.out)]
         else:
             results = run_jobs(make_shard, tasks, len(numbers), seconds=_fresh_seconds, **pool)
-            folders.check_still_claimed(self.out, layout.digest)
+            check_still_claimed(self.out, layout.digest)
         receipts = [receipt for receipt, _ in results]
         self.skips.extend(skip for receipt in receipts for skip in receipt.skips)
         if not self.part:
@@ -245,16 +268,16 @@ class _Run:
 
     def _complete(self, layout: ShardLayout, receipts: list[Receipt]) -> None:
         check_shards_alike(receipts)
-        (self.out / output.CLAIM).write(msgspec.json.encode(Claim(layout.digest, 1, receipts)))
-        folders.complete(self.out, receipts, self.skips, owns_tars=True)
+        (self.out / CLAIM).write(msgspec.json.encode(Claim(layout.digest, 1, receipts)))
+        complete(self.out, receipts, self.skips, owns_tars=True)
 
 
 def _fresh_seconds(result: tuple[Receipt, bool]) -> float:
     receipt, is_fresh = result
-    return output.seconds(receipt) if is_fresh else 0.0
+    return seconds(receipt) if is_fresh else 0.0
 
 
-def _read(source: Source, options: ReadOptions, out: Location) -> Iterator[Record]:
+def _read(source: Corpus, options: ReadOptions, out: Location) -> Iterator[Record]:
     if isinstance(source, Sequence) and not isinstance(source, str) and source:
         names = [os.fspath(name) for name in source if isinstance(name, str | os.PathLike)]
         if len(names) == len(source) and (len(names) == 1 or all(map(is_tar, names))):

@@ -18,7 +18,7 @@ from streamload.storage.location import Location
 MANIFEST = "manifest.jsonl"
 
 
-def export(samples: Iterable[Sample], out: Location) -> int:
+def export_samples(samples: Iterable[Sample], out: Location) -> int:
     """Write each field to KEY.suffix or KEY.field.suffix, and return the number of samples."""
     if out.names():
         raise DataError(f"{out} is not empty; choose another folder")

@@ -13,17 +13,25 @@ from zlib_ng.zlib_ng import crc32
 from streamload.audio.codecs.arrays import NPY_MAGIC, load_npy
 from streamload.audio.codecs.decode import Sound, UnknownCodec, decode
 from streamload.converting.jobs import run_jobs
-from streamload.converting.output import receipts as output
 from streamload.converting.output.folder import complete, locked, take_for_indexes
-from streamload.converting.output.receipts import Receipt, Skip, Summary
-from streamload.converting.output.shard import check_shards_alike
-from streamload.converting.samples.fields import describe, duration
+from streamload.converting.output.make_shard import check_shards_alike
+from streamload.converting.output.receipts import (
+    Receipt,
+    Skip,
+    Summary,
+    reject,
+    report,
+    seconds,
+    shard_name,
+    skips_errors,
+)
+from streamload.converting.samples.describe import describe, duration
 from streamload.converting.samples.stored_arrays import load_lilcom
-from streamload.converting.samples.unused_times import Doubt, Doubts
+from streamload.converting.samples.unused_labels import UnusedLabel, UnusedLabelCheck
 from streamload.corpora.options import Notes, ReadOptions
-from streamload.corpora.parsing.fields import parse_field_options
+from streamload.corpora.parsing.further_fields import parse_field_options
 from streamload.corpora.record import Record, StoredFeatures
-from streamload.corpora.tars.lists import expand
+from streamload.corpora.tars.patterns import expand
 from streamload.corpora.tars.reader import scan
 from streamload.errors import DataError
 from streamload.hashing import digest
@@ -76,14 +84,14 @@ def index(
         id_column=id_column,
         fields=parse_field_options(fields),
     )
-    work = partial(_index_tar, folder, options, output.skips_errors(on_error))
+    work = partial(_index_tar, folder, options, skips_errors(on_error))
     with locked(folder):
         take_for_indexes(folder, overwrite)
         results = run_jobs(
             work,
             enumerate(files),
             len(files),
-            seconds=lambda r: output.seconds(r.receipt),
+            seconds=lambda r: seconds(r.receipt),
             jobs=jobs,
             progress=progress,
         )
@@ -97,7 +105,7 @@ def index(
         receipts = [result.receipt for result in results]
         for result in results:
             options.notes.add(result.notes)
-        output.report(options, {field.name for receipt in receipts for field in receipt.fields})
+        report(options, {field.name for receipt in receipts for field in receipt.fields})
         made = [receipt.shard for receipt in receipts if receipt.shard]
         if audio_column and made and not any(shard.audio_bytes for shard in made):
             raise DataError(f"--audio-column: no sample has {audio_column!r}; check the name")
@@ -127,7 +135,7 @@ def _index_tar(
     fields: dict[str, StoredField] = {}
     tables: SeekTables = {}
     decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
-    doubts, first_doubt = Doubts.of(options), ""
+    doubts, first_doubt = UnusedLabelCheck.of(options), ""
     for record, data in scan(tar, options):
         if any(blob.kind == "gzip" for blob in record.blobs()):
             raise DataError(
@@ -145,7 +153,7 @@ def _index_tar(
             encoded.append(encode_label(label))
         except DataError as error:
             cause = error.in_a_tar() if isinstance(error, UnknownCodec) else error
-            output.reject(receipt.skips, skipping, Skip(record.id, record.where, str(cause)))
+            reject(receipt.skips, skipping, Skip(record.id, record.where, str(cause)))
             continue
         for name, payload in entry.payloads.items():
             add_table(tables, data[name], payload)
@@ -156,13 +164,13 @@ def _index_tar(
         index.join_parts(labels)
         receipt.fields = [field for field in fields.values() if field.name != AUDIO]
         receipt.write_index(
-            out / output.shard_name(number, "idx"), index, encoded, tables, name_from(out, tar)
+            out / shard_name(number, "idx"), index, encoded, tables, name_from(out, tar)
         )
     ids = np.array([digest(label.id) for label in labels], np.uint64)
     return _Indexed(receipt, ids, options.notes, first_doubt)
 
 
-def _describe(doubt: Doubt | None, record: Record) -> str:
+def _describe(doubt: UnusedLabel | None, record: Record) -> str:
     if not doubt:
         return ""
     return (

@@ -4,19 +4,19 @@ from contextlib import suppress
 from itertools import islice
 
 from streamload.corpora.formats.fairseq import is_fairseq
-from streamload.corpora.formats.folders import METADATA_NAMES
+from streamload.corpora.formats.folder import METADATA_NAMES
 from streamload.corpora.formats.lhotse import kind_of
 from streamload.corpora.formats.lhotse_shar import is_shar
 from streamload.corpora.formats.lists import is_fleurs
 from streamload.corpora.formats.mls import TRANSCRIPTS
-from streamload.corpora.formats.shard_sets import is_own_set
+from streamload.corpora.formats.own_sets import is_own_set
 from streamload.corpora.formats.tables import find_header
 from streamload.corpora.options import USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.parsing.columns import columns
 from streamload.corpora.parsing.json_rows import objects, shape_of
 from streamload.corpora.parsing.paths import is_audio, visible_names
 from streamload.corpora.parsing.text import lines
-from streamload.corpora.tars.lists import LIST_SUFFIXES, NEMO_MANIFEST, is_bucket, is_tar
+from streamload.corpora.tars.patterns import LIST_SUFFIXES, NEMO_MANIFEST, is_bucket, is_tar
 from streamload.errors import DataError
 from streamload.storage.location import Location, suffix_of
 

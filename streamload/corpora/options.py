@@ -42,7 +42,7 @@ class Notes:
         return *sorted(self.unnamed), *counted
 
 
-class Named(NamedTuple):
+class NamedColumns(NamedTuple):
     """The columns that the user named."""
 
     audio: str | None = None
@@ -79,11 +79,11 @@ class ReadOptions:
     notes: Notes = field(default_factory=Notes)
 
     @property
-    def named(self) -> Named:
-        return Named(*(getattr(self, f"{role}_column") for role in Named._fields))
+    def named(self) -> NamedColumns:
+        return NamedColumns(*(getattr(self, f"{role}_column") for role in NamedColumns._fields))
 
     def given(self) -> list[str]:
         """The options on the corpus that have a value, apart from the format."""
-        names = [f"{role}_column" for role in Named._fields]
+        names = [f"{role}_column" for role in NamedColumns._fields]
         names += ["time_unit", "columns", "subset", "fields", "audio_root", "rttm", "uem"]
         return [name for name in names if getattr(self, name)]

@@ -13,7 +13,7 @@ import soundfile
 from support.sets import RATE, loader, signal
 
 import streamload
-from streamload.audio.codecs import decode as decoding
+from streamload.audio.codecs.decode import decode, decode_into
 from streamload.audio.codecs.ffmpeg import decode_any
 
 TONE = (0.5 * np.sin(2 * np.pi * 440 * np.arange(RATE) / RATE)).astype(np.float32)
@@ -77,7 +77,7 @@ def test_a_wav_with_dummy_sizes_has_its_true_length(tmp_path, size, subtype):
         data[at : at + 4] = struct.pack("<I", size)
     (tmp_path / "a.wav").write_bytes(data)
     assert np.array_equal(through_shards(tmp_path / "a.wav"), signal("a", 1))
-    decoding.decode_into(bytes(data), 100, out := np.empty(RATE - 100, np.float32))  # as from a tar indexed in place
+    decode_into(bytes(data), 100, out := np.empty(RATE - 100, np.float32))  # as from a tar indexed in place
     assert np.array_equal(out, signal("a", 1)[100:])
 
 
@@ -86,8 +86,8 @@ def test_flac_of_unknown_length(tmp_path, ffmpeg, monkeypatch):
     assert data[22:26] == bytes(4)
     (tmp_path / "a.flac").write_bytes(data)
     assert np.array_equal(through_shards(tmp_path / "a.flac"), signal("a", 3))
-    monkeypatch.setattr(decoding, "_KEEP_VALUES", 1000)  # long streams are counted first
-    assert np.array_equal(decoding.decode(data).samples[:, 0], signal("a", 3))
+    monkeypatch.setattr("streamload.audio.codecs.decode._KEEP_VALUES", 1000)  # long streams are counted first
+    assert np.array_equal(decode(data).samples[:, 0], signal("a", 3))
 
 
 def test_vbr_mp3_without_a_length_tag(tmp_path, ffmpeg):
@@ -129,10 +129,10 @@ def test_a_clip_of_5_ms(tmp_path, audio):
 def test_a_damaged_or_cut_flac_is_refused():
     data = bytearray(wav_bytes(signal("a", 3), container="FLAC"))
     with pytest.raises(streamload.DataError, match="cut or damaged"):
-        decoding.decode(bytes(data[:-5000]))
+        decode(bytes(data[:-5000]))
     data[len(data) // 2] ^= 0xFF
     with pytest.raises(streamload.DataError, match="cut or damaged"):
-        decoding.decode(bytes(data))
+        decode(bytes(data))
 
 
 def test_an_absurd_length_is_refused_in_little_memory():
@@ -140,7 +140,7 @@ def test_an_absurd_length_is_refused_in_little_memory():
     data[21] |= 0x0F
     tracemalloc.start()
     with pytest.raises(streamload.DataError, match="limit of 24 hours"):
-        decoding.decode(bytes(data))
+        decode(bytes(data))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1e6

@@ -287,7 +287,7 @@ def test_dask_gives_the_same_bytes_when_a_worker_is_killed(gated, tmp_path):
 def test_each_job_has_one_compute_thread_whatever_the_environment_says(tmp_path, method):
     (tmp_path / "main.py").write_text(f"""
 import multiprocessing, threadpoolctl
-import streamload.converting.output.shard
+import streamload.converting.output.make_shard
 from streamload.converting.jobs import run_jobs
 def threads(_):
     return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())

@@ -4,10 +4,10 @@ import json
 import os
 import resource
 import shutil
-import signal as signals
 import subprocess
 import sys
 import threading
+from signal import SIGKILL
 
 import numpy as np
 import pytest
@@ -226,7 +226,7 @@ def test_add_fields_runs_in_parts_and_resumes_after_a_kill(shards, tmp_path):
 
     def dying(batch):
         if (out / ".shard-000000.receipt").exists():
-            os.kill(os.getpid(), signals.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
         return halves(batch)
 
     if not (child := os.fork()):
@@ -234,7 +234,7 @@ def test_add_fields_runs_in_parts_and_resumes_after_a_kill(shards, tmp_path):
             streamload.add_fields(shards, out, dying, part=(0, 2))
         finally:
             os._exit(1)
-    assert os.waitpid(child, 0)[1] == signals.SIGKILL
+    assert os.waitpid(child, 0)[1] == SIGKILL
     streamload.add_fields(shards, out, halves, part=(1, 2))
     with pytest.raises(DataError, match="cannot be finished"):
         streamload.add_fields(shards, out, None, finish=True)

@@ -8,7 +8,7 @@ import webdataset
 from support.formats import encoded, holds, noise, pack, put, read, sound
 
 from streamload.corpora.options import ReadOptions
-from streamload.corpora.tars import lists as tarlists
+from streamload.corpora.tars.patterns import expand
 from streamload.corpora.tars.reader import scan
 from streamload.errors import DataError
 from streamload.storage.location import Location
@@ -22,8 +22,8 @@ def scanned(tar, **options):
     return [(record, data.get("audio")) for record, data in scan(Location(str(tar)), ReadOptions(**options))]
 
 
-def expand(source, **options):
-    return [tar.url for tar in tarlists.expand(source, Remote(), **options)]
+def urls_of(source, **options):
+    return [tar.url for tar in expand(source, Remote(), **options)]
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.tgz"])
@@ -155,16 +155,16 @@ def test_ways_to_name_tars(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     patterns = ["s/a{8..10}.tar", "s/a[8..10].tar", "s/a8.tar::s/a{9,10}.tar", "s/*.tar", "s/*", "s", "s/data.list"]
     for source in [*patterns, tars, tmp_path / "s"]:
-        assert expand(source) == tars
-    assert expand("pipe:cat {08..09}.tar") == ["pipe:cat 08.tar", "pipe:cat 09.tar"]
-    assert expand("http://[::1]/{0,1}.tar?k=v") == ["http://[::1]/0.tar?k=v", "http://[::1]/1.tar?k=v"]
+        assert urls_of(source) == tars
+    assert urls_of("pipe:cat {08..09}.tar") == ["pipe:cat 08.tar", "pipe:cat 09.tar"]
+    assert urls_of("http://[::1]/{0,1}.tar?k=v") == ["http://[::1]/0.tar?k=v", "http://[::1]/1.tar?k=v"]
     put(tmp_path / "p.list", "pipe:cat a.tar\n")
     put(tmp_path / "q.list", "{pipe:cat ,}a.tar\n")
-    assert expand("p.list", allow_shell=True) == ["pipe:cat a.tar"]
+    assert urls_of("p.list", allow_shell=True) == ["pipe:cat a.tar"]
     faults = {"p.list": "--allow-shell", "q.list": "--allow-shell", "s/a{7..8}.tar": "a7.tar does not exist"}
     for source, message in (faults | {"*.tar": "no file matches", ".": "no tars", "{0..9.tar": "braces"}).items():
         with pytest.raises(DataError, match=message):
-            expand(source)
+            urls_of(source)
 
 
 def test_a_real_wenet_shard(samples):

@@ -89,7 +89,7 @@ def test_nemo_and_wenet_segments(tmp_path):
     ]
     for record, part in zip(records, [long, long[8000:12000], long[16000:24000], long[24000:]]):
         assert holds(record, part)
-    assert records[0].claimed == 0.3
+    assert records[0].stated_duration == 0.3
     assert records[0].meta == {"speaker_id": 7, "speaker": 7, "snr": None}
 
 

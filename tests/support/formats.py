@@ -7,9 +7,9 @@ import tarfile
 import numpy as np
 import soundfile
 
-from streamload.converting.samples.opener import Opener
+from streamload.converting.samples.record_loader import RecordLoader
 from streamload.corpora.options import ReadOptions
-from streamload.corpora.readers import read_corpus
+from streamload.corpora.registry import read_corpus
 from streamload.storage.remote.client import Remote
 
 RATE = 16000
@@ -54,7 +54,7 @@ def read(source, **options):
 
 def sound(record):
     assert record.problem is None
-    opener = Opener(Remote())
+    opener = RecordLoader(Remote())
     try:
         return opener.sound(record.audio_source())
     finally:
@@ -63,7 +63,7 @@ def sound(record):
 
 def features(record):
     assert record.problem is None
-    return Opener(Remote()).features(record.features)
+    return RecordLoader(Remote()).features(record.features)
 
 
 def holds(record, samples):

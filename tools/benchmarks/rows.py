@@ -25,7 +25,7 @@ def _lay_out(path):
     from streamload.converting.samples.prepare import Recipe
     from streamload.converting.samples.spool import Spool
     from streamload.corpora.options import ReadOptions
-    from streamload.corpora.readers import read_corpus
+    from streamload.corpora.registry import read_corpus
     from streamload.storage.location import Location
     from streamload.storage.remote.client import Remote
 

@@ -126,7 +126,7 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
         raise DataError(f"only {got} of {len(out)} frames decode")
 
 
-def measure(data: bytes) -> tuple[int, int, int]:
+def audio_info(data: bytes) -> tuple[int, int, int]:
     """(frames, rate, channels), decoding only where the header cannot be relied on."""
     check_not_cut(data)
     with _open(data) as decoder:

@@ -12,8 +12,7 @@ import msgspec
 from streamload.converting.output.receipts import CLAIM, SKIPPED, Claim, Receipt, Skip
 from streamload.corpora.record import Record
 from streamload.errors import DataError
-from streamload.shards.format import manifest
-from streamload.shards.format import tar_paths as paths
+from streamload.shards.format import manifest, tar_paths
 from streamload.shards.format.fields import FEATURES, Field, add_field
 from streamload.shards.format.index import MAGIC
 from streamload.storage.location import UNFINISHED, Location
@@ -174,7 +173,7 @@ def complete(
     if skips:
         (out / SKIPPED).write(msgspec.json.Encoder().encode_lines(skips))
     tars = [shard.tar for shard in shards] + [tar.tar for shard in shards for tar in shard.added]
-    origin = paths.real(out).url if any(map(paths.leads_outside, tars)) else None
+    origin = tar_paths.real(out).url if any(map(tar_paths.leads_outside, tars)) else None
     (out / manifest.NAME).write(manifest.encode_manifest(shards, features, fields.values(), origin))
 
 

@@ -150,7 +150,7 @@ def _hash(data: bytes) -> int:
 
 def _claim(record: Record) -> float:
     if record.end is None or record.in_samples:
-        return record.claimed or 0.0
+        return record.stated_duration or 0.0
     return record.end - record.start
 
 

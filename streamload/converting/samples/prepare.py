@@ -9,13 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamload.audio.codecs.arrays import encode_features, narrowed, save_npy
-from streamload.audio.codecs.decode import Sound, check_length, measure
+from streamload.audio.codecs.decode import Sound, audio_info, check_length
 from streamload.audio.codecs.encode import encode_audio
 from streamload.audio.features.extractor import Extractor, required_rate
 from streamload.audio.resample import resample, resampled_length, to_mono
-from streamload.converting.samples.fields import Loaded, describe, duration
-from streamload.converting.samples.opener import Opener
-from streamload.converting.samples.unused_times import Doubts
+from streamload.converting.samples.describe import Loaded, describe, duration
+from streamload.converting.samples.record_loader import RecordLoader
+from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.record import Record
 from streamload.errors import CorpusError, DataError
 from streamload.hashing import digest
@@ -48,7 +48,7 @@ class StoredMember(NamedTuple):
 
 
 def prepare(
-    record: Record, opener: Opener, recipe: Recipe, doubts: Doubts
+    record: Record, loader: RecordLoader, recipe: Recipe, doubts: UnusedLabelCheck
 ) -> tuple[list[Encoded], FeatureInfo | None]:
     """The record's samples (several for a long recording with turns), and their features."""
     takes_features = record.features and not recipe.fbank
@@ -67,16 +67,16 @@ def prepare(
 
     sound = None
     if record.audio and not (takes_features and recipe.audio == "none"):
-        sound = opener.sound(record.audio_source())
+        sound = loader.sound(record.audio_source())
         if doubt := doubts.about(record, sound):
             raise CorpusError(f"{record.where}: {doubt.cause}; {doubt.remedy}")
         sound = _conform(sound, recipe)
-    further = list(further_members(record, opener, recipe))
+    further = list(further_members(record, loader, recipe))
     samples, info = [], None
     for number, (label, part) in enumerate(_parts(record, sound)):
         members = [_audio_member(AudioField(name=AUDIO), part, recipe.audio)] if part else []
         if record.features and takes_features:
-            features, lilcom = opener.features(record.features)
+            features, lilcom = loader.features(record.features)
             info = FeatureInfo(
                 features.shape[1], record.features.frame_shift, record.features.settings
             )
@@ -91,10 +91,10 @@ def prepare(
     return samples, info
 
 
-def further_members(record: Record, opener: Opener, recipe: Recipe) -> Iterator[StoredMember]:
+def further_members(record: Record, loader: RecordLoader, recipe: Recipe) -> Iterator[StoredMember]:
     for name, source in sorted(record.fields.items()):
         try:
-            loaded: Loaded | None = describe(name, source, opener.for_field(name).load(source))
+            loaded: Loaded | None = describe(name, source, loader.for_field(name).load(source))
             if loaded and isinstance(loaded.value, Sound):
                 codec = "copy" if recipe.audio == "none" else recipe.audio
                 yield _audio_member(loaded.field, _conform(loaded.value, recipe), codec)
@@ -150,7 +150,7 @@ def _audio_member(field: StoredField, sound: Sound, codec: str) -> StoredMember:
         return StoredMember(field, payload, None)
     suffix, data = stored = encode_audio(sound, codec)
     if suffix == "opus" and stored != sound.original:
-        payload = replace(payload, frames=measure(data)[0])
+        payload = replace(payload, frames=audio_info(data)[0])
     return StoredMember(field, payload, stored)
 
 

@@ -49,7 +49,9 @@ def read_fairseq(source: Location, options: ReadOptions) -> Iterator[Record]:
             raise DataError(f"{file} has no line for row {count} ({where}); it needs one for each")
         if row := _ROW.fullmatch(line):
             audio = (Blob(paths.resolve(row[1])),)
-            yield Record(paths.id(row[1]), where, audio, text[1].strip(), claimed=float(row[2]))
+            yield Record(
+                paths.id(row[1]), where, audio, text[1].strip(), stated_duration=float(row[2])
+            )
         else:
             yield unusable("", where, "a row is a path, a tab and a number of samples; mend it")
     for number, line in texts or ():

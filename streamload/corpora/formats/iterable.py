@@ -12,10 +12,10 @@ import numpy as np
 from streamload.audio.codecs.encode import float_wav
 from streamload.checks import check_channel, check_positive
 from streamload.corpora.options import FieldOption, ReadOptions
-from streamload.corpora.parsing.fields import from_file, from_values, names_a_file
+from streamload.corpora.parsing.further_fields import from_file, from_values, names_a_file
 from streamload.corpora.parsing.paths import Paths
 from streamload.corpora.parsing.rows import unusable
-from streamload.corpora.parsing.text import check_span, seconds
+from streamload.corpora.parsing.text import check_span, parse_seconds
 from streamload.corpora.record import Blob, FieldSource, Inline, Record
 from streamload.errors import DataError
 from streamload.shards.format.fields import AUDIO, FEATURES, check_field_name
@@ -180,8 +180,8 @@ def _audio(name: str, audio: Any, paths: Paths) -> FieldSource:
         blob = Inline("", data=bytes(audio.source))
     else:
         blob = Inline("", "samples", data=float_wav(_samples(name, audio.source), int(audio.rate)))
-    start = 0.0 if audio.start is None else seconds(audio.start, f"start of {name}")
-    end = None if audio.end is None else seconds(audio.end, f"end of {name}")
+    start = 0.0 if audio.start is None else parse_seconds(audio.start, f"start of {name}")
+    end = None if audio.end is None else parse_seconds(audio.end, f"end of {name}")
     check_span(start, end)
     return FieldSource(
         (blob,),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from streamload.corpora.formats.rttm import records_of_row
-from streamload.corpora.options import Named, ReadOptions
+from streamload.corpora.options import NamedColumns, ReadOptions
 from streamload.corpora.parsing.columns import columns
 from streamload.corpora.parsing.json_rows import objects
 from streamload.corpora.parsing.paths import Paths
@@ -20,7 +20,7 @@ def read_jsonl(
     rows = Rows(options, paths, segments=segments)
     first = (row for _, row in islice(objects(source, options.named), 100) if isinstance(row, dict))
     rows.transcribed = any(
-        columns(tuple(row), Named()).text or type(row.get("words")) is str for row in first
+        columns(tuple(row), NamedColumns()).text or type(row.get("words")) is str for row in first
     )
     for where, row in objects(source, options.named):
         if isinstance(row, Record):

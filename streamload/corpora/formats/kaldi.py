@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from streamload.corpora.options import ReadOptions
-from streamload.corpora.parsing.disk_table import Lookup
-from streamload.corpora.parsing.fields import cut_like, from_file, from_values
+from streamload.corpora.parsing.disk_table import DiskTable
+from streamload.corpora.parsing.further_fields import cut_like, from_file, from_values
 from streamload.corpora.parsing.paths import Paths, visible_names
 from streamload.corpora.parsing.rows import unusable
-from streamload.corpora.parsing.text import check_span, lines, seconds
+from streamload.corpora.parsing.text import check_span, lines, parse_seconds
 from streamload.corpora.record import Blob, Record, StoredFeatures
 from streamload.errors import DataError, StorageError
 from streamload.storage.location import Location
@@ -77,10 +77,14 @@ class _Directory:
         self._frame_shift = 0.01
         if "frame_shift" in present:
             for value, _, _ in self._entries(present.pop()):
-                self._frame_shift = seconds(value, f"frame shift in {folder}")
-        self._tables = {name: Lookup(self._entries(name), options.is_preview) for name in present}
+                self._frame_shift = parse_seconds(value, f"frame shift in {folder}")
+        self._tables = {
+            name: DiskTable(self._entries(name), options.is_preview) for name in present
+        }
         for option in options.fields:
-            self._tables[option.source] = Lookup(self._entries(option.source), options.is_preview)
+            self._tables[option.source] = DiskTable(
+                self._entries(option.source), options.is_preview
+            )
         with suppress(StorageError):  # a web server cannot be listed
             used = (*known, *self._tables, *_DERIVED)
             for name in (name for name in visible_names(folder) if name not in used):
@@ -103,7 +107,7 @@ class _Directory:
                 record = unusable(key, f"{name}:{number}", error)
             yield record
         if "text" in self._tables and self._transcribed != self._tables["text"].count:
-            listed, name = Lookup(self._entries(self._list)), self._folder / "text"
+            listed, name = DiskTable(self._entries(self._list)), self._folder / "text"
             for key, number, _ in self._entries("text"):
                 if not listed.get(key):
                     yield unusable(
@@ -140,7 +144,7 @@ class _Directory:
             if self._list == "wav.scp":
                 record.audio = (scp_blob(rest, self._audio_paths),)
             if duration := self._get("utt2dur", key):
-                record.claimed = seconds(duration, "duration in utt2dur")
+                record.stated_duration = parse_seconds(duration, "duration in utt2dur")
         for name, label in _LABELS.items():
             if value := self._get(name, key):
                 record.meta[label] = value
@@ -174,10 +178,10 @@ class _Directory:
             raise DataError(
                 "a line of segments reads 'utterance recording start end [channel]'; mend this one"
             )
-        record.start = seconds(fields[1], "start")
-        end = seconds(fields[2], "end")
+        record.start = parse_seconds(fields[1], "start")
+        end = parse_seconds(fields[2], "end")
         if end != -1:
-            record.end, record.claimed = end, end - record.start
+            record.end, record.stated_duration = end, end - record.start
         check_span(record.start, record.end)
         if len(fields) == 4:
             if not fields[3].isdecimal():

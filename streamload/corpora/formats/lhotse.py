@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from streamload.corpora.formats.lhotse_cuts import (
     Array,
+    AudioSource,
     Cut,
     Features,
     MixedCut,
     Recording,
-    Source,
     Supervision,
     TemporalArray,
     Transform,
@@ -31,8 +31,8 @@ from streamload.corpora.formats.lhotse_cuts import (
     use_custom,
 )
 from streamload.corpora.options import FieldOption, ReadOptions
-from streamload.corpora.parsing.disk_table import Lookup
-from streamload.corpora.parsing.fields import from_values
+from streamload.corpora.parsing.disk_table import DiskTable
+from streamload.corpora.parsing.further_fields import from_values
 from streamload.corpora.parsing.json_rows import objects
 from streamload.corpora.parsing.paths import Paths, visible_names
 from streamload.corpora.parsing.rows import unusable
@@ -94,7 +94,7 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
             recording_file, source = (
                 (source, partner) if kind == "recordings" else (partner, source)
             )
-            recordings = Lookup(_by_id(recording_file), options.is_preview)
+            recordings = DiskTable(_by_id(recording_file), options.is_preview)
         elif kind == "supervisions":
             raise DataError(
                 f"{source} holds supervisions; put their recordings beside it, "
@@ -235,7 +235,7 @@ class _Reader:
             effects=effects,
         )
 
-    def _blob(self, source: Source) -> Blob:
+    def _blob(self, source: AudioSource) -> Blob:
         if (
             source.type not in ("file", "url", "command")
             or not source.source
@@ -333,7 +333,7 @@ def _whole(recording: Recording) -> Cut:
     return Cut(recording.id, 0.0, recording.duration, _all_channels(recording), recording=recording)
 
 
-def _supervised(supervision: Supervision, recordings: Lookup) -> Cut:
+def _supervised(supervision: Supervision, recordings: DiskTable) -> Cut:
     found = recordings.get(supervision.recording_id)
     if len(found) != 1:
         raise DataError(

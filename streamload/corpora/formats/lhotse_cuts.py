@@ -19,7 +19,7 @@ from streamload.errors import DataError
 _SLACK = 0.05  # seconds by which a supervision may miss the edges of its cut
 
 
-class Source(Struct):
+class AudioSource(Struct):
     type: str
     channels: list[int]
     source: Any
@@ -32,7 +32,7 @@ class Transform(Struct):
 
 class Recording(Struct):
     id: str
-    sources: list[Source]
+    sources: list[AudioSource]
     duration: float
     sampling_rate: int = 0
     transforms: list[Transform] | None = None
@@ -121,7 +121,7 @@ def parse_cut(row: dict[str, Any]) -> Cut:
 
 def labelled(cut: Cut, where: str) -> Record:
     """A record with the cut's labels, but no audio yet."""
-    record = Record(cut.id, where, claimed=cut.duration)
+    record = Record(cut.id, where, stated_duration=cut.duration)
     spoken = sorted(cut.supervisions, key=lambda one: one.start)
     inside = [
         one

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamload.corpora.formats import lhotse_cuts as cuts
+from streamload.corpora.formats import lhotse_cuts
 from streamload.corpora.options import FieldOption, ReadOptions
-from streamload.corpora.parsing.fields import from_file, from_values
+from streamload.corpora.parsing.further_fields import from_file, from_values
 from streamload.corpora.parsing.json_rows import objects
 from streamload.corpora.parsing.paths import visible_names
 from streamload.corpora.parsing.rows import unusable
@@ -67,7 +67,7 @@ def _read_shard(files: dict[str, Location], options: ReadOptions) -> Iterator[Re
                     f"{where}: {files[name]} has {key!r} in this cut's place; export it again"
                 )
         try:
-            record = _record(cuts.parse_cut(row), where, parts, files, options)
+            record = _record(lhotse_cuts.parse_cut(row), where, parts, files, options)
         except DataError as error:
             record = unusable(row["id"], where, error)
         yield record
@@ -83,14 +83,14 @@ def _data(tar: Location) -> Iterator[Member]:
 
 
 def _record(
-    cut: cuts.Cut,
+    cut: lhotse_cuts.Cut,
     where: str,
     parts: dict[str, Any],
     files: dict[str, Location],
     options: ReadOptions,
 ) -> Record:
     """The tars hold each field already cut and transformed."""
-    record, stored = cuts.labelled(cut, where), {}
+    record, stored = lhotse_cuts.labelled(cut, where), {}
     for name, item in parts.items():
         if not isinstance(item, Member):
             record.meta |= {key: value for key, value in item[1].items() if key == name}
@@ -100,13 +100,13 @@ def _record(
     if "recording" in stored:
         record.audio = (stored["recording"].blob,)
     if "features" in stored and cut.features:
-        record.features = cuts.described(stored["features"], cut.features)
+        record.features = lhotse_cuts.described(stored["features"], cut.features)
     for option in options.fields:
         if option.source in stored:
             record.fields[option.name] = _field(cut, option, stored[option.source])
         elif record.meta.get(option.source) is not None:
             record.fields[option.name] = from_values(option, record.meta[option.source])
-    cuts.use_custom(record, cut, options)
+    lhotse_cuts.use_custom(record, cut, options)
     if not record.audio and not record.features and not record.fields:
         raise DataError(
             "the shard holds neither audio nor features for this cut; "
@@ -115,10 +115,12 @@ def _record(
     return record
 
 
-def _field(cut: cuts.Cut, option: FieldOption, stored: StoredFeatures) -> FieldSource:
+def _field(cut: lhotse_cuts.Cut, option: FieldOption, stored: StoredFeatures) -> FieldSource:
     if stored.codec == "audio":
-        return replace(from_file(option, [stored.blob]), aligned=cuts.is_aligned(cut, option))
-    described = cuts.custom_values(cut).get(option.source)
+        return replace(
+            from_file(option, [stored.blob]), aligned=lhotse_cuts.is_aligned(cut, option)
+        )
+    described = lhotse_cuts.custom_values(cut).get(option.source)
     is_timed = isinstance(described, dict) and "temporal_dim" in described
-    timed = cuts.parse(described, cuts.TemporalArray) if is_timed else None
-    return cuts.array_source(option, stored, timed)
+    timed = lhotse_cuts.parse(described, lhotse_cuts.TemporalArray) if is_timed else None
+    return lhotse_cuts.array_source(option, stored, timed)

@@ -15,7 +15,7 @@ from streamload.corpora.parsing.columns import columns, find, no_column
 from streamload.corpora.parsing.paths import Paths, files_below, split_of
 from streamload.corpora.parsing.rows import Rows
 from streamload.corpora.record import Blob, Record
-from streamload.corpora.tars.lists import expand_braces
+from streamload.corpora.tars.patterns import expand_braces
 from streamload.errors import DataError, StorageError, require
 from streamload.storage.location import Location
 

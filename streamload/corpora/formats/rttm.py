@@ -6,11 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from streamload.corpora.options import ReadOptions
-from streamload.corpora.parsing.disk_table import Lookup
+from streamload.corpora.parsing.disk_table import DiskTable
 from streamload.corpora.parsing.paths import Paths, files_with_suffix
-from streamload.corpora.parsing.recordings import Recordings
+from streamload.corpora.parsing.recording_finder import RecordingFinder
 from streamload.corpora.parsing.rows import Rows, segment_id, unusable
-from streamload.corpora.parsing.text import check_span, lines, seconds
+from streamload.corpora.parsing.text import check_span, lines, parse_seconds
 from streamload.corpora.record import Blob, Record
 from streamload.errors import DataError
 from streamload.storage.location import Location
@@ -40,7 +40,7 @@ def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
     turns, regions = _Lines(rttms, True), _Lines(uems, False)
     if not turns.lookup.count:
         raise DataError(f"{labels} holds no SPEAKER lines; check the export")
-    audio = Recordings(source.parent if rttms == [source] else source, options)
+    audio = RecordingFinder(source.parent if rttms == [source] else source, options)
     for uri in sorted({*turns.lookup, *regions.lookup}):
         spoken, annotated = turns.get(uri), regions.get(uri)
         where = (spoken or annotated)[0][0]
@@ -124,7 +124,7 @@ def _records(
             (blob,),
             start=start,
             end=end,
-            claimed=end - start,
+            stated_duration=end - start,
             turns=inside,
             recording=uri,
         )
@@ -137,8 +137,8 @@ def _turn(where: str, fields: list[str]) -> tuple[float, float, str]:
                 "a turn reads 'SPEAKER uri channel start duration <NA> <NA> speaker <NA> <NA>'; "
                 "mend it"
             )
-        start = seconds(fields[3], "start")
-        duration = seconds(fields[4], "duration")
+        start = parse_seconds(fields[3], "start")
+        duration = parse_seconds(fields[4], "duration")
         check_span(start, start + duration if duration else None)
     except DataError as error:
         raise DataError(f"{error} ({where})") from None
@@ -147,7 +147,7 @@ def _turn(where: str, fields: list[str]) -> tuple[float, float, str]:
 
 def _region(where: str, fields: list[str]) -> tuple[float, float]:
     try:
-        start, end = seconds(fields[2], "start"), seconds(fields[3], "end")
+        start, end = parse_seconds(fields[2], "start"), parse_seconds(fields[3], "end")
         check_span(start, end)
     except DataError as error:
         raise DataError(f"{error} ({where})") from None
@@ -159,7 +159,7 @@ class _Lines:
 
     def __init__(self, paths: list[Location], rttm: bool) -> None:
         self._names = paths
-        self.lookup = Lookup(self._rows(paths, rttm))
+        self.lookup = DiskTable(self._rows(paths, rttm))
 
     def get(self, uri: str) -> list[Entry]:
         found = ((number, value.split()) for number, value in self.lookup.get(uri))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.paths import files_with_suffix
-from streamload.corpora.parsing.recordings import Recordings
+from streamload.corpora.parsing.recording_finder import RecordingFinder
 from streamload.corpora.parsing.rows import segment_id, unusable
-from streamload.corpora.parsing.text import check_span, lines, seconds
+from streamload.corpora.parsing.text import check_span, lines, parse_seconds
 from streamload.corpora.record import Record
 from streamload.errors import DataError
 from streamload.storage.location import Location
@@ -22,7 +22,7 @@ _GAP = "ignore_time_segment_in_scoring"
 def read_stm(source: Location, options: ReadOptions) -> Iterator[Record]:
     """`source` is an STM file, or a folder with those and the audio."""
     folder = source if source.is_folder() else source.parent
-    recordings = Recordings(folder.parent if folder.name == "stm" else folder, options)
+    recordings = RecordingFinder(folder.parent if folder.name == "stm" else folder, options)
     for path in files_with_suffix(source, "stm"):
         ids: set[str] = set()
         for number, line in lines(path):
@@ -43,11 +43,11 @@ def read_stm(source: Location, options: ReadOptions) -> Iterator[Record]:
         options.notes.unused["recordings without segments"] += unused
 
 
-def _record(line: str, where: str, recordings: Recordings) -> Record:
+def _record(line: str, where: str, recordings: RecordingFinder) -> Record:
     if not (found := _LINE.fullmatch(line)):
         raise DataError("an STM line reads 'recording channel speaker start end <labels> text'")
     name, channel, speaker, start, end, labels, text = found.groups()
-    start, end = seconds(start, "start"), seconds(end, "end")
+    start, end = parse_seconds(start, "start"), parse_seconds(end, "end")
     check_span(start, end)
     channels = _CHANNELS.get(channel.upper())
     meta = {"speaker": speaker} | ({"labels": labels} if labels and labels != "NA" else {})

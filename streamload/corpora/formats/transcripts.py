@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from streamload.corpora.options import Named
+from streamload.corpora.options import NamedColumns
 from streamload.corpora.parsing.columns import columns
 from streamload.corpora.parsing.text import lines
 from streamload.errors import DataError
@@ -20,7 +20,7 @@ def read_transcripts(file: Location) -> dict[str, str]:
     rows = [(number, cells) for number, cells in _rows(file) if any(cells)]
     id_at, text_at, width = 0, 1, 2
     for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]):
-        found = columns(tuple(cells), Named())
+        found = columns(tuple(cells), NamedColumns())
         if found.id and found.text:
             id_at = cells.index(found.id)
             text_at = cells.index(found.text)
@@ -95,7 +95,7 @@ def _separator(head: list[str]) -> str | None:
 
 
 def _is_header(cells: list[str]) -> bool:
-    found = columns(tuple(cells), Named())
+    found = columns(tuple(cells), NamedColumns())
     return bool(found.id and found.text)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, Named
+from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, NamedColumns
 
 # In order of preference. Case, spaces, hyphens and underscores do not count.
 AUDIO_NAMES = (
@@ -59,7 +59,7 @@ def find(wanted: str, names: Collection[str]) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def columns(names: tuple[str, ...], named: Named) -> Columns:
+def columns(names: tuple[str, ...], named: NamedColumns) -> Columns:
     folded = {fold(name): name for name in reversed(names) if name not in named}
 
     def pick(wanted: str | None, usual: Iterable[str]) -> str | None:

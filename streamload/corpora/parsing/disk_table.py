@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 _LAZY_ROWS = 10_000
 
 
-class Lookup:
+class DiskTable:
     """Keeps (key, line, value) rows in a temporary file, which goes when the object does.
 
     A `lazy` one reads only until it meets the key that is asked for, so it may miss repeats.

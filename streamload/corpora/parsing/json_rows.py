@@ -9,7 +9,7 @@ from typing import IO, Any, Literal
 
 import ijson
 
-from streamload.corpora.options import USE_AN_ITERABLE, Named
+from streamload.corpora.options import USE_AN_ITERABLE, NamedColumns
 from streamload.corpora.parsing.columns import columns
 from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.parsing.text import lines, parse_object
@@ -19,14 +19,14 @@ from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location
 from streamload.storage.unzip import unzipped
 
-_NONE_NAMED = Named()
+_NONE_NAMED = NamedColumns()
 Shape = Literal["lines", "array", "indented", "keyed", "audios"]
 
 _MAX_ENTRY_BYTES = 4 * MAX_LINE_BYTES  # a recording with all its segments, indented
 _SHAPE_WITHIN = 100_000  # parsing events
 
 
-def shape_of(path: Location, named: Named) -> Shape:
+def shape_of(path: Location, named: NamedColumns) -> Shape:
     """ "keyed" is {id: row, ...}, as SpeechBrain writes it, and "audios" is GigaSpeech's."""
     if not _starts_like_a_document(path):
         return "lines"
@@ -51,13 +51,13 @@ def _starts_like_a_document(path: Location) -> bool:
     return text.lstrip("\ufeff \t\r\n").startswith(("[", "{"))
 
 
-def _is_nested(row: dict[str, Any], named: Named) -> bool:
+def _is_nested(row: dict[str, Any], named: NamedColumns) -> bool:
     holds_rows = all(isinstance(value, dict) for value in row.values())
     is_nested = isinstance(row.get("audios"), list) or (bool(row) and holds_rows)
     return is_nested and not columns(tuple(row), named).audio
 
 
-def _shape_of_document(path: Location, events: Iterator[Any], named: Named) -> Shape:
+def _shape_of_document(path: Location, events: Iterator[Any], named: NamedColumns) -> Shape:
     for number, (prefix, event, value) in enumerate(itertools.islice(events, _SHAPE_WITHIN)):
         if number == 0 and event == "start_array":
             return "array"
@@ -74,7 +74,7 @@ def _shape_of_document(path: Location, events: Iterator[Any], named: Named) -> S
 
 
 def objects(
-    path: Location, named: Named = _NONE_NAMED
+    path: Location, named: NamedColumns = _NONE_NAMED
 ) -> Iterator[tuple[str, dict[str, Any] | Record]]:
     """Each row's place and object, or the record that says why it holds none."""
     shape = shape_of(path, named)

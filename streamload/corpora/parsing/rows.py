@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, FieldOption, ReadOptions
-from streamload.corpora.parsing import fields
 from streamload.corpora.parsing.columns import (
     AUDIO_NAMES,
     ID_NAMES,
@@ -14,6 +13,13 @@ from streamload.corpora.parsing.columns import (
     fold,
     is_time_like,
     no_column,
+)
+from streamload.corpora.parsing.further_fields import (
+    cut_like,
+    from_file,
+    from_values,
+    holds_numbers,
+    names_a_file,
 )
 from streamload.corpora.parsing.paths import Paths, is_audio
 from streamload.corpora.parsing.text import read_transcript
@@ -92,7 +98,7 @@ class Rows:
             row.pop(found.id or "", None)
             for option, value in values.items():
                 if source := self._field(option, value):
-                    record.fields[option.name] = fields.cut_like(source, record)
+                    record.fields[option.name] = cut_like(source, record)
         except DataError as error:
             return unusable(record.id or name, where, error)
         if not record.id:
@@ -120,7 +126,7 @@ class Rows:
             if (
                 key not in found
                 and fold(key) not in (*AUDIO_NAMES, *ID_NAMES)
-                and fields.names_a_file(value)
+                and names_a_file(value)
             ):
                 self._notes.unnamed.add(key)
 
@@ -203,20 +209,20 @@ class Rows:
         if value is None or (isinstance(value, str) and not value.strip()):
             return None
         if isinstance(value, Blob):
-            return fields.from_file(option, [value])
+            return from_file(option, [value])
         if isinstance(value, list) and value and isinstance(value[0], str):
-            if not all(isinstance(item, str) and not fields.holds_numbers(item) for item in value):
-                return fields.from_values(option, " ".join(map(str, value)))
-        elif isinstance(value, str) and fields.holds_numbers(value):
+            if not all(isinstance(item, str) and not holds_numbers(item) for item in value):
+                return from_values(option, " ".join(map(str, value)))
+        elif isinstance(value, str) and holds_numbers(value):
             if self._decimal_comma and "," in value and _DECIMAL_COMMAS.fullmatch(value):
                 raise DataError(
                     f"the commas in {option.name} {value!r:.40} could mark decimals or part "
                     "numbers; write decimal points, and part numbers with spaces"
                 )
-            return fields.from_values(option, value)
+            return from_values(option, value)
         elif not isinstance(value, str | dict):
-            return fields.from_values(option, value)
-        return fields.from_file(option, [Blob(self._paths.resolve(file)) for file in _files(value)])
+            return from_values(option, value)
+        return from_file(option, [Blob(self._paths.resolve(file)) for file in _files(value)])
 
 
 def _string(value: Any, part: str) -> str:

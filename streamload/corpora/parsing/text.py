@@ -102,7 +102,7 @@ def parse_object(text: str) -> dict[str, Any]:
     return value
 
 
-def seconds(value: Any, name: str, decimal_comma: bool = False) -> float:
+def parse_seconds(value: Any, name: str, decimal_comma: bool = False) -> float:
     """A time, from a number or a string.
 
     A comma that could also mark thousands, as in 1,250, passes only with `decimal_comma`.

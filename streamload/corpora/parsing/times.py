@@ -14,7 +14,7 @@ from streamload.corpora.parsing.columns import (
     no_column,
     unit_in_name,
 )
-from streamload.corpora.parsing.text import check_span, seconds
+from streamload.corpora.parsing.text import check_span, parse_seconds
 from streamload.corpora.record import Record
 from streamload.errors import CorpusError, DataError
 
@@ -46,12 +46,12 @@ class Times:
         """Set the record's stretch, and take the columns that gave it out of the row."""
         duration = row.pop(found.duration, None) if found.duration else None
         if not self._cuts:
-            record.claimed = self._claim(duration)
+            record.stated_duration = self._claim(duration)
             return
         start_column, end_column, unit = found.start, found.end, self._unit
         if not (start_column or end_column or self._named.start or self._named.end):
             self._check_strays(row, record.where, lacks_end=False)
-            record.claimed = self._claim(duration)
+            record.stated_duration = self._claim(duration)
             return
         for part, named, column in (
             ("start", self._named.start, start_column),
@@ -74,7 +74,7 @@ class Times:
         if start not in _EMPTY and length_column and (has_length or not is_open):
             self._check_agrees("end", length_column, has_length, record.where)
         if start in _EMPTY and end in _EMPTY:
-            record.claimed = self._claim(duration)
+            record.stated_duration = self._claim(duration)
             return
         if not start_column and not self._named.end:
             raise CorpusError(f"{record.where}: {end_column!r} has no start; {SAY_HOW_TO_CUT}")
@@ -106,10 +106,12 @@ class Times:
         )
         scale = 1000 if unit == "ms" else 1
         record.in_samples = unit == "samples"
-        record.start = seconds(start[1], "start", self._decimal_comma) / scale if start[0] else 0.0
+        record.start = (
+            parse_seconds(start[1], "start", self._decimal_comma) / scale if start[0] else 0.0
+        )
         if end[0] and end[1] not in _EMPTY:
             is_length = _is_length(end[0])
-            value = seconds(end[1], "duration" if is_length else "end", self._decimal_comma)
+            value = parse_seconds(end[1], "duration" if is_length else "end", self._decimal_comma)
             if is_length and not unit_in_name(end[0]) and 0 < value < _SHORTEST.get(unit, 0):
                 raise CorpusError(
                     f"{record.where}: the {end[0]} {value:g} seems to be in seconds, but the start "
@@ -123,7 +125,7 @@ class Times:
             elif not is_length and value != -1 and not ends_at_its_start:
                 record.end = value / scale
         check_span(record.start, record.end)
-        record.claimed = None if record.end is None else record.end - record.start
+        record.stated_duration = None if record.end is None else record.end - record.start
 
     def _check_strays(self, row: dict[str, Any], where: str, lacks_end: bool) -> None:
         if self._named.start and not lacks_end:  # the user has chosen among the times
@@ -158,7 +160,9 @@ class Times:
     def _claim(self, duration: Any) -> float | None:
         """A duration that cuts nothing is only a hint, so a faulty one is no reason to stop."""
         try:
-            claimed = 0 if duration is None else seconds(duration, "duration", self._decimal_comma)
+            claimed = (
+                0 if duration is None else parse_seconds(duration, "duration", self._decimal_comma)
+            )
         except DataError:
             return None
         return claimed if claimed > 0 else None
@@ -183,7 +187,7 @@ def _speechbrain_stop(row: dict[str, Any], found: Columns, duration: Any) -> str
         return None
     if (
         is_time(duration)
-        and abs(int(stop) - int(start) - 1000 * seconds(duration, "duration", True)) < 10
+        and abs(int(stop) - int(start) - 1000 * parse_seconds(duration, "duration", True)) < 10
     ):
         return None  # they count milliseconds
     return column if start == stop or int(stop) - int(start) >= _FEWEST_SAMPLES else None

@@ -17,10 +17,10 @@ from typing import NamedTuple
 from msgspec import ValidationError, convert
 
 from streamload.corpora.options import FieldOption, ReadOptions
-from streamload.corpora.parsing.label_files import may_hold_labels
 from streamload.corpora.parsing.paths import AUDIO_SUFFIXES, is_audio
+from streamload.corpora.parsing.stray_labels import may_hold_labels
 from streamload.corpora.parsing.text import decode_text, parse_object
-from streamload.corpora.tars.unused import UnusedMembers
+from streamload.corpora.tars.unused_members import UnusedMembers
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.shards.format.fields import ArrayField, StoredField

@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import Any
 
 from streamload.corpora.options import ReadOptions
-from streamload.corpora.parsing.disk_table import Lookup
+from streamload.corpora.parsing.disk_table import DiskTable
 from streamload.corpora.parsing.paths import Paths
 from streamload.corpora.parsing.rows import Rows, unusable
 from streamload.corpora.parsing.text import lines, parse_object
 from streamload.corpora.record import Blob, Record
-from streamload.corpora.tars.lists import NEMO_MANIFEST
+from streamload.corpora.tars.patterns import NEMO_MANIFEST
 from streamload.errors import DataError
 from streamload.storage.location import Location
 from streamload.storage.tar import Member
@@ -92,7 +92,7 @@ def _stem(name: str) -> str:
 
 
 @lru_cache(maxsize=1)
-def _by_shard(path: Location, process: int, version: object) -> Lookup:
+def _by_shard(path: Location, process: int, version: object) -> DiskTable:
     """Cached, or each of a thousand tars would parse the whole manifest."""
 
     def rows() -> Iterator[tuple[str, int, str]]:
@@ -104,7 +104,7 @@ def _by_shard(path: Location, process: int, version: object) -> Lookup:
                 )
             yield str(shard), number, line
 
-    return Lookup(rows())
+    return DiskTable(rows())
 
 
 def _row(path: Location, number: int, line: str) -> dict[str, Any]:

@@ -9,18 +9,18 @@ from typing import Any
 
 from msgspec import ValidationError, convert
 
-from streamload.corpora.formats.shard_sets import record_of
+from streamload.corpora.formats.own_sets import record_of
 from streamload.corpora.options import ReadOptions
-from streamload.corpora.parsing.fields import PICKLES, from_file
+from streamload.corpora.parsing.further_fields import PICKLES, from_file
 from streamload.corpora.parsing.paths import Paths, warn_of_splits
 from streamload.corpora.parsing.rows import Rows, unusable
 from streamload.corpora.parsing.text import decode_text, parse_object, without_span
 from streamload.corpora.record import Blob, Record, StoredFeatures
 from streamload.corpora.tars.cues import cue_segments, with_cues_set_aside
 from streamload.corpora.tars.groups import Group, Grouper, is_data, is_source
-from streamload.corpora.tars.lists import expand, is_tar
 from streamload.corpora.tars.nemo import nemo_labels, nemo_samples
-from streamload.corpora.tars.unused import UnusedMembers
+from streamload.corpora.tars.patterns import expand, is_tar
+from streamload.corpora.tars.unused_members import UnusedMembers
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.shards.format import manifest

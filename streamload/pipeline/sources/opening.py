@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from streamload.corpora.tars.lists import LIST_SUFFIXES, expand, is_tar
+from streamload.corpora.tars.patterns import LIST_SUFFIXES, expand, is_tar
 from streamload.errors import DataError
 from streamload.pipeline.sources.indexed.source import IndexedSource
 from streamload.pipeline.sources.mix import Mix

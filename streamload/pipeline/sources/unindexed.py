@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy as np
 from msgspec.structs import replace
 
-from streamload.audio.codecs.decode import UnknownCodec, measure
+from streamload.audio.codecs.decode import UnknownCodec, audio_info
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.tars.reader import scan
 from streamload.errors import DataError
@@ -279,7 +279,7 @@ def _read_tar(tar: Location) -> Generator[_Sample | SampleSpec, None, None]:
             if not record.audio:
                 raise DataError("it has no `audio`, and its other fields need an index")
             data = payloads[AUDIO]
-            frames, rate, channels = measure(data)
+            frames, rate, channels = audio_info(data)
             first, last = record.audio_source().frame_range(frames, rate)
         except DataError as error:
             where = name_sample(tar, row, label)

@@ -8,9 +8,9 @@ from itertools import islice
 
 from streamload.corpora.formats.kaldi import entries
 from streamload.corpora.options import USE_AN_ITERABLE, ReadOptions
-from streamload.corpora.parsing.label_files import ANNOTATIONS, may_hold_labels, says_something_of
 from streamload.corpora.parsing.paths import is_audio, visible_names, walk, warn_of_splits
 from streamload.corpora.parsing.rows import unusable
+from streamload.corpora.parsing.stray_labels import ANNOTATIONS, may_hold_labels, says_something_of
 from streamload.corpora.parsing.text import lines, read_transcript
 from streamload.corpora.record import Blob, Record
 from streamload.errors import DataError

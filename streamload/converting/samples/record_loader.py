@@ -20,14 +20,14 @@ from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote, redact
 
 
-class Opener:
+class RecordLoader:
     """Loads records in one process. Consecutive segments of a recording share one decoding."""
 
     def __init__(self, remote: Remote, spool: str = "") -> None:
         self._remote, self._spool = remote, spool
         self._audio_bytes = Fetcher(remote, spool)
         self._feature_bytes = Fetcher(remote, spool)
-        self._others: dict[str, Opener] = {}
+        self._others: dict[str, RecordLoader] = {}
         self._blobs: tuple[Blob, ...] = ()
         self._decoded: Sound | str = ""  # or why it failed, which is not worth finding out twice
         self._changed: tuple[object, Sound] | None = None
@@ -39,10 +39,10 @@ class Opener:
         for other in self._others.values():
             other.close()
 
-    def for_field(self, name: str) -> "Opener":
-        """Each field has an opener of its own, so that its recording stays decoded too."""
+    def for_field(self, name: str) -> "RecordLoader":
+        """Each field has a loader of its own, so that its recording stays decoded too."""
         if name not in self._others:
-            self._others[name] = Opener(self._remote, self._spool)
+            self._others[name] = RecordLoader(self._remote, self._spool)
         return self._others[name]
 
     def load(self, source: FieldSource) -> Sound | np.ndarray:

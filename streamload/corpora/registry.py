@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from streamload.corpora.detect import detect
 from streamload.corpora.formats.fairseq import read_fairseq
-from streamload.corpora.formats.folders import METADATA_NAMES, read_folder
+from streamload.corpora.formats.folder import METADATA_NAMES, read_folder
 from streamload.corpora.formats.gigaspeech import read_gigaspeech
 from streamload.corpora.formats.jsonl import read_jsonl
 from streamload.corpora.formats.kaldi import read_kaldi
@@ -14,15 +14,15 @@ from streamload.corpora.formats.lhotse import read_lhotse
 from streamload.corpora.formats.lhotse_shar import read_shar
 from streamload.corpora.formats.lists import read_list
 from streamload.corpora.formats.mls import read_mls
+from streamload.corpora.formats.own_sets import read_own_set
 from streamload.corpora.formats.parquet import read_parquet
 from streamload.corpora.formats.rttm import read_rttm
-from streamload.corpora.formats.shard_sets import read_own_set
 from streamload.corpora.formats.stm import read_stm
 from streamload.corpora.formats.tables import read_common_voice, read_table
 from streamload.corpora.options import NO_COLUMN, ReadOptions
-from streamload.corpora.parsing.fields import with_label_file
+from streamload.corpora.parsing.further_fields import with_label_file
 from streamload.corpora.record import Record
-from streamload.corpora.tars.lists import is_tar
+from streamload.corpora.tars.patterns import is_tar
 from streamload.corpora.tars.reader import read_tars
 from streamload.errors import DataError
 from streamload.storage.location import Location, absolute

@@ -52,7 +52,7 @@ def _record(
         start, end = payload.start, payload.start + payload.frames
         if name == AUDIO:
             record.audio, record.start, record.end, record.in_samples = (blob,), start, end, True
-            record.claimed = payload.frames / payload.rate
+            record.stated_duration = payload.frames / payload.rate
         elif name == FEATURES and features:
             record.features = StoredFeatures(blob, "own", features.frame_shift, features.settings)
         elif isinstance(field, AudioField):

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamload.audio.codecs.arrays import as_dtype
 from streamload.audio.codecs.decode import Sound
-from streamload.converting.samples.opener import Opener
+from streamload.converting.samples.record_loader import RecordLoader
 from streamload.corpora.record import FieldSource
 from streamload.errors import DataError
 from streamload.limits import MAX_MEMBER_BYTES
@@ -56,7 +56,7 @@ def describe(name: str, source: FieldSource, value: Sound | np.ndarray) -> Loade
 
 
 def usual_fields(
-    examples: Mapping[str, Iterable[FieldSource]], opener: Opener
+    examples: Mapping[str, Iterable[FieldSource]], loader: RecordLoader
 ) -> list[StoredField]:
     """What each field is in most of its first samples. A sample that differs is then faulty."""
     usual = []
@@ -66,7 +66,7 @@ def usual_fields(
             try:
                 if source.kind == "audio":  # which would be slow to decode, and tell nothing more
                     seen[AudioField(name=name, aligned=source.aligned)] += 1
-                elif loaded := describe(name, source, opener.load(source)):
+                elif loaded := describe(name, source, loader.load(source)):
                     seen[loaded.field] += 1
             except DataError:
                 continue  # the shard's job reports it

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.formats import holds, noise, put, sound
 
-from streamload.converting.samples import opener
+from streamload.converting.samples import record_loader
 from streamload.corpora.record import Blob, Record
 from streamload.errors import DataError
 from streamload.limits import MAX_MEMBER_BYTES
@@ -50,9 +50,9 @@ def test_loud_audio_is_marked_as_float(tmp_path):
 def test_segments_share_one_decoding_and_one_resampling(tmp_path, monkeypatch):
     calls = []
     for name in ("decode_any", "resample"):
-        real = getattr(opener, name)
-        monkeypatch.setattr(opener, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
-    path, shared = put(tmp_path / "a.wav", noise(0, 1, 2)), opener.Opener(Remote())
+        real = getattr(record_loader, name)
+        monkeypatch.setattr(record_loader, name, lambda *args, name=name, real=real: calls.append(name) or real(*args))
+    path, shared = put(tmp_path / "a.wav", noise(0, 1, 2)), record_loader.RecordLoader(Remote())
     for n in range(4):
         part = record(path, start=n / 10, end=n / 10 + 0.1, channels=(n % 2,), effects=(("speed", 0.9),))
         assert shared.sound(part.audio_source()).samples.shape == (1600, 1)

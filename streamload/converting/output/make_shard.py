@@ -10,9 +10,9 @@ import msgspec
 
 from streamload.converting.output.folder import check_still_claimed
 from streamload.converting.output.receipts import Receipt, Skip, receipt_name, reject, shard_name
-from streamload.converting.samples.opener import Opener
 from streamload.converting.samples.prepare import Recipe, prepare
-from streamload.converting.samples.unused_times import Doubts
+from streamload.converting.samples.record_loader import RecordLoader
+from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.record import Record, decode_record
 from streamload.errors import CorpusError, DataError
 from streamload.hashing import digest
@@ -38,7 +38,7 @@ class ShardTask:
     overwrite: bool
     earlier: Receipt | None  # from the last finished conversion into this folder
     layout: str  # the digest with which the folder was claimed
-    doubts: Doubts
+    doubts: UnusedLabelCheck
 
 
 def find_shard(task: ShardTask) -> Receipt | None:
@@ -107,10 +107,10 @@ def _in_final_order(records: list[Record], task: ShardTask, receipt: Receipt) ->
 
 def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Made]:
     has_speech, fields = False, {field.name: field for field in task.fields}
-    with contextlib.closing(Opener(task.out.remote, task.spool)) as opener:
+    with contextlib.closing(RecordLoader(task.out.remote, task.spool)) as loader:
         for record in records:
             try:
-                samples, features = prepare(record, opener, task.recipe, task.doubts)
+                samples, features = prepare(record, loader, task.recipe, task.doubts)
                 for field in samples[0].fields or ():
                     add_field(fields, field)
             except CorpusError:

@@ -13,35 +13,35 @@ _CHANNEL_NAMES = ("channel", "channelid", "channelselector", "chan")
 _FORMATS_WITH_ROWS = ("jsonl", "csv", "audiofolder", "parquet", "tar")
 
 
-class Doubt(NamedTuple):
+class UnusedLabel(NamedTuple):
     cause: str
     remedy: str  # in the options of `convert`
 
 
-class Doubts(NamedTuple):
+class UnusedLabelCheck(NamedTuple):
     """What the user has left open."""
 
     channel: bool = False
     times: bool = False
 
     @classmethod
-    def of(cls, options: ReadOptions) -> "Doubts":
+    def of(cls, options: ReadOptions) -> "UnusedLabelCheck":
         has_rows = options.notes.format in _FORMATS_WITH_ROWS
         return cls(has_rows and not options.channel_column, has_rows and not options.start_column)
 
-    def about(self, record: Record, sound: Sound) -> Doubt | None:
+    def about(self, record: Record, sound: Sound) -> UnusedLabel | None:
         if self.channel and (doubt := _unused_channel(record, sound)):
             return doubt
         return _unused_times(record, sound) if self.times else None
 
 
-def _unused_channel(record: Record, sound: Sound) -> Doubt | None:
+def _unused_channel(record: Record, sound: Sound) -> UnusedLabel | None:
     if (channels := sound.samples.shape[1]) == 1:
         return None
     possible = {*map(str, range(channels + 1)), "A", "B"}  # some corpora count from 1
     for key, value in record.meta.items():
         if fold(key) in _CHANNEL_NAMES and str(value) in possible:
-            return Doubt(
+            return UnusedLabel(
                 f"the audio has {channels} channels, and {key!r} may name the one with this text",
                 f"pass --channel-column {key} to keep that channel (counted from 0), "
                 "or --channel-column none to keep all",
@@ -49,7 +49,7 @@ def _unused_channel(record: Record, sound: Sound) -> Doubt | None:
     return None
 
 
-def _unused_times(record: Record, sound: Sound) -> Doubt | None:
+def _unused_times(record: Record, sound: Sound) -> UnusedLabel | None:
     if record.start or record.end is not None or len(record.meta) < 2:
         return None
     start = _number(record.meta, START_LIKE)
@@ -59,7 +59,7 @@ def _unused_times(record: Record, sound: Sound) -> Doubt | None:
         return None
     if end - start >= length / 2 - MAX_OVERSHOOT:  # they may tell where the clip came from
         return None
-    return Doubt(
+    return UnusedLabel(
         f"the labels run from {start:g} to {end:g}, but all {length:g} s of the audio would be "
         "stored",
         SAY_HOW_TO_CUT,

@@ -3,7 +3,7 @@
 from collections import deque
 
 from streamload.corpora.options import NO_COLUMN, ReadOptions
-from streamload.corpora.parsing.label_files import ANNOTATIONS, may_hold_labels, says_something_of
+from streamload.corpora.parsing.stray_labels import ANNOTATIONS, may_hold_labels, says_something_of
 from streamload.errors import CorpusError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location, suffix_of

@@ -10,7 +10,7 @@ from streamload.errors import DataError
 from streamload.storage.location import Location
 
 
-class Recordings:
+class RecordingFinder:
     """Finds a recording by its name: in wav.scp, or among the files below a folder."""
 
     def __init__(self, source: Location, options: ReadOptions) -> None:
