@@ -1,16 +1,16 @@
 """`join`: torch's Join, with the training state brought along."""
 
+import collections
 import contextlib
+import copy
 import warnings
-from collections.abc import Iterator, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from streamload.loading.ranks import has_process_group
 
@@ -19,6 +19,11 @@ _HAVE_OWN_COLLECTIVES = {
     "FullyShardedDataParallel",
     "SyncBatchNorm",
     "ZeroRedundancyOptimizer",
+}
+# DDP has no public way to tell that it has another reducer than its default.
+_OTHER_REDUCERS = {
+    "_use_python_reducer": 'DDP under optimize_ddp="python_reducer"',
+    "_delay_all_reduce_params": "DDP with delay_all_reduce_named_params",
 }
 
 
@@ -69,10 +74,12 @@ def _refuse_other_collectives(model: torch.nn.Module, objects: list[Any]) -> Non
     parts = (*model.modules(), *objects)
     causes = {kind.__name__ for part in parts for kind in type(part).__mro__}
     causes &= _HAVE_OWN_COLLECTIVES
-    if getattr(model, "_use_python_reducer", False):
-        causes.add('DDP under optimize_ddp="python_reducer"')
-    if getattr(model, "_delay_all_reduce_params", None):
-        causes.add("DDP with delay_all_reduce_named_params")
+    if isinstance(model, DistributedDataParallel):
+        for name, cause in _OTHER_REDUCERS.items():
+            if not hasattr(model, name):
+                causes.add(f"the DDP of torch {torch.__version__}, which has no {name}")
+            elif getattr(model, name):
+                causes.add(cause)
     if causes:
         raise TypeError(
             f"Join cannot stand in for the collectives of {min(causes)}; "
@@ -80,12 +87,7 @@ def _refuse_other_collectives(model: torch.nn.Module, objects: list[Any]) -> Non
         )
 
 
-@dataclass
-class _Slot:
-    number: int
-
-
-class _Blank(NamedTuple):
+class _Placeholder(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     on_cpu: bool
@@ -108,54 +110,49 @@ class _StateSync(Joinable, JoinHook):
         return self._ddp.join_process_group
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        group = self.join_process_group
         self._ddp.zero_grad()  # an unfinished accumulation differs between ranks
-        # DDP takes its parameters from the highest rank among the last to join, and so must the
-        # rest.
-        vote = torch.tensor(
-            [dist.get_rank() if is_last_joiner else -1, not is_last_joiner], device=self.join_device
-        )
-        dist.all_reduce(vote, dist.ReduceOp.MAX, group)
-        leader, uneven = vote.tolist()
-        if uneven:
+        # DDP takes its parameters from the highest rank that ran longest, and so must the rest.
+        candidate, ran_out_early = (dist.get_rank(), 0) if is_last_joiner else (-1, 1)
+        vote = torch.tensor([candidate, ran_out_early], device=self.join_device)
+        dist.all_reduce(vote, dist.ReduceOp.MAX, self.join_process_group)
+        leader, some_ran_out_early = vote.tolist()
+        if some_ran_out_early:
             for value in self._objects:
-                self._broadcast(value, leader)
+                if dist.get_rank() == leader:
+                    self._send(value)
+                else:
+                    self._receive(value, leader)
 
-    def _broadcast(self, value: Any, leader: int) -> None:
-        """Tensors travel one by one, as a pickle would copy them all and name the leader's GPU."""
-        group = self.join_process_group
-        device = self.join_device
-        leads = dist.get_rank() == leader
-        is_dict = isinstance(value, MutableMapping)
-        tensors: list[torch.Tensor] = []
+    def _send(self, value: Any) -> None:
+        """Tensors travel one by one, as a pickle would copy them all and name this rank's GPU."""
+        rank, group, device = dist.get_rank(), self.join_process_group, self.join_device
+        state = dict(value) if isinstance(value, MutableMapping) else value.state_dict()
+        tensors = [tensor for _, tensor in _find_tensors(state)]
+        placeholders = [_Placeholder(tuple(t.shape), t.dtype, t.is_cpu) for t in tensors]
+        outline = _substitute(state, tensors, placeholders)
+        dist.broadcast_object_list([(outline, placeholders)], rank, group, device)
+        for tensor in tensors:
+            dist.broadcast(_as_bytes(tensor.detach().to(device)), rank, group)
 
-        def take_out(tensor: torch.Tensor) -> _Slot:
-            tensors.append(tensor)
-            return _Slot(len(tensors) - 1)
+    def _receive(self, value: Any, leader: int) -> None:
+        group, device = self.join_process_group, self.join_device
+        message: list[Any] = [None]
+        dist.broadcast_object_list(message, leader, group, device)
+        (outline, placeholders), tensors = message[0], []
+        for shape, dtype, on_cpu in placeholders:
+            tensor = torch.empty(shape, dtype=dtype, device=device)
+            dist.broadcast(_as_bytes(tensor), leader, group)
+            tensors.append(tensor.cpu() if on_cpu else tensor)
+        state = _substitute(outline, placeholders, tensors)
+        if isinstance(value, MutableMapping):
+            value.update(state)
+        else:
+            _load_exactly(value, state)
 
-        box: list[Any] = [None, None]
-        if leads:
-            skeleton = tree_map_only(
-                torch.Tensor, take_out, dict(value) if is_dict else value.state_dict()
-            )
-            box = [
-                skeleton,
-                [_Blank(tuple(t.shape), t.dtype, t.device.type == "cpu") for t in tensors],
-            ]
-        dist.broadcast_object_list(box, leader, group, device)
-        for at, blank in enumerate(box[1]):
-            if leads:
-                dist.broadcast(_as_bytes(tensors[at].detach().to(device)), leader, group)
-            else:
-                arrived = torch.empty(blank.shape, dtype=blank.dtype, device=device)
-                dist.broadcast(_as_bytes(arrived), leader, group)
-                tensors.append(arrived.cpu() if blank.on_cpu else arrived)
-        if not leads:
-            state = tree_map_only(_Slot, lambda slot: tensors[slot.number], box[0])
-            if is_dict:
-                value.update(state)
-            else:
-                _load_exactly(value, state)
+
+def _substitute(state: Any, old: list[Any], new: list[Any]) -> Any:
+    """A copy of the state, with each of the `old` objects replaced by its `new` one."""
+    return copy.deepcopy(state, memo=dict(zip(map(id, old), new)))
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -169,15 +166,15 @@ def _load_exactly(target: Any, state: Any) -> None:
     An optimizer casts what it loads to the dtype and device of the weights. With bf16 weights it
     would round fp32 moments here, while the rank that sent them goes on with them as they were.
     """
-    sent = _tensors_by_path(state)  # before loading, which may take the state apart
+    sent = dict(_find_tensors(state))  # before loading, which may take the state apart
     target.load_state_dict(state)
-    for path, held in _tensors_by_path(target.state_dict()).items():
+    for path, held in _find_tensors(target.state_dict()):
         original = sent.get(path, held)
         device = original.device if original.is_cpu else held.device
         if (held.dtype, held.device) != (original.dtype, device):
             held.data = original.to(device)  # an optimizer's state_dict holds its live tensors
 
-    for path, held in _tensors_by_path(target.state_dict()).items():
+    for path, held in _find_tensors(target.state_dict()):
         if path in sent and held.dtype != sent[path].dtype:
             raise TypeError(
                 f"join cannot make {type(target).__name__} equal on all ranks: its load_state_dict "
@@ -186,6 +183,10 @@ def _load_exactly(target: Any, state: Any) -> None:
             )
 
 
-def _tensors_by_path(state: Any) -> dict[str, torch.Tensor]:
-    leaves = tree_leaves_with_path(state)
-    return {keystr(path): leaf for path, leaf in leaves if torch.is_tensor(leaf)}
+def _find_tensors(state: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor in nested containers, after a path such as "['state'][0]['exp_avg']"."""
+    if torch.is_tensor(state):
+        yield path, state
+    elif isinstance(state, Mapping | list | tuple | collections.deque):
+        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from _find_tensors(value, f"{path}[{key!r}]")

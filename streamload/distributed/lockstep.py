@@ -89,10 +89,9 @@ class lockstep:
         """The common number of steps in the current epoch. All ranks must call it."""
         group = self._group()
         count = torch.tensor([self._loader.num_batches()])
+        common = dist.ReduceOp.MIN if self._until_first else dist.ReduceOp.MAX
         if group:
-            dist.all_reduce(
-                count, dist.ReduceOp.MIN if self._until_first else dist.ReduceOp.MAX, group
-            )
+            dist.all_reduce(count, common, group)
         return int(count)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -107,7 +106,8 @@ class lockstep:
                 adds_to_totals = first_of_replica == dist.get_rank(group)
             ahead = _Offer(current, group, adds_to_totals)
             while True:
-                offer, (with_data, totals) = ahead, ahead.outcome()
+                offer = ahead
+                with_data, totals = offer.outcome()
                 if with_data < (processes if self._until_first else 1):
                     break
                 ahead = _Offer(current, group, adds_to_totals)

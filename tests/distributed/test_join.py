@@ -163,6 +163,8 @@ def _other_collectives(rank, shards):
 
     model = DistributedDataParallel(torch.nn.Linear(2, 2))
     refuses("ZeroRedundancyOptimizer", model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
+    del model._use_python_reducer
+    refuses("has no _use_python_reducer", model)
     layer = torch.nn.Linear(2, 2)
     delay = {"delay_all_reduce_named_params": [("bias", layer.bias)], "param_to_hook_all_reduce": layer.weight}
     refuses("delay_all_reduce_named_params", DistributedDataParallel(layer, **delay))
