@@ -1,6 +1,7 @@
 """Loaders for Lightning's `Trainer`."""
 
 import functools
+import operator
 from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -37,15 +38,16 @@ class DataModule(pl.LightningDataModule):
         until: str = "last",
     ) -> None:
         super().__init__()
+        val, test = _listed(val), _listed(test)
         self._training = None if train is None else _Training(lockstep(train, until=until), self)
         for stage, loaders in (
             ("train", self._training),
-            ("val", [_Evaluation(loader) for loader in _listed(val)]),
-            ("test", [_Evaluation(loader) for loader in _listed(test)]),
+            ("val", [_Evaluation(loader) for loader in val]),
+            ("test", [_Evaluation(loader) for loader in test]),
         ):
             if loaders:  # Lightning takes any hook that is defined for a promise of data
                 setattr(self, f"{stage}_dataloader", functools.partial(_given, loaders))
-        self._datasets = [one.dataset for one in (train, *_listed(val), *_listed(test)) if one]
+        self._datasets = [loader.dataset for loader in (train, *val, *test) if loader]
         self._ranked_by_strategy: list[ShardDataset] = []
 
     def setup(self, stage: str) -> None:
@@ -90,11 +92,9 @@ class _Training:
         self._places: dict[int, dict[str, Any]] = {}
 
     def place(self) -> dict[str, Any]:
-        return (
-            self._places[self._trained()]
-            if self._places
-            else self._start or self._steps.state_dict()
-        )
+        if self._places:
+            return self._places[self._trained()]
+        return self._start or self._steps.state_dict()
 
     def stop(self, place: dict[str, Any]) -> None:
         if self._stream:
@@ -105,6 +105,7 @@ class _Training:
         if self._stream:
             # `estimated_stepping_batches` made Lightning fetch a batch before it read the
             # checkpoint. This has it drop that batch and set up its data again.
+            self._private("fit_loop._combined_loader")
             self._trainer().fit_loop._combined_loader = None  # noqa: SLF001
         self.stop(place)
 
@@ -133,13 +134,13 @@ class _Training:
         count = self._trained()
         self._places = {count: self._steps.state_dict()}
         while True:
-            before, from_the_top = count, not self._steps.state_dict()["step"]
+            is_empty = self._steps.state_dict()["step"] == 0  # a resumed epoch may have no more
             for batch in self._steps:
-                count += 1
+                count, is_empty = count + 1, False
                 self._places[count] = self._steps.state_dict()
                 self._places.pop(count - 3, None)
                 yield batch
-            if from_the_top and count == before:
+            if is_empty:
                 raise DataError(
                     "the training loader has no batches; with until='first', every rank needs one"
                 )
@@ -153,13 +154,21 @@ class _Training:
             )
         return self._module.trainer
 
+    def _private(self, path: str) -> Any:
+        """A part of the Trainer that Lightning has no public call for."""
+        try:
+            return operator.attrgetter(path)(self._trainer())
+        except AttributeError:
+            raise ImportError(
+                f"Lightning's Trainer has no {path}; streamload is tested with 2.6, so install that"
+            ) from None
+
     def _trained(self) -> int:
-        trainer = self._trainer()
         # Lightning restores its counters last, after `configure_optimizers` may have begun a pass.
-        restoring = trainer._checkpoint_connector._loaded_checkpoint  # noqa: SLF001
-        if trainer.state.fn == "fit" and "loops" in restoring:
+        restoring = self._private("_checkpoint_connector._loaded_checkpoint")
+        if self._trainer().state.fn == "fit" and "loops" in restoring:
             return restoring["loops"]["fit_loop"]["epoch_loop.batch_progress"]["total"]["processed"]
-        return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        return self._private("fit_loop.epoch_loop.batch_progress.total.processed")
 
 
 class _Evaluation:

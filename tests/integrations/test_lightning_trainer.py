@@ -305,6 +305,14 @@ def test_misuse_is_named(corpus):
         trainer().fit(Probe(), datamodule=DataModule(next(one for one in idle if not one.num_batches())))
 
 
+def test_a_private_part_that_lightning_has_lost_is_named(corpus):
+    module = data(corpus)
+    module.trainer = trainer()
+    del module.trainer._checkpoint_connector._loaded_checkpoint
+    with pytest.raises(ImportError, match=r"no _checkpoint_connector._loaded_checkpoint.*install"):
+        next(iter(module.train_dataloader()))
+
+
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightning.pytorch", None)
     with pytest.raises(ImportError, match="'lightning' extra"):

@@ -196,7 +196,7 @@ def train(folder, data, model=None, collate=for_whisper, resume=None, callbacks=
     probe, model = Probe(collate), model or whisper(dropout=0.1)
     options = {"num_train_epochs": EPOCHS, "gradient_accumulation_steps": 2, "learning_rate": 0.01} | options
     trainer = make_trainer(folder, model, probe.collate, train_dataset=data, callbacks=[probe, *callbacks], **options)
-    trainer.train(resume and str(resume))
+    trainer.train(resume if resume in (None, True) else str(resume))
     return {
         "updates": probe.updates,
         "steps": [update["batches"] for update in probe.updates],
@@ -407,6 +407,7 @@ def test_checkpoints_by_epoch_and_a_fraction_of_an_epoch(corpus, tmp_path):
     assert json.loads((checkpoint / "streamload_state.json").read_text())["epoch"] == 1
     half = train(tmp_path, dataset(corpus), num_train_epochs=1.5, resume=checkpoint)
     assert half["steps"] == whole["steps"][first : first + math.ceil((second - first) / 2)]
+    assert train(tmp_path, dataset(corpus), num_train_epochs=3, resume=True)["updates"][0]["epoch"] > 2
     speed = half["log"][-1]
     samples_per_update = speed["train_samples_per_second"] / speed["train_steps_per_second"]
     assert samples_per_update == pytest.approx(len(names_in(half)) / len(half["steps"]), rel=0.01)
@@ -474,7 +475,7 @@ def test_misuse_is_named(corpus, tmp_path):
     with pytest.raises(TypeError, match="train_dataset must be a ShardDataset, not Loader"):
         train(tmp_path, streamload.Loader(data))
     with pytest.raises(TypeError, match="pass a data_collator"):
-        make_trainer(tmp_path, whisper(), None, train_dataset=data).train()
+        Trainer(whisper(), hf.TrainingArguments(tmp_path, use_cpu=True), None, data).train()
     with pytest.raises(ValueError, match="loss_reduction"):
         train(tmp_path, data, loss_reduction="mean")
     with pytest.raises(ValueError, match="auto_find_batch_size"):
@@ -488,6 +489,16 @@ def test_misuse_is_named(corpus, tmp_path):
         make_trainer(tmp_path, whisper(), for_whisper).evaluate(nothing)
     with pytest.raises(ValueError, match="endless Mix cannot be evaluated"):
         make_trainer(tmp_path, whisper(), for_whisper).evaluate(dataset(streamload.Mix([corpus], endless=True)))
+
+
+@pytest.mark.parametrize("name", ["_loss_shifts_labels", "current_gradient_accumulation_steps"])
+def test_a_renamed_attribute_of_the_trainer_is_named(corpus, tmp_path, name):
+    class Renamed(Trainer):
+        def __setattr__(self, key, value):
+            super().__setattr__("renamed" if key == name else key, value)
+
+    with pytest.raises(ImportError, match=f"has no {name}; install transformers"):
+        train(tmp_path, dataset(corpus), kind=Renamed)
 
 
 def test_a_missing_extra_or_hook_is_named(monkeypatch):

@@ -1,6 +1,5 @@
 """Gathers an evaluation by Hugging Face's `Trainer` from ranks whose batches differ in size."""
 
-import json
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from streamload.errors import require
-from streamload.integrations.transformers.feed import Inputs, TrainerFeed
+from streamload.integrations.transformers.dataloader import Inputs, TrainerDataLoader
 from streamload.integrations.transformers.losses import IGNORED_LABEL, Share
 
 if TYPE_CHECKING:
@@ -26,12 +25,11 @@ class Evaluation:
     """
 
     def __init__(
-        self, trainer: Any, feed: TrainerFeed, share_of: Callable[[Inputs], Share]
+        self, trainer: Any, dataloader: TrainerDataLoader, share_of: Callable[[Inputs, int], Share]
     ) -> None:
-        self._accelerator, self._feed, self._share_of = trainer.accelerator, feed, share_of
+        self._trainer, self._dataloader, self._share_of = trainer, dataloader, share_of
         self._prediction_step = trainer.prediction_step
         self._compute_metrics = trainer.compute_metrics
-        self._metrics_need_losses = "loss" in trainer.args.include_for_metrics
         self.ids: list[str] = []
         self._losses: list[float] = []  # for each id, the mean loss of its batch
         self._step_start = 0  # where the latest step begins in those two
@@ -45,12 +43,12 @@ class Evaluation:
     def prediction_step(self, model: Any, inputs: Inputs, *args: Any, **kwargs: Any) -> Any:
         """Keeps the loss from the Trainer, which would weigh all batches alike."""
         loss, predictions, labels = self._prediction_step(model, dict(inputs), *args, **kwargs)
-        summed, count = 0.0, 0
-        if loss is not None and (share := self._share_of(inputs)).units:
+        own_ids, summed, count = self._dataloader.ids, 0.0, 0
+        if loss is not None and (share := self._share_of(inputs, len(own_ids))).units:
             summed, count = float(loss) * share.factor, share.units
 
         self._step_start = len(self.ids)
-        for ids, its_sum, its_count in self._gather_json([self._feed.ids, summed, count]):
+        for ids, its_sum, its_count in accelerate.utils.gather_object([(own_ids, summed, count)]):
             self.ids += ids
             self._losses += [its_sum / its_count if its_count else math.nan] * len(ids)
             self._loss_sum += its_sum
@@ -62,15 +60,15 @@ class Evaluation:
 
         def real_rows(tensor: torch.Tensor) -> torch.Tensor:
             rows = torch.atleast_1d(tensor)
-            return torch.cat(self._gather(rows if self._feed.ids else rows[:0]))
+            return torch.cat(self._gather(rows if self._dataloader.ids else rows[:0]))
 
         return accelerate.utils.recursively_apply(real_rows, tensors)
 
     def compute_metrics(self, prediction: Any, **options: Any) -> Any:
         start = 0
         if "compute_result" in options:  # under batch_eval_metrics, it is called at every step
-            start, options["compute_result"] = self._step_start, self._feed.is_last
-        if self._metrics_need_losses:
+            start, options["compute_result"] = self._step_start, self._dataloader.is_last
+        if "loss" in self._trainer.args.include_for_metrics:
             losses = np.array(self._losses[start:], dtype=np.float32)
             prediction = type(prediction)(
                 prediction.predictions, prediction.label_ids, prediction.inputs, losses
@@ -80,7 +78,7 @@ class Evaluation:
 
     def _gather(self, rows: torch.Tensor) -> list[torch.Tensor]:
         """Each rank's rows. Their other axes are padded to the longest, as the Trainer pads."""
-        accelerator = self._accelerator
+        accelerator = self._trainer.accelerator
         shapes = accelerator.gather(torch.tensor([rows.shape], device=accelerator.device))
         counts, largest = shapes[:, 0].tolist(), shapes.amax(0).tolist()
         if not any(counts):
@@ -91,7 +89,3 @@ class Evaluation:
         padded[tuple(map(slice, rows.shape))] = rows
         parts = accelerator.gather(padded).split(largest[0])
         return [part[:count] for part, count in zip(parts, counts)]
-
-    def _gather_json(self, value: Any) -> list[Any]:
-        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        return [json.loads(part.cpu().numpy().tobytes()) for part in self._gather(data)]

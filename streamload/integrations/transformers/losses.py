@@ -35,25 +35,21 @@ def infer_reduction(model: Any, inputs: Mapping[str, Any]) -> str:
 
 def share_of(inputs: Mapping[str, Any], items: int, reduction: str, shifts_labels: bool) -> Share:
     """The share of a batch with so many real samples, which is 0 for a filler."""
-    tokens = _count_tokens(inputs, shifts_labels) if _has_tokens(inputs) else None
-    if reduction == "token_mean" and tokens is None:
+    tokens = None
+    if _has_tokens(inputs):
+        # A causal model predicts each label from those before it, so a row's first does not count.
+        labels = inputs["labels"][..., 1:] if shifts_labels else inputs["labels"]
+        tokens = int(inputs.get("shift_labels", labels).ne(IGNORED_LABEL).sum())
+    elif reduction == "token_mean":
         raise ValueError(
             "loss_reduction='token_mean' needs integer `labels` from the data_collator"
         )
     if not items:
-        return Share(0, 0, tokens)
-    if reduction == "sum":
-        return Share(1, items, tokens)
-    count = items if reduction == "item_mean" else tokens or 0
-    return Share(count, count, tokens)
+        return Share(factor=0, units=0, tokens=tokens)
+    units = (tokens or 0) if reduction == "token_mean" else items
+    return Share(factor=1 if reduction == "sum" else units, units=units, tokens=tokens)
 
 
 def _has_tokens(inputs: Mapping[str, Any]) -> bool:
     labels = inputs.get("labels")
     return isinstance(labels, torch.Tensor) and not labels.is_floating_point()
-
-
-def _count_tokens(inputs: Mapping[str, Any], shifts_labels: bool) -> int:
-    """A causal model predicts each label from those before it, so a row's first does not count."""
-    labels = inputs["labels"][..., 1:] if shifts_labels else inputs["labels"]
-    return int(inputs.get("shift_labels", labels).ne(IGNORED_LABEL).sum())

@@ -17,7 +17,7 @@ _NO_BATCHES = (
 )
 
 
-class TrainerFeed:
+class TrainerDataLoader:
     """The model's inputs for each step of a pass, with attributes that describe the latest step.
 
     Attributes:
@@ -32,10 +32,7 @@ class TrainerFeed:
         self.ids: list[str] = []
         self.is_last = False
         self.place = steps.state_dict()
-
-    @property
-    def is_endless(self) -> bool:
-        return self.dataset.pipeline.source.mix.endless
+        self.is_endless = self.dataset.state_fingerprint().mix.endless
 
     @property
     def is_countable(self) -> bool:
