@@ -3,7 +3,7 @@ RANKS ?= 2
 PORT ?= 29517
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/.runtime
 	$(BIN)/python examples/make_corpus.py data/demo
@@ -19,6 +19,11 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Any warning fails the build: a broken link or anchor, a page that index.md lacks, or a malformed docstring.
+docs: .venv/.dev
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/site
 
 # The pinned torch is for development. An install without make takes any version that pyproject.toml allows.
 # Each install also builds the mel kernel, next to its source.

@@ -18,7 +18,7 @@ def start_rank():
         torch.cuda.set_device(device)
     store, rank, world_size = next(dist.rendezvous("env://"))
     if os.environ["GROUP_WORLD_SIZE"] == "1":
-        # torchrun keeps its store over a restart, with the dead ranks' addresses in it. See docs/nodes.md.
+        # torchrun keeps its store over a restart, with the dead ranks' addresses in it.
         store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=world_size)
     return device

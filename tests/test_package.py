@@ -37,7 +37,8 @@ def test_a_folder_imports_only_those_above_it_and_nothing_private():
 
 
 def test_the_architecture_page_lists_the_folders_in_that_order():
-    assert re.findall(r"^\| `(\w+)/`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE) == LAYERS
+    page = (ROOT / "docs/internals/find-your-way-in-the-code.md").read_text()
+    assert re.findall(r"^\| `(\w+)/`", page, re.MULTILINE) == LAYERS
 
 
 def test_public_names_explain_themselves_in_an_editor():

@@ -1,4 +1,4 @@
-"""Run the benchmarks of docs/benchmarks.md: python tools/benchmark.py WORK_FOLDER [SUITE ...].
+"""Run the benchmarks of docs/reference/benchmarks.md: python tools/benchmark.py WORK_FOLDER [SUITE ...].
 
 The peers come with the `bench` extra. Corpora and shards are made once and kept in the work folder.
 """

@@ -1,6 +1,10 @@
-"""Runs the docs' `python` and `console` blocks. Those marked `py` or `bash` need a cluster or a server."""
+"""Runs the docs' `python` and `console` blocks. Those marked `py` or `bash` need a cluster or a server.
 
-import inspect
+`make docs` checks the links.
+"""
+
+import ast
+import os
 import re
 import shlex
 import shutil
@@ -16,7 +20,7 @@ from support.sets import RATE, ROOT, lengths, make_corpus, signal
 import streamload
 from streamload.cli import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -46,66 +50,95 @@ class Model(torch.nn.Linear):
         return super().forward(audio[:, :1]).sum()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.stem)
 def test_the_code_runs(page, project, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
-    if page.name == "icefall.md":  # its conversion needs a recipe's cuts
+    if page.stem == "switch-an-icefall-recipe":  # its conversion needs a recipe's cuts
         streamload.convert("data/train", "shards/train", features="fbank", audio="none", overwrite=True)
-    elif page.name in ("README.md", "converting.md"):
+    elif page.stem in ("README", "convert-a-corpus"):
         shutil.rmtree("shards")
-    model = Model(1, 1)
-    names = {
-        "__name__": "__main__",
-        "epochs": 1,
-        "model": model,
-        "optimizer": torch.optim.SGD(model.parameters()),
-        "scheduler": None,
-    }
-    assert {"icefall.md", "wenet.md", "trainers.md", "converting.md"} <= {page.name for page in PAGES}
+    names = {"__name__": "__main__", "epochs": 1, "model": Model(1, 1)}
     for kind, code in BLOCK.findall(page.read_text()):
         if kind == "python":
             exec(compile(code, page, "exec"), names)
-        elif page.name not in ("icefall.md", "wenet.md", "trainers.md"):  # tests/integrations runs their examples
+        elif not page.stem.endswith("-recipe"):  # these commands read a recipe's own data
             for line in code.splitlines():
                 prompt, program, *arguments = shlex.split(line, comments=True)
                 assert (prompt, program) == ("$", "streamload")
                 assert not app(arguments, standalone_mode=False)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+def first_block(page, kind="python"):
+    return re.search(rf"^```{kind}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training/write-the-loop.md"])
 def test_the_first_loops_run_as_scripts_under_forkserver(page, project, tmp_path):
     """That is how Python 3.14 starts workers."""
-    code = next(code for kind, code in BLOCK.findall((ROOT / page).read_text()) if kind == "python")
-    given = "model = torch.nn.Identity(); model.forward = print; epochs, optimizer, scheduler = 1, None, None"
+    given = "model, epochs = lambda *batch: torch.ones((), requires_grad=True), 1"
     start = (
         "multiprocessing.set_start_method('forkserver', force=True); multiprocessing.set_forkserver_preload(['torch'])"
     )
-    (tmp_path / "train.py").write_text(f"import multiprocessing, torch; {start}; {given}\n{code}\nprint(__name__)")
-    run = subprocess.run(
-        [sys.executable, tmp_path / "train.py"], cwd=project, capture_output=True, text=True, timeout=200
-    )
+    script = f"import multiprocessing, torch; {start}; {given}\n{first_block(page)}\nprint(__name__)"
+    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "shards").symlink_to(project / "shards")
+    run = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert run.returncode == 0 and "__mp_main__" in run.stdout, run.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+def test_the_recommended_loop_resumes_to_the_same_weights(project, tmp_path, monkeypatch):
+    code = first_block("docs/training/write-the-loop.md")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shards").symlink_to(project / "shards")
+
+    def train(code, seed=0):
+        torch.manual_seed(seed)
+        exec(code, names := {"__name__": "__main__"})
+        return names["model"].weight
+
+    unbroken = train(code)
+    os.remove("checkpoint.pt")
+    with pytest.raises(SystemExit):
+        train(code + " " * 16 + "raise SystemExit")  # just after the first checkpoint
+    assert train(code, seed=1).equal(unbroken)  # with another seed, a run that starts over ends elsewhere
 
 
-def test_the_reference_has_every_public_name_and_option():
-    """An option counts only as a word of its own, in code, in the section or row of its name."""
-    text = (ROOT / "docs/reference.md").read_text()
-    for name in streamload.__all__:
-        entry = re.search(rf"^## `{name}\(.*?(?=^## )|^\| `{name}\b[^\n]*", text, re.MULTILINE | re.DOTALL)
-        assert entry, name
-        if name not in ("convert", "index", "relabel", "verify") and not name.endswith("Error"):
-            words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]*)`", entry[0]))))
-            assert set(inspect.signature(getattr(streamload, name)).parameters) <= words, name
+def test_a_reader_that_is_added_as_described_converts(project, tmp_path):
+    page = "docs/internals/contribute.md"
+    package = shutil.copytree(ROOT / "streamload", tmp_path / "streamload")
+    (package / "corpora/formats/arrows.py").write_text(first_block(page))
+    table = package / "corpora/readers.py"
+    entry = "from streamload.corpora.formats.arrows import read_arrows\n_READERS = {" + first_block(page, "py")
+    table.write_text(table.read_text().replace("_READERS = {", entry))
+    shutil.copy(project / "data/dev/dev0000.wav", tmp_path / "a.wav")
+    (tmp_path / "list.txt").write_text("a.wav => good morning\nno arrow\n")
+
+    arguments = "-m streamload convert list.txt out --format arrows --on-error skip --jobs 1".split()  # noqa: SIM905
+    subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, timeout=120)
+    assert [(sample["id"], sample["text"]) for sample in streamload.ShardSet(tmp_path / "out")] == [
+        ("a.wav", "good morning")
+    ]
+    assert "list.txt:2" in (tmp_path / "out/skipped.jsonl").read_text()
+
+
+def test_the_quoted_error_messages_are_in_the_code():
+    """The page writes … for each value of an f-string."""
+    texts = []
+    for file in (ROOT / "streamload").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.JoinedStr):
+                texts.append("".join(part.value if isinstance(part, ast.Constant) else "…" for part in node.values))
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                texts.append(node.value)
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/start/fix-an-error.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 10
+    assert not [message for message in quoted if not any(message in text for text in texts)]
+
+
+def test_the_reference_lists_every_public_name():
+    """tests/test_package.py checks that their docstrings describe every option."""
+    listed = re.findall(r":: streamload\.(\w+)$", (ROOT / "docs/reference/python.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(streamload.__all__)
 
 
 def test_files_that_the_docs_name_exist():

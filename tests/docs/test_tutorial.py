@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md in an empty folder, and compares what is printed with what the page shows."""
+"""Follows the tutorial in an empty folder, and compares what is printed with what the page shows."""
 
 import re
 import shlex
@@ -9,9 +9,11 @@ from support.sets import ROOT
 
 from streamload.cli import app
 
+PAGE = ROOT / "docs/start/train-a-first-model.md"
+
 
 def blocks(kind):
-    return re.findall(rf"^```{kind}\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(rf"^```{kind}\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def test_the_tutorial_stops_and_resumes_as_it_shows(tmp_path, monkeypatch):
