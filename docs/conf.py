@@ -15,10 +15,10 @@ html_copy_source = False
 
 myst_heading_anchors = 3  # the anchors that a plain Markdown viewer makes
 default_role = "code"  # docstrings mark code with single backticks
+smartquotes = False  # quotes and dashes in docstrings are code
 highlight_language = "python"
 autodoc_typehints = "none"
 autodoc_preserve_defaults = True
-autodoc_mock_imports = ["accelerate", "lightning", "transformers"]  # so that the site builds without the extras
 napoleon_use_param = False  # which lets one entry describe several arguments
 toc_object_entries_show_parents = "hide"
 

@@ -20,7 +20,7 @@ __all__ = ["DataModule"]
 
 
 class DataModule(pl.LightningDataModule):
-    """Hands `Loader`s to a stock `Trainer`, in `lockstep`, and saves their place in checkpoints.
+    """Hands loaders to a stock `Trainer`, in `lockstep`, and saves their place in checkpoints.
 
     `train` is one loader. `val` and `test` are each one loader or several.
 
