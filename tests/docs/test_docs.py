@@ -107,7 +107,7 @@ def test_a_reader_that_is_added_as_described_converts(project, tmp_path):
     page = "docs/internals/contribute.md"
     package = shutil.copytree(ROOT / "streamload", tmp_path / "streamload")
     (package / "corpora/formats/arrows.py").write_text(first_block(page))
-    table = package / "corpora/readers.py"
+    table = package / "corpora/registry.py"
     entry = "from streamload.corpora.formats.arrows import read_arrows\n_READERS = {" + first_block(page, "py")
     table.write_text(table.read_text().replace("_READERS = {", entry))
     shutil.copy(project / "data/dev/dev0000.wav", tmp_path / "a.wav")
