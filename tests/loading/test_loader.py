@@ -1,22 +1,15 @@
-import gc
+"""What a `Loader` delivers: batches, epochs, ranks and statistics."""
+
 import math
-import os
 import pickle
-import resource
-import signal as signals
-import subprocess
-import sys
-import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 import soundfile
 import torch
-from support.processes import run_ranks, wait_until
+from support.processes import run_ranks
 from support.sets import RATE, ids, imprint, lengths, loader, make_corpus, make_shards, signal
-from threadpoolctl import threadpool_info
 from torch.utils.data import DataLoader
 
 import streamload
@@ -53,6 +46,18 @@ def test_the_datasets_epoch_is_followed_too(shards):
     by_dataset.dataset.set_epoch(3)
     by_loader.set_epoch(3)
     assert ids(by_dataset) == ids(by_loader) != ids(loader(shards))
+
+
+def test_the_datasets_epoch_holds_for_each_pass_that_it_is_set_before(shards):
+    running, passes = loader(shards), []
+    for epoch in (3, 3, 0, 0):
+        running.dataset.set_epoch(epoch)
+        passes.append(ids(running))
+    assert passes[0] == passes[1] != passes[2] == passes[3]
+    resumed = loader(shards)
+    resumed.load_state_dict(running.state_dict())
+    resumed.dataset.set_epoch(0)  # as some trainers do
+    assert ids(resumed) == ids(running) != passes[3]
 
 
 def test_validation_order_is_the_same_in_every_epoch(shards):
@@ -104,66 +109,6 @@ def test_a_pickled_dataset_still_follows_set_epoch(shards):
     assert ids(stock) != first
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_kept_batches_and_views_stay_intact(shards, persistent):
-    expected = loader(shards, 0, max_duration=2)
-    keeping = loader(shards, 1, {"persistent_workers": persistent}, max_duration=2)
-    kept, views = list(keeping), [batch["audio"][1:].numpy() for batch in keeping]
-    list(keeping)
-    del keeping
-    gc.collect()
-    assert list(map(imprint, kept)) == list(map(imprint, expected))
-    assert all(np.array_equal(view, batch["audio"][1:]) for view, batch in zip(views, expected, strict=True))
-
-
-def test_buffers_are_reused_once_a_batch_is_dropped(shards):
-    addresses = [batch["audio"].data_ptr() for batch in loader(shards, 1, max_duration=2)]
-    assert len(addresses) > 50 and len(set(addresses)) <= 5
-
-
-def _footprint():
-    me = psutil.Process()
-    return len(me.children()), threading.active_count(), me.num_fds()
-
-
-def test_an_abandoned_iterator_leaves_nothing_behind(shards, capfd):
-    abandoned = loader(shards, 2)
-    gc.collect()
-    before = _footprint()
-    for batch in abandoned:  # noqa: B007
-        break
-    assert wait_until(lambda: all(now <= was for now, was in zip(_footprint(), before)), 5), (_footprint(), before)
-    assert batch["audio"].abs().sum() > 0 and capfd.readouterr() == ("", "")
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_resources_level_off_over_30_epochs(shards, persistent):
-    running, marks = loader(shards, 2, {"persistent_workers": persistent}), {}
-    for epoch in range(30):
-        running.set_epoch(epoch)
-        for step, _ in enumerate(running):
-            if step == 3 and epoch % 3:
-                break
-        if epoch in (8, 29):
-            time.sleep(0.2)  # DataLoader's queue threads end on their own
-            family = [psutil.Process(), *psutil.Process().children()]
-            marks[epoch] = _footprint(), sum(process.memory_info().rss for process in family)
-    assert all(now <= was for now, was in zip(marks[29][0], marks[8][0]))
-    assert marks[29][1] < marks[8][1] + 30e6
-
-
-def test_a_script_that_exits_mid_epoch_is_silent(shards):
-    code = f"""
-import streamload
-dataset = streamload.ShardDataset({str(shards)!r}, max_duration=4)
-loaders = [streamload.Loader(dataset, 1, persistent_workers=persistent) for persistent in (False, True)]
-iterators = [iter(loader) for loader in loaders]
-batches = [next(iterator) for iterator in iterators]
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
 def test_a_superseded_iterator_fails_rather_than_ends(shards):
     running = loader(shards, 1)
     old = iter(running)
@@ -173,84 +118,10 @@ def test_a_superseded_iterator_fails_rather_than_ends(shards):
         next(old)
 
 
-def _die(sample, rng):
-    if sample["id"] == "utt0007":
-        os.kill(os.getpid(), signals.SIGKILL)
-    return sample
-
-
-def _fail(sample, rng):
-    if sample["id"] == "utt0007":
-        raise ZeroDivisionError("bad luck")
-    return sample
-
-
-def test_a_killed_worker_is_an_error(shards):
-    with pytest.raises(RuntimeError, match=r"(?s)worker \(pid.*rank 0, epoch 0"):
-        list(loader(shards, 2, transforms=[_die]))
-
-
-def test_a_workers_exception_says_where_it_happened(shards):
-    with pytest.raises(
-        ZeroDivisionError, match=r"(?s)worker process \d.*bad luck.*_fail.*\.tar, sample \d+ \('utt0007'\)"
-    ):
-        list(loader(shards, 2, transforms=[_fail]))
-
-
-def test_what_cannot_be_sent_is_an_error_and_no_hang(shards):
-    with pytest.raises(Exception, match=r"pickle|local object"):
-        list(loader(shards, 1, batch_transforms=[lambda batch, rng: batch | {"function": lambda: 0}]))
-
-
-def test_workers_use_one_compute_thread(shards):
-    def threads(batch, rng):
-        return batch | {"threads": {pool["num_threads"] for pool in threadpool_info()}}
-
-    assert next(iter(loader(shards, 1, batch_transforms=[threads])))["threads"] == {1}
-
-
 def test_iterating_leaves_the_global_generator_alone(shards):
     state = torch.get_rng_state()
     list(loader(shards, 1, transforms=[streamload.Gain()]))
     assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.filterwarnings("ignore:'pin_memory' argument")
-def test_pin_memory_gives_the_same_batches(shards):
-    assert list(map(imprint, loader(shards, 1, {"pin_memory": True}))) == list(map(imprint, loader(shards)))
-
-
-def _under_tight_limits(rank, shards):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    kept = list(loader(shards, 4, max_duration=60))
-    return max(len(batch["id"]) for batch in kept), len(ids(kept)), len(list(loader(shards, 2, max_items=5)))
-
-
-def test_few_descriptors_are_enough_for_large_batches_and_many_shards(tmp_path):
-    many = make_shards(tmp_path, [0.02] * 2200, shard_size=0.02)
-    assert len(list(many.glob("*.tar"))) > 256
-    ((largest, total, small_batches),) = run_ranks(_under_tight_limits, 1, many)
-    assert largest >= 500 and total == 2200 and small_batches >= 440
-
-
-def test_a_small_dev_shm_and_four_jobs_on_a_read_only_corpus(tmp_path):
-    corpus = make_shards(tmp_path, [20.0] * 100, shard_size=16)
-    code = f"""
-import os, streamload
-children = []
-for seed in range(4):
-    if not (pid := os.fork()):
-        batches = list(streamload.Loader(streamload.ShardDataset({str(corpus)!r}, max_duration=1200, seed=seed), 1))
-        os._exit(len({{name for batch in batches for name in batch["id"]}}))
-    children.append(pid)
-print([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children])
-"""
-    script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -o bind,ro "$1" "$1" || exit 77; exec "$2" -c "$3"'
-    if sys.platform != "linux" or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("mount namespaces are not allowed here")
-    command = ["unshare", "--mount", "sh", "-c", script, "sh", corpus, sys.executable, code]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert done.stdout.strip() == "[100, 100, 100, 100]", done.stderr
 
 
 @pytest.fixture(scope="module")

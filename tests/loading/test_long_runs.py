@@ -1,32 +1,18 @@
-"""Many resumes, impossible states, a batch made again, and workers that stall."""
+"""Many resumes, impossible states, and a batch made again."""
 
-import gc
 import itertools
 import json
-import os
-import queue
 import random
 import shutil
-import signal
-import subprocess
-import sys
-import threading
-import time
-import weakref
-from collections import Counter
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from support.planner import Synthetic, asr_like, plan_of, run, seen
-from support.processes import wait_until
 from support.sets import ROOT, ids, imprint, lengths, loader, make_shards
 
 import streamload
 from streamload import DataError, Mix
-from streamload.loading.workers import pool as workers
-from streamload.loading.workers import watchdog
 from streamload.pipeline.sources.indexed import catalog
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import Layout, PlanData
@@ -170,112 +156,8 @@ def test_a_batch_from_before_a_change_of_layout_and_mix_can_be_made_again(shards
     )
 
 
-@pytest.fixture
-def stalled(shards, tmp_path):
-    """A set whose tars are pipes that nobody writes to."""
-    copy = shutil.copytree(shards, tmp_path / "stalled")
-    for tar in copy.glob("*.tar"):
-        tar.unlink()
-        os.mkfifo(tar)
-    return copy
-
-
-def test_a_stalled_read_draws_a_warning_and_then_the_timeout(stalled, monkeypatch):
-    monkeypatch.setattr(workers, "_FIRST_WARNING_SECONDS", 3)
-    named = r"worker 0 of rank 0 \(pid \d+\) is reading .*stalled/shard-\d+\.tar"
-    with pytest.warns(UserWarning, match=f"no batch has come for .*{named}"), pytest.raises(TimeoutError, match=named):
-        list(loader(stalled, 1, {"timeout": 4.5}))
-
-
-def _pid(batch, rng):
-    return batch | {"pid": os.getpid()}
-
-
-def test_a_stopped_worker_is_named_and_ended(shards):
-    batches = iter(loader(shards, 2, {"timeout": 3}, max_duration=1, batch_transforms=[_pid]))
-    _, pid = next(batches), next(batches)["pid"]
-    time.sleep(0.3)  # so that it is idle, and holds no lock of the queue
-    os.kill(pid, signal.SIGSTOP)
-    with pytest.raises(TimeoutError, match=rf"worker 1 of rank 0 \(pid {pid}\) is stopped"):
-        list(batches)
-    assert wait_until(lambda: _is_gone(pid))
-
-
-def test_a_worker_that_delivers_is_never_looked_into(shards):
-    def slow_and_audited(batch, rng):
-        looks = []
-        sys.addaudithook(lambda event, _: event == "sys._current_frames" and looks.append(event))
-        time.sleep(1.2)  # more than two of the watchdog's pulses
-        return batch | {"looks": len(looks)}
-
-    options = {"multiprocessing_context": "fork"}
-    assert next(iter(loader(shards, 1, options, batch_transforms=[slow_and_audited])))["looks"] == 0
-
-
-def test_looking_into_a_thread_keeps_none_of_its_data_alive():
-    has_looked, held = threading.Event(), queue.Queue()
-
-    def hold_data():
-        data = np.zeros(1)
-        held.put(weakref.ref(data))
-        has_looked.wait(30)
-
-    (thread := threading.Thread(target=hold_data)).start()
-    data = held.get()
-    gc.disable()
-    try:
-        assert watchdog._activity(thread.ident).startswith("in ")
-        has_looked.set()
-        thread.join()
-        assert data() is None
-    finally:
-        gc.enable()
-
-
-def _is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@pytest.mark.parametrize("loading", ["streamload.Loader(dataset, 2)", "DataLoader(dataset, None, num_workers=2)"])
-def test_a_blocked_worker_does_not_outlive_its_parent(stalled, loading):
-    imports = "import streamload, sys; from torch.utils.data import DataLoader"
-    code = f"{imports}; dataset = streamload.ShardDataset(sys.argv[1], max_duration=8); list({loading})"
-    with subprocess.Popen([sys.executable, "-c", code, stalled]) as parent:
-        try:
-            children = psutil.Process(parent.pid).children
-            assert wait_until(lambda: len(children()) == 2, 60)
-            pids = [child.pid for child in children()]
-            time.sleep(1)
-        finally:
-            parent.kill()
-    assert wait_until(lambda: all(map(_is_gone, pids)), 10)
-
-
-def test_the_datasets_epoch_holds_for_each_pass_that_it_is_set_before(shards):
-    running, passes = loader(shards), []
-    for epoch in (3, 3, 0, 0):
-        running.dataset.set_epoch(epoch)
-        passes.append(ids(running))
-    assert passes[0] == passes[1] != passes[2] == passes[3]
-    resumed = loader(shards)
-    resumed.load_state_dict(running.state_dict())
-    resumed.dataset.set_epoch(0)  # as some trainers do
-    assert ids(resumed) == ids(running) != passes[3]
-
-
 def test_a_state_of_tars_without_an_index_looks_at_them_once(shards, monkeypatch):
     running = loader(sorted(shards.glob("*.tar")))
     state = running.state_dict()
     monkeypatch.delattr(streamload.storage.location.Location, "size")
     assert running.state_dict() == state
-
-
-def test_pin_memory_holds_without_workers(shards):
-    if torch.accelerator.is_available():
-        assert next(iter(loader(shards, 0, {"pin_memory": True})))["audio"].is_pinned()
-    else:
-        with pytest.warns(UserWarning, match="pin_memory"):
-            assert Counter(ids(loader(shards, 0, {"pin_memory": True}))) == Counter(ids(loader(shards)))

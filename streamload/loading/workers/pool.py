@@ -2,15 +2,15 @@
 
 import collections
 import contextlib
+import multiprocessing
 import os
-import signal
 import sys
 import time
-import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from functools import partial
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import msgspec
@@ -19,13 +19,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streamload.loading.workers import watchdog
 from streamload.loading.workers.shared_memory import Arena, Sender
+from streamload.loading.workers.supervisor import Supervisor
 from streamload.pipeline.job import Job, Message
 from streamload.pipeline.sources.source import Pipeline
 from streamload.pipeline.worker import work
 
 _MAX_SLOT_BYTES = 1 << 30
-_FIRST_WARNING_SECONDS = 60.0
-_POLL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,106 @@ class WorkerOptions:
     timeout: float | None = None
 
 
+class Workers:
+    """Starts worker processes for each job, or keeps them between jobs.
+
+    With a count of 0, runs jobs in place.
+    """
+
+    def __init__(self, pipeline: Pipeline, options: WorkerOptions) -> None:
+        self.pipeline, self._options = pipeline, options
+        self._pool: _Pool | None = None
+
+    def run(self, job: Job) -> Generator[Message, None, None]:
+        if not self._options.count:
+            with contextlib.closing(work(self.pipeline, job, 0)) as messages:
+                pinning = self._options.pin_memory
+                yield from _loader(_InPlace(messages), pin_memory=True) if pinning else messages
+            return
+        if not self._pool:
+            self._pool = _Pool(self.pipeline, self._options)
+            self._stop_pool = weakref.finalize(self, self._pool.stop)
+        try:
+            yield from self._pool.run(job)
+        except Exception:
+            self.close()
+            raise
+        finally:
+            if not self._options.persistent:
+                self.close()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool = None
+            self._stop_pool()
+
+
+class _Pool:
+    """One set of worker processes, with the memory that they share."""
+
+    def __init__(self, pipeline: Pipeline, options: WorkerOptions) -> None:
+        self._count, self._owner = options.count, os.getpid()
+        self._arena = Arena(options.count, options.prefetch, _slot_bytes(pipeline))
+        self._loader = _loader(
+            _Jobs(pipeline, self._arena),
+            num_workers=options.count,
+            persistent_workers=options.persistent,
+            pin_memory=options.pin_memory,
+            prefetch_factor=options.prefetch,
+            multiprocessing_context=options.context,
+        )
+        context = _RecordingContext(self._loader.multiprocessing_context)
+        self._loader.multiprocessing_context = context
+        self._iterator: Iterator[Message] = iter(())
+        self._supervisor = Supervisor(context.processes, self._arena, options.timeout)
+
+    def run(self, job: Job) -> Iterator[Message]:
+        """The workers' messages, which come from each in turn until it has sent its last."""
+        self._arena.mailbox().post(msgspec.json.encode(job))
+        if sys.version_info < (3, 11):
+            # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
+            # the interpreter, as gloo's do just after a collective. Let them finish.
+            time.sleep(0.1)
+        self._iterator = iter(self._loader)
+        if not self._supervisor.is_alive():
+            self._supervisor.start()  # after the forks, which other threads make less safe
+        turns = collections.deque(range(self._count))
+        while turns:
+            worker = turns.popleft()
+            message = self._supervisor.wait_for(worker, job.rank, self._receive)
+            if message.kind != "end":
+                turns.append(worker)
+            yield message
+        next(self._iterator, None)  # DataLoader must see the workers finish
+
+    def _receive(self) -> Message:
+        return next(self._iterator)
+
+    def stop(self) -> None:
+        if os.getpid() == self._owner:
+            self._supervisor.finish()
+            del self._iterator, self._loader  # DataLoader ends its workers when it is dropped
+            self._arena.close()
+
+
+class _RecordingContext(BaseContext):
+    """A multiprocessing context that lists the processes that DataLoader makes with it."""
+
+    def __init__(self, context: BaseContext | None) -> None:
+        self._context: Any = context or multiprocessing.get_context()
+        self.processes: list[BaseProcess] = []
+
+    def get_context(self, method: str | None = None) -> Any:
+        return self._context.get_context(method)
+
+    def Process(self, *args: Any, **kwargs: Any) -> BaseProcess:
+        self.processes.append(self._context.Process(*args, **kwargs))
+        return self.processes[-1]
+
+
 class _Jobs(IterableDataset[Any]):
+    """In a worker, each iteration does that worker's part of the job in the mailbox."""
+
     def __init__(self, pipeline: Pipeline, arena: Arena) -> None:
         self._pipeline, self._arena = pipeline, arena
         self._sender: Sender | None = None
@@ -61,97 +159,12 @@ class _InPlace(IterableDataset[Message]):
         return self._messages
 
 
-def _unchanged(value: Any) -> Any:
-    return value
-
-
-class Workers:
-    """Starts worker processes for each job, or keeps them between jobs.
-
-    With a count of 0, runs jobs in place.
-    """
-
-    def __init__(self, pipeline: Pipeline, how: WorkerOptions) -> None:
-        self.pipeline, self._how = pipeline, how
-        self._running: tuple[DataLoader[Any], Arena, list[Any], weakref.finalize] | None = None
-
-    def run(self, job: Job) -> Generator[Message, None, None]:
-        if not self._how.count:
-            with contextlib.closing(work(self.pipeline, job, 0)) as messages:
-                pinning = self._how.pin_memory
-                yield from _loader(_InPlace(messages), pin_memory=True) if pinning else messages
-            return
-        loader, arena, iterators, _ = self._running = self._running or self._start()
-        try:
-            arena.mailbox().post(msgspec.json.encode(job))
-            if sys.version_info < (3, 11):
-                # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
-                # the interpreter, as gloo's do just after a collective. Let them finish.
-                time.sleep(0.1)
-            iterators[:] = [iter(loader)]
-            yield from self._receive(iterators[0], arena, job)
-        except Exception:
-            self.close()
-            raise
-        finally:
-            if not self._how.persistent:
-                self.close()
-
-    def _receive(self, iterator: Any, arena: Arena, job: Job) -> Iterator[Message]:
-        """The workers' messages, which come from each in turn until it has sent its last."""
-        turns = collections.deque(range(self._how.count))
-        while turns:
-            worker = turns.popleft()
-            message = self._await(iterator, partial(_name_worker, iterator, arena, job, worker))
-            if message.kind != "end":
-                turns.append(worker)
-            yield message
-        for _ in iterator:  # persistent workers must be seen to finish
-            pass
-
-    def _await(self, iterator: Any, name_worker: Callable[[], str]) -> Message:
-        began = time.monotonic()
-        warn_at = _FIRST_WARNING_SECONDS
-        limit = self._how.timeout
-        while (message := _poll(iterator)) is None:
-            waited = time.monotonic() - began
-            if limit and waited >= limit:
-                stall = f"no batch came within timeout={limit:g} s: {name_worker()}"
-                _terminate(iterator)  # DataLoader would wait 5 s for each stuck worker
-                raise TimeoutError(stall)
-            if waited >= warn_at:
-                warn_at *= 2
-                remedy = "" if limit else "; Loader(timeout=...) would make this an error"
-                stall = f"no batch has come for {waited:.0f} s: {name_worker()}{remedy}"
-                warnings.warn(stall, stacklevel=1)
-        return message
-
-    def close(self) -> None:
-        if self._running:
-            stop, self._running = self._running[3], None
-            stop()
-
-    def _start(self) -> tuple[DataLoader[Any], Arena, list[Any], weakref.finalize]:
-        how, options = self._how, self.pipeline.options
-        seconds = options.sampling.budget.max_duration  # without it, a batch's size is not known
-        batch_bytes = options.contents.batch_bytes(seconds) if seconds else _MAX_SLOT_BYTES
-        # Twice a full batch leaves room for what transforms add. Untouched memory costs nothing.
-        arena = Arena(how.count, how.prefetch, min(2 * batch_bytes + (1 << 20), _MAX_SLOT_BYTES))
-        loader = _loader(
-            _Jobs(self.pipeline, arena),
-            num_workers=how.count,
-            persistent_workers=how.persistent,
-            pin_memory=how.pin_memory,
-            prefetch_factor=how.prefetch,
-            multiprocessing_context=how.context,
-        )
-        iterators: list[Any] = []
-        return (
-            loader,
-            arena,
-            iterators,
-            weakref.finalize(self, _stop, iterators, arena, os.getpid()),
-        )
+def _slot_bytes(pipeline: Pipeline) -> int:
+    """Twice a full batch leaves room for what transforms add. Untouched memory costs nothing."""
+    seconds = pipeline.options.sampling.budget.max_duration
+    if not seconds:  # a batch's size is not known
+        return _MAX_SLOT_BYTES
+    return min(2 * pipeline.options.contents.batch_bytes(seconds) + (1 << 20), _MAX_SLOT_BYTES)
 
 
 def _loader(dataset: IterableDataset[Any], **options: Any) -> DataLoader[Any]:
@@ -160,36 +173,5 @@ def _loader(dataset: IterableDataset[Any], **options: Any) -> DataLoader[Any]:
     return DataLoader(dataset, batch_size=None, collate_fn=_unchanged, generator=own, **options)
 
 
-def _poll(iterator: Any) -> Message | None:
-    """The next message, or None if it does not come soon. DataLoader can be asked again then."""
-    iterator._timeout = _POLL_SECONDS  # noqa: SLF001
-    try:
-        # Not __next__, whose profiler record would be a quarter of this process's work on a batch.
-        return iterator._next_data()  # noqa: SLF001
-    except RuntimeError as error:
-        if not str(error).startswith("DataLoader timed out"):
-            raise
-        return None
-    finally:
-        iterator._timeout = 0  # noqa: SLF001
-
-
-def _name_worker(iterator: Any, arena: Arena, job: Job, worker: int) -> str:
-    pid, doing = iterator._workers[worker].pid, watchdog.ask(arena.mailbox(worker))  # noqa: SLF001
-    return f"worker {worker} of rank {job.rank} (pid {pid}) is {doing}"
-
-
-def _terminate(iterator: Any) -> None:
-    for process in [one for one in iterator._workers if one.is_alive()]:  # noqa: SLF001
-        process.terminate()
-        os.kill(process.pid, signal.SIGCONT)  # a stopped one acts on no signal before this
-
-
-def _stop(iterators: list[Any], arena: Arena, owner: int) -> None:
-    if os.getpid() == owner:
-        while iterators:
-            iterator = iterators.pop()
-            # Dropping the iterator would do this too, but not while a traceback refers to it.
-            iterator._shutdown_workers()  # noqa: SLF001
-            _terminate(iterator)
-        arena.close()
+def _unchanged(value: Any) -> Any:
+    return value
