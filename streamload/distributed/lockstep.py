@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -20,9 +21,6 @@ from streamload.loading.ranks import has_process_group
 from streamload.loading.state.saved import to_json
 from streamload.pipeline.job import Batch, Job
 
-_MAX_TOTALS = 30
-_HAS_DATA, _FAILED = 0, 1  # places in a step's message; the totals follow
-
 _groups: "weakref.WeakKeyDictionary[Any, dict[float, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -32,9 +30,9 @@ class lockstep:
     >>> for batch in lockstep(loader):
     ...     weight = 0 if batch["filler"] else world_size / batch["totals"]["items"]
 
-    `totals` holds the step's sums over all ranks: `items`, `characters` and each `*_lens`. Ranks
-    agree over a gloo group of their own, one step ahead, so neither the GPU nor other collectives
-    wait.
+    `totals` holds the step's sums over all ranks: `items`, `characters` and each `*_lens` that any
+    rank's batch has. Ranks agree over a gloo group of their own, one step ahead, so neither the GPU
+    nor other collectives wait.
 
     Processes whose datasets have the same `rank=`, as under tensor parallelism, are one replica of
     the model, and their batch counts once. `world_size` above is then the dataset's.
@@ -104,16 +102,18 @@ class lockstep:
                 data_ranks = self._compare_ranks(current.job, group)
                 first_of_replica = data_ranks.index(current.job.rank)
                 adds_to_totals = first_of_replica == dist.get_rank(group)
-            ahead = _Offer(current, group, adds_to_totals)
+            names: list[str] = []
+            ahead = _Offer(current, group, adds_to_totals, names)
             while True:
                 offer = ahead
                 with_data, totals = offer.outcome()
                 if with_data < (processes if self._until_first else 1):
                     break
-                ahead = _Offer(current, group, adds_to_totals)
+                names = sorted({*names, *totals})
+                ahead = _Offer(current, group, adds_to_totals, names)
                 batch = offer.batch or copy.deepcopy(current.filler)
                 assert batch
-                batch["totals"] = dict(zip(_sums(batch), totals))
+                batch["totals"] = {"items": 0, "characters": 0} | totals  # these two come first
                 current.step(batch["filler"])
                 yield batch
             if offer.batch:
@@ -173,40 +173,58 @@ class lockstep:
 
 
 class _Offer:
-    """This rank's next batch, with the exchange that tells whether the others have one."""
+    """This rank's next batch, with the all-reduce that tells what the other ranks have.
 
-    def __init__(self, current: Pass, group: Any, adds_to_totals: bool) -> None:
-        self._message = torch.zeros(2 + _MAX_TOTALS, dtype=torch.int64)
+    The message has three flags, and two numbers for each name of a total that the pass has met:
+    whether the batch has that key, and its sum. Only a step with a new name needs a second
+    exchange, in which the ranks send their sums by name.
+    """
+
+    def __init__(self, current: Pass, group: Any, adds_to_totals: bool, names: list[str]) -> None:
+        self._group, self._names = group, names
         self._error: Exception | None = None
+        self._sums: dict[str, int] = {}
         self.batch: Batch | None = None
         try:
             self.batch = next(current, None)
+            if delivered := self.batch or current.filler:
+                sums = _sums(delivered)
+                self._sums = sums if adds_to_totals else dict.fromkeys(sums, 0)
         except Exception as error:  # the other ranks must hear of it, or they would wait
             self._error = error
-            self._message[_FAILED] = 1
-        if self.batch:
-            self._message[_HAS_DATA] = 1
-            if adds_to_totals:
-                sums = list(_sums(self.batch).values())
-                self._message[2 : 2 + len(sums)] = torch.tensor(sums)
+        has_new_name = not self._sums.keys() <= set(names)
+        message: list[int] = [self.batch is not None, self._error is not None, has_new_name]
+        for name in names:
+            message += [name in self._sums, self._sums.get(name, 0)]
+        self._message = torch.tensor(message, dtype=torch.int64)
         self._work = dist.all_reduce(self._message, group=group, async_op=True) if group else None
 
-    def outcome(self) -> tuple[int, list[int]]:
+    def outcome(self) -> tuple[int, dict[str, int]]:
         """The number of processes with data, and the totals."""
         try:
             if self._work:
                 self._work.wait()
+            with_data, failed, with_new_name, *pairs = self._message.tolist()
+            if not failed:
+                return with_data, self._gather_totals() if with_new_name else self._totals(pairs)
         except RuntimeError as error:
             raise self._error or RuntimeError(
                 "lockstep lost contact with another rank, which has died, hung or left its loop: "
                 f"{error}"
             ) from None
-        if self._error:
-            raise self._error
-        with_data, failed, *totals = self._message.tolist()
-        if failed:
-            raise RuntimeError("loading failed on another rank; its own error gives the cause")
-        return with_data, totals
+        raise self._error or RuntimeError(
+            "loading failed on another rank; its own error gives the cause"
+        )
+
+    def _totals(self, pairs: list[int]) -> dict[str, int]:
+        counted = zip(self._names, pairs[0::2], pairs[1::2])
+        return {name: total for name, with_key, total in counted if with_key}
+
+    def _gather_totals(self) -> dict[str, int]:
+        totals = Counter[str]()
+        for sums in _gather_json(self._sums, self._group) if self._group else [self._sums]:
+            totals.update(sums)
+        return dict(sorted(totals.items()))
 
 
 def _count_left_over(current: Pass, undelivered: Batch) -> None:
@@ -220,11 +238,10 @@ def _count_left_over(current: Pass, undelivered: Batch) -> None:
 
 def _sums(batch: Batch) -> dict[str, int]:
     """What a loss may be averaged over. A filler counts for nothing."""
-    lengths = sorted(
-        name for name, value in batch.items() if name.endswith("_lens") and torch.is_tensor(value)
-    )
     sums = {"items": len(batch.get("id", ())), "characters": sum(map(len, batch.get("text", ())))}
-    sums |= {name: int(batch[name].sum()) for name in lengths[: _MAX_TOTALS - len(sums)]}
+    for name, value in batch.items():
+        if name.endswith("_lens") and torch.is_tensor(value):
+            sums[name] = int(value.sum())
     return dict.fromkeys(sums, 0) if batch["filler"] else sums
 
 

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -162,6 +163,39 @@ def test_processes_of_one_replica_count_once(uneven):
     for results in run_ranks(_two_replicas_of_two, 4, uneven):
         assert results["adjacent"] == results["alternating"] == results["group"] == (len(steps), totals)
         assert results["first"] == (fewest, totals[:fewest])
+
+
+def _vary_keys(batch, rng):
+    """Some of 40 keys, in any order, under a name that a filler may have too."""
+    numbers = rng.permutation(40)[: rng.choice([0, 1, 3, 40])]
+    added = {f"k{number}_lens": batch["audio_lens"] + number for number in numbers}
+    return added | batch | ({"stand_in_lens": batch["audio_lens"]} if batch["filler"] else {})
+
+
+def _with_varying_keys(rank, shards):
+    steps = []
+    for batch in streamload.lockstep(uneven_loader(shards, 0, batch_transforms=[_vary_keys])):
+        own = {name: int(value.sum()) for name, value in batch.items() if name.endswith("_lens")}
+        own |= {"items": len(batch["id"]), "characters": len("".join(batch["text"]))}
+        steps.append((dict.fromkeys(own, 0) if batch["filler"] else own, batch["totals"]))
+
+    with (
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+    ):
+        collectives = [reduce.call_count + gather.call_count for _ in streamload.lockstep(uneven_loader(shards, 0))]
+    return steps, {later - earlier for earlier, later in itertools.pairwise(collectives)}
+
+
+def test_totals_are_added_by_name_in_one_collective(uneven):
+    ranks, collectives_per_step = zip(*run_ranks(_with_varying_keys, 3, uneven))
+    for step in zip(*ranks, strict=True):
+        names = {name for own, _ in step for name in own}
+        expected = {name: sum(own.get(name, 0) for own, _ in step) for name in names}
+        assert [totals for _, totals in step] == [expected] * 3
+    assert any("stand_in_lens" in totals for _, totals in ranks[0])
+    assert any(len(totals) > 40 for _, totals in ranks[0])
+    assert collectives_per_step == ({1}, {1}, {1})
 
 
 def _validate(rank, shards, workers):
