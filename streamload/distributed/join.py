@@ -37,13 +37,15 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
     On leaving, every rank gets the state of one that ran longest, and gradients are cleared.
 
     Args:
-        model: A DistributedDataParallel. With any other model, this does nothing.
+        model: A DistributedDataParallel, or a module around one, as `torch.compile` and Lightning
+            Fabric make. On one rank any model will do.
         stateful: All else that steps change: optimizer, scheduler, GradScaler, and any counters
             in a dict. None is passed over.
 
     Raises:
-        TypeError: If steps have collectives that Join cannot stand in for, as with FSDP, ZeRO,
-            SyncBatchNorm or DDP's Python reducer. `lockstep` serves those.
+        TypeError: On several ranks, unless one DDP holds all that is trained, and Join can stand in
+            for all its collectives. So it refuses FSDP, ZeRO, DeepSpeed, `replicate`, SyncBatchNorm
+            and a plain module. `lockstep` serves those.
     """
     objects = [value for value in stateful if value is not None]
     for value in objects:
@@ -51,13 +53,17 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
             raise TypeError(
                 f"join takes objects with state_dict and load_state_dict, or dicts; got {value!r}"
             )
-    ddp = getattr(model, "_orig_mod", model)  # under torch.compile
+    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
+    ddps = [module for module in modules if isinstance(module, DistributedDataParallel)]
     if has_process_group() and dist.get_world_size() > 1:
-        _refuse_other_collectives(ddp, objects)
-    if not isinstance(ddp, DistributedDataParallel):
+        obstacle = _other_collectives([*modules, *objects]) or _outside_ddp(model, ddps, objects)
+        if obstacle:
+            raise TypeError(f"{obstacle}; use streamload.lockstep(loader) in place of join")
+    if not ddps:
         yield
         return
 
+    ddp = ddps[0]
     context = Join([ddp, _StateSync(ddp, objects)])
     try:
         yield
@@ -69,22 +75,35 @@ def join(model: torch.nn.Module, *stateful: Any) -> Iterator[None]:
         Join([ddp], enable=False)  # or it stays armed, and its collectives pair up with the user's
 
 
-def _refuse_other_collectives(model: torch.nn.Module, objects: list[Any]) -> None:
+def _other_collectives(parts: list[Any]) -> str | None:
     """A rank that has finished repeats only the collectives of DDP's default reducer."""
-    parts = (*model.modules(), *objects)
     causes = {kind.__name__ for part in parts for kind in type(part).__mro__}
     causes &= _HAVE_OWN_COLLECTIVES
-    if isinstance(model, DistributedDataParallel):
+    for ddp in (part for part in parts if isinstance(part, DistributedDataParallel)):
         for name, cause in _OTHER_REDUCERS.items():
-            if not hasattr(model, name):
+            if not hasattr(ddp, name):
                 causes.add(f"the DDP of torch {torch.__version__}, which has no {name}")
-            elif getattr(model, name):
+            elif getattr(ddp, name):
                 causes.add(cause)
-    if causes:
-        raise TypeError(
-            f"Join cannot stand in for the collectives of {min(causes)}; "
-            "use streamload.lockstep(loader)"
-        )
+    return f"Join cannot stand in for the collectives of {min(causes)}" if causes else None
+
+
+def _outside_ddp(model: Any, ddps: list[DistributedDataParallel], objects: list[Any]) -> str | None:
+    """Gradients that the one DDP does not reduce are reduced by something that Join cannot see."""
+    if not ddps:
+        return f"there is no DistributedDataParallel in this {type(model).__name__}"
+    # A listed DDP that no optimizer trains is only state, such as an average of the weights.
+    groups = [group for value in objects for group in getattr(value, "param_groups", ())]
+    optimized = {weight for group in groups for weight in group["params"]}
+    listed = [value for value in objects if isinstance(value, DistributedDataParallel)]
+    trained = {*ddps, *(ddp for ddp in listed if optimized.intersection(ddp.parameters()))}
+    if len(trained) > 1:
+        return f"Join cannot stand in for {len(trained)} DistributedDataParallel modules"
+    reduced = set(ddps[0].parameters())
+    for name, weight in model.named_parameters():
+        if weight.requires_grad and weight not in reduced:
+            return f"the parameter {name} lies outside the model's DistributedDataParallel"
+    return None
 
 
 class _Placeholder(NamedTuple):

@@ -1,11 +1,12 @@
 import contextlib
 import copy
+import os
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from support.processes import run_ranks
+from support.processes import free_port, run_ranks
 from support.sets import ids, loader, make_shards
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
@@ -188,7 +189,82 @@ def test_what_join_cannot_shadow_is_sent_to_lockstep(tmp_path):
     torch.testing.assert_close(weights, other_weights, rtol=0, atol=0)
 
 
-def test_join_does_nothing_without_ddp():
+class _Holder(torch.nn.Module):
+    """A wrapper that streamload cannot know, with a frozen module beside the one that it trains."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.teacher = inner, torch.nn.Linear(2, 2).requires_grad_(False)
+
+    def forward(self, inputs):
+        return self.inner(inputs) - self.teacher(inputs)
+
+
+def _train_wrapped(rank, port):
+    from lightning.fabric import Fabric
+
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"}
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    wrappers = {
+        "compiled": lambda layer: torch.compile(DistributedDataParallel(layer), backend="eager"),
+        "nested": lambda layer: _Holder(_Holder(DistributedDataParallel(layer))),
+        "fabric": fabric.setup_module,
+    }
+    results = {}
+    for name, wrap in wrappers.items():
+        layer = torch.nn.Linear(2, 2)
+        model, optimizer = wrap(layer), fabric.setup_optimizers(torch.optim.Adam(layer.parameters()))
+        with streamload.join(model, optimizer):
+            for _ in range(3 + 2 * rank):
+                optimizer.zero_grad()
+                model(torch.randn(3, 2)).square().sum().backward()
+                optimizer.step()
+        results[name] = layer.state_dict(), optimizer.state_dict()["state"]
+    return results
+
+
+def test_join_finds_the_ddp_in_a_wrapper():
+    early, late = run_ranks(_train_wrapped, 2, free_port())
+    torch.testing.assert_close(early, late, rtol=0, atol=0)
+    assert [adam[0]["step"] for _, adam in early.values()] == [5, 5, 5]
+
+
+def _refusals(rank):
+    from torch.distributed._composable import replicate
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    def layer():
+        return torch.nn.Linear(2, 2)
+
+    def refuses(cause, model, *stateful):
+        with pytest.raises(TypeError, match=f"{cause}.*lockstep"), streamload.join(model, *stateful):
+            pass
+
+    first, second = DistributedDataParallel(layer()), DistributedDataParallel(layer())
+    refuses("no DistributedDataParallel in this Linear", layer())
+    refuses("no DistributedDataParallel", replicate(layer()))
+    refuses("no DistributedDataParallel", first.forward)
+    refuses("FSDPModule", _Holder(fully_shard(layer())))
+    refuses("FullyShardedDataParallel", FullyShardedDataParallel(layer(), device_id=torch.device("cpu")))
+    refuses("SyncBatchNorm", torch.nn.Sequential(first, torch.nn.SyncBatchNorm(2, affine=False)))
+    refuses("parameter 1.weight lies outside", torch.nn.Sequential(first, layer()))
+    refuses("2 DistributedDataParallel", torch.nn.Sequential(first, second))
+    refuses("2 DistributedDataParallel", first, second, torch.optim.SGD(second.parameters()))
+
+    average = torch.optim.swa_utils.AveragedModel(first)  # holds a copy of the DDP, which never runs
+    with streamload.join(first, average, first, torch.optim.SGD(first.parameters())):
+        for _ in range(1 + rank):
+            first(torch.ones(2)).sum().backward()
+            average.update_parameters(first)
+    return int(average.n_averaged)
+
+
+def test_on_several_ranks_join_refuses_what_it_cannot_keep_in_step():
+    assert run_ranks(_refusals, 2) == [2, 2]
+
+
+def test_on_one_rank_join_does_nothing_without_ddp():
     model = torch.nn.Linear(2, 1)
     with streamload.join(model, torch.optim.SGD(model.parameters()), None):
         model(torch.ones(2)).backward()
