@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 from streamload.errors import DataError
+from streamload.storage.activity import Reading
 from streamload.storage.remote.client import Remote
 from streamload.storage.remote.failures import AccessDenied
 from streamload.storage.urls import is_http, redact
@@ -94,17 +95,19 @@ class Location:
 
     def read(self, offset: int = 0, size: int | None = None) -> bytes:
         """`size` bytes from `offset`, or all up to the end. Fewer only where the file ends."""
-        if self.is_remote:
-            return self.remote.read(self.url, offset, size)
-        with open(self.url, "rb") as file:
-            file.seek(offset)
-            return file.read(size)
+        with Reading(self):
+            if self.is_remote:
+                return self.remote.read(self.url, offset, size)
+            with open(self.url, "rb") as file:
+                file.seek(offset)
+                return file.read(size)
 
     def open(self) -> io.BufferedReader:
         """The file, for reading mostly front to back."""
         try:
             if not self.is_remote:
-                return open(self.url, "rb")
+                with Reading(self):
+                    return open(self.url, "rb")
             file: Any = io.BufferedReader(_RemoteFile(self), 8 << 20)
             file.peek()  # only a request shows that a remote file is missing
             return file
@@ -115,7 +118,7 @@ class Location:
 
     def size(self) -> int | None:
         """The size of the file, or None if there is none."""
-        with self.if_present():
+        with Reading(self), self.if_present():
             return self.remote.size(self.url) if self.is_remote else os.path.getsize(self.url)
         return None
 
@@ -123,7 +126,8 @@ class Location:
         if not self.is_remote:
             return os.path.exists(self.url)
         with self.if_present():
-            return self.read(0, 1) is not None
+            self.read(0, 1)
+            return True
         return False
 
     @contextlib.contextmanager
@@ -148,7 +152,7 @@ class Location:
             return os.path.isdir(self.url)
         if (names := _names_if_allowed(self)) is None and not is_http(self.url):
             self.exists()  # warns unless this is a file
-        return names not in (None, [], [self.name])
+        return names not in (None, [], [self.name])  # a store lists a file as its own name
 
     def names(self) -> list[str]:
         """The names in this folder, with audio_2 before audio_10. A missing folder has none."""
@@ -202,7 +206,10 @@ class Location:
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._ask_store("rm_file") if self.is_remote else os.remove(self.url)
+            if self.is_remote:
+                self._ask_store("rm_file")
+            else:
+                os.remove(self.url)
 
     def _ask_store(self, method: str, *arguments: Any) -> Any:
         return self.remote.call(self.url, method, self.url, *arguments)

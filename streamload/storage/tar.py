@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 
 from streamload.errors import DataError
 from streamload.limits import MAX_LINE_BYTES, MAX_MEMBER_BYTES
+from streamload.storage.activity import Reading
 from streamload.storage.location import Location
 from streamload.storage.unzip import unzipped
 
@@ -32,44 +33,44 @@ class Member(NamedTuple):
 
 def members(tar: Location, wanted: Callable[[str, int], bool]) -> Iterator[Member]:
     """The files and links in a tar. Only those whose name and size are `wanted` are read."""
-    with _pipe(tar) if tar.is_pipe else tar.open() as file, unzipped(file, tar) as stream:
+    with contextlib.ExitStack() as files:
+        file = files.enter_context(_pipe(tar) if tar.is_pipe else tar.open())
+        with Reading(tar):
+            stream = files.enter_context(unzipped(file, tar))
         try:
-            seekable = not tar.is_pipe and stream.seekable()
-            yield from _parse(stream, wanted, seekable, tar if stream is not file else None)
+            yield from _parse(tar, stream, wanted, zipped=stream is not file)
         except DataError as error:
             raise DataError(f"{tar}: {error}") from None
 
 
 def _parse(
-    stream: IO[bytes], wanted: Callable[[str, int], bool], seekable: bool, zipped: Location | None
+    tar: Location, stream: IO[bytes], wanted: Callable[[str, int], bool], zipped: bool
 ) -> Iterator[Member]:
-    at, last = 0, "at its start"
-    extended: dict[bytes, bytes] = {}
+    seekable = not tar.is_pipe and stream.seekable()
+    at, where = 0, "at its start"
+    extended: dict[bytes, bytes] = {}  # what extended headers say of the next member
 
     def take(size: int) -> bytes:
-        data = stream.read(size)
+        with Reading(tar):
+            data = stream.read(size)
         if len(data) < size:
-            raise DataError(f"the tar is cut {last}; copy it again")
+            raise DataError(f"the tar is cut {where}; copy it again")
         return data
 
     while (header := take(_BLOCK)) != _ZEROS:
-        size = _size(header, extended, at, last)
-        at, kind = at + _BLOCK, header[156:157]
-        left = size + -size % _BLOCK
+        size, kind = _size(header, extended, at, where), header[156:157]
+        offset, left = at + _BLOCK, size + -size % _BLOCK
+        at = offset + left
         if kind in b"xLKg":
             if size > MAX_LINE_BYTES:
                 raise DataError(
-                    f"the extended header at byte {at} is larger than {MAX_LINE_BYTES >> 20} MB"
+                    f"the extended header at byte {offset} is larger than {MAX_LINE_BYTES >> 20} MB"
                 )
             data = take(left)[:size]
-            extended |= (
-                _pax(data)
-                if kind == b"x"
-                else {b"path": data.rstrip(b"\0")}
-                if kind == b"L"
-                else {}
-            )
-            at += left
+            if kind == b"x":
+                extended |= _pax(data)
+            elif kind == b"L":
+                extended[b"path"] = data.rstrip(b"\0")
             continue
         name = _name(header, extended)
         if kind == b"S" or b"GNU.sparse.major" in extended:
@@ -78,55 +79,48 @@ def _parse(
             raise DataError(
                 f"{name} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it"
             )
-        if (
-            zipped
-            and size > _LARGE_MEMBER
-            and not zipped.is_pipe
-            and size > _MAX_EXPANSION * (zipped.size() or size)
-        ):
+        is_suspect = zipped and not tar.is_pipe and size > _LARGE_MEMBER
+        if is_suspect and size > _MAX_EXPANSION * (tar.size() or size):
             raise DataError(
                 f"{name} would unpack to {size:,} bytes, over {_MAX_EXPANSION} times the whole "
                 "archive; if it is sound, unpack the archive first"
             )
-        offset, at, last, extended, data = at, at + left, f"in or after {name}", {}, b""
-        regular = kind in b"07\0"
-        if regular and wanted(name, size):
+        where, extended, data = f"in or after {name}", {}, b""
+        is_file, is_link = kind in b"07\0", kind in b"12"
+        if is_file and wanted(name, size):
             data, left = take(size), left - size
         if seekable and left >= _BLOCK:
             stream.seek(left - 1, os.SEEK_CUR)
             left = 1  # reading the last byte shows that the member is whole
         while left:
             left -= len(take(min(left, 1 << 20)))
-        if regular or kind in b"12":
-            yield Member(name, offset, size, data, not regular, bool(zipped))
+        if is_file or is_link:
+            yield Member(name, offset, size, data, is_link, zipped)
     rest, padding = take(_BLOCK), 0
     while rest and padding < _MAX_PADDING:  # reading to the end also has gzip check its CRC
         if rest.count(0) < len(rest):
             raise DataError(
-                f"data follows the end mark {last}: the tar is damaged, "
+                f"data follows the end mark {where}: the tar is damaged, "
                 "or several were joined with cat"
             )
         padding, rest = padding + len(rest), stream.read(1 << 16)
 
 
-def _size(header: bytes, extended: dict[bytes, bytes], at: int, last: str) -> int:
-    try:
-        if int(header[148:156].strip(b"\0 "), 8) == sum(header) - sum(header[148:156]) + 8 * ord(
-            " "
-        ):
-            if b"size" in extended:
-                size = int(extended[b"size"])
-            elif header[124] == 0x80:
-                size = int.from_bytes(header[125:136], "big")
-            else:
-                size = int(header[124:136].strip(b"\0 ") or b"0", 8)
-            if size >= 0:
-                return size
-    except ValueError:
-        pass
+def _size(header: bytes, extended: dict[bytes, bytes], at: int, where: str) -> int:
+    """The size of the member, if its header is sound."""
+    checksum = header[148:156]  # which is summed as if it held spaces
+    with contextlib.suppress(ValueError):
+        if b"size" in extended:
+            size = int(extended[b"size"])
+        elif header[124] == 0x80:
+            size = int.from_bytes(header[125:136], "big")
+        else:
+            size = int(header[124:136].strip(b"\0 ") or b"0", 8)
+        if size >= 0 and int(checksum.strip(b"\0 "), 8) == sum(header) - sum(checksum) + 8 * 0x20:
+            return size
     if at == 0:
         raise DataError("this is not a tar, plain or gzipped; unpack any other compression first")
-    raise DataError(f"the header at byte {at}, {last}, is damaged; copy the tar again")
+    raise DataError(f"the header at byte {at}, {where}, is damaged; copy the tar again")
 
 
 def _name(header: bytes, extended: dict[bytes, bytes]) -> str:

@@ -23,7 +23,7 @@ from support.sets import ids, imprint, loader, make_corpus
 
 import streamload
 from streamload.storage.location import Location
-from streamload.storage.remote import retry as retrying
+from streamload.storage.remote import retry
 
 ROOTS = {"s3": "s3://bucket", "gs": "gs://bucket", "az": "az://bucket", "hf": "hf://datasets/org/bucket"}
 HANDLERS = {"s3": servers.S3, "gs": servers.GCS, "az": servers.Azure, "hf": servers.Hub}
@@ -62,7 +62,7 @@ def confine(home, hub):
     import grpc
 
     grpc.secure_channel = grpc.insecure_channel = grpc.aio.secure_channel = grpc.aio.insecure_channel = no_channel
-    retrying.FIRST_PAUSE, retrying.LONGEST_PAUSE, retrying.START_SECONDS = 0.01, 0.05, 0.1
+    retry.FIRST_PAUSE, retry.LONGEST_PAUSE, retry.START_SECONDS = 0.01, 0.05, 0.1
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +188,7 @@ def read_while_credentials_come_and_go(options):
         file.read()
     with (
         mock.patch.dict(os.environ),
-        mock.patch.object(retrying, "OUTAGE_SECONDS", 10),
+        mock.patch.object(retry, "OUTAGE_SECONDS", 10),
         mock.patch.object(logger, "warning", lambda *_: os.environ.update(keys)),
     ):
         return pickle.loads(pickle.dumps(file)).read()  # with a new client, as in the next epoch's worker
@@ -196,6 +196,19 @@ def read_while_credentials_come_and_go(options):
 
 def test_a_client_that_found_no_credentials_looks_again(clouds, confined):
     assert confined(read_while_credentials_come_and_go, login("s3", clouds["s3"].url)) == b"a one\nb two\n"
+
+
+def read_with_a_changed_gcsfs(options):
+    from gcsfs.core import GCSFileSystem
+
+    with mock.patch.object(GCSFileSystem, "_request", GCSFileSystem._request.__wrapped__):
+        error = first_error("gs://bucket/set", options)
+        return error, Location.of("gs://bucket/corpus/text", options | {"retries": 0}).read()
+
+
+def test_a_gcsfs_whose_retries_cannot_be_turned_off_is_named_with_a_remedy_that_works(clouds, confined):
+    error, text = confined(read_with_a_changed_gcsfs, login("gs", clouds["gs"].url))
+    assert "install gcsfs<" in error and "setting 'retries'" in error and text == b"a one\nb two\n"
 
 
 def convert(source, out, options, format=None):

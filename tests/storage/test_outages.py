@@ -19,7 +19,7 @@ from streamload.storage.location import Location
 from streamload.storage.prefetch.cache import DiskCache
 from streamload.storage.prefetch.ranges import File, Ranges
 from streamload.storage.prefetch.read_ahead import ReadAhead
-from streamload.storage.remote import retry as retrying
+from streamload.storage.remote import retry
 
 TAR = "shard-000000.tar"
 
@@ -28,8 +28,8 @@ TAR = "shard-000000.tar"
 def clock(monkeypatch):
     """Pauses in this thread take no real time, so that the real defaults can be tested."""
     clock = types.SimpleNamespace(pauses=[], monotonic=lambda: 1000 + sum(clock.pauses))
-    monkeypatch.setattr(retrying, "time", clock)
-    monkeypatch.setattr(retrying._thread, "closed", types.SimpleNamespace(wait=clock.pauses.append), raising=False)
+    monkeypatch.setattr(retry, "time", clock)
+    monkeypatch.setattr(retry._thread, "closed", types.SimpleNamespace(wait=clock.pauses.append), raising=False)
     return clock
 
 
@@ -86,7 +86,7 @@ def test_retries_counts_the_further_tries_whatever_their_time(shards, clock, ret
 def test_an_outage_as_workers_start_changes_nothing(shards, monkeypatch, source):
     """Without an index, only the workers of the first epoch have reached the server."""
     for name, seconds in [("FIRST_PAUSE", 0.02), ("LONGEST_PAUSE", 0.1), ("START_SECONDS", 0)]:
-        monkeypatch.setattr(retrying, name, seconds)
+        monkeypatch.setattr(retry, name, seconds)
     with web_server(shards) as server:
         remote, local = loader(f"{server.url}/{source}", 1), loader(shards / source, 1)
         assert list(map(imprint, remote)) == list(map(imprint, local))
@@ -112,16 +112,20 @@ def announce(file, cache=None):
     return reader, [(file, number * 5000, 5000) for number in range(80)]
 
 
+def asked_for(server):
+    ranges = [wanted.removeprefix("bytes=").split("-") for _, wanted, _ in server.requests]
+    return sum(int(last) + 1 - int(first) for first, last in ranges)
+
+
 def test_a_failed_read_ahead_is_tried_again_when_needed(shards):
     with web_server(shards, lambda path, number: 500) as server:
         reader, spans = announce(Location.of(f"{server.url}/{TAR}", {"retries": 0}))
-        assert wait_until(lambda: reader._remote._fetched == 400_000)
+        assert wait_until(lambda: asked_for(server) == 400_000)
         with pytest.raises(streamload.StorageError, match="500"):
             reader.read(spans[0])
-        assert wait_until(lambda: reader._remote._fetched == 400_000)
         server.fault = lambda path, number: None
         assert b"".join(map(reader.read, spans[1:])) == (shards / TAR).read_bytes()[5000:400_000]
-        assert server.sent == 395_000 and reader._remote._held == reader._remote._unclaimed == 0
+        assert server.sent == 395_000
         reader.close()
 
 
@@ -142,3 +146,10 @@ def test_sharers_of_a_cache_do_not_wait_out_an_outage_one_after_another(shards, 
         with pytest.raises(streamload.StorageError, match="503"):
             DiskCache(str(tmp_path), 1e7).read_many(Location.of(f"{server.url}/{TAR}"), 0, [(0, 10)])
         assert len(server.requests) == 1
+
+
+def test_a_worker_that_waits_for_its_reading_thread_names_the_file(shards):
+    with web_server(shards, lambda path, number: (503, {"Retry-After": "200"})) as server:
+        named = rf"is reading {server.url}/{TAR} \(in wait at"
+        with pytest.raises(TimeoutError, match=named):
+            list(loader(f"{server.url}/{TAR}", 1, {"timeout": 3}))

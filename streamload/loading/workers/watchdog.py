@@ -3,8 +3,8 @@
 torch's workers look for their parent only between batches, so one that is blocked in a read would
 live on for ever.
 
-The thread finds its answer on the worker's stack, so reading itself pays nothing for this. It looks
-only during a stall, since looking at other threads can deadlock Python 3.11 before 3.11.9.
+Storage says which file is being read, and the worker's stack gives the line of code. The thread
+looks at that stack only during a stall, since looking can deadlock Python 3.11 before 3.11.9.
 """
 
 import multiprocessing
@@ -12,13 +12,9 @@ import os
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Iterable
-from types import FrameType
 
 from streamload.loading.workers.shared_memory import Mailbox
-from streamload.storage.location import Location
-from streamload.storage.prefetch.ranges import File
+from streamload.storage.activity import files_by_thread
 
 _PULSE_SECONDS = 0.5
 _ANSWER_SECONDS = 2.0
@@ -61,21 +57,8 @@ def _activity(worker_thread: int) -> str:
         return "ending"
     code = own.f_code
     where = f"in {code.co_name} at {code.co_filename}:{own.f_lineno}"[-300:]
-    readers = [frames[t.ident] for t in threading.enumerate() if t.ident in frames and _reads(t)]
-    is_waiting = code.co_filename == threading.__file__
-    location = _location_in([own, *readers] if is_waiting else [own])
-    return f"reading {str(location)[-400:]} ({where})" if location else where
-
-
-def _reads(thread: threading.Thread) -> bool:
-    return thread.name.startswith("streamload-read")
-
-
-def _location_in(stacks: Iterable[FrameType]) -> Location | None:
-    """The file that the innermost function of `storage` works on."""
-    for frame, _ in (entry for stack in stacks for entry in traceback.walk_stack(stack)):
-        if frame.f_globals.get("__name__", "").startswith("streamload.storage."):
-            for value in list(frame.f_locals.values()):
-                if isinstance(value, File | Location):
-                    return value.location if isinstance(value, File) else value
-    return None
+    files = files_by_thread.copy()
+    file = files.get(worker_thread)
+    if file is None and code.co_filename == threading.__file__:  # it waits for another thread
+        file = next(iter(files.values()), None)
+    return f"reading {str(file)[-400:]} ({where})" if file else where

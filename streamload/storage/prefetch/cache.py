@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from zlib_ng.zlib_ng import crc32
 
 from streamload.storage.location import Location
+from streamload.storage.prefetch.ranges import Span
 
 BLOCK = 2 << 20
 _SUFFIX = ".block"
@@ -27,27 +28,22 @@ class DiskCache:
         self, file: Location, version: int, spans: Sequence[tuple[int, int]]
     ) -> list[bytes]:
         """Several (offset, size) of a file. `version` changes when the file's content does."""
-        first = min(spans)[0] // BLOCK
+        start = min(spans)[0] // BLOCK * BLOCK
         end = max(offset + size for offset, size in spans)
-        data = b"".join(
-            [self._block(file, version, number) for number in range(first, (end - 1) // BLOCK + 1)]
-        )
-        return [
-            data[offset - first * BLOCK : offset - first * BLOCK + size] for offset, size in spans
-        ]
+        data = b"".join([self._block(file, version, number) for number in _blocks(start, end)])
+        return [data[offset - start : offset - start + size] for offset, size in spans]
 
-    def forget(self, file: Location, version: int, offset: int, size: int) -> None:
+    def forget(self, span: Span) -> None:
         """Drop blocks that proved damaged at their origin, so that a repair there takes effect."""
-        for number in range(offset // BLOCK, (offset + size - 1) // BLOCK + 1):
+        (file, version), offset, size = span
+        for number in _blocks(offset, offset + size):
             with contextlib.suppress(FileNotFoundError):
                 os.remove(self._path(file, version, number))
 
     def _path(self, file: Location, version: int, number: int) -> str:
         name = file.url.partition("?")[0]  # a renewed signature names the same file
-        key = f"{name} {version} {number}"
-        return os.path.join(
-            self._folder, hashlib.blake2b(key.encode(), digest_size=16).hexdigest() + _SUFFIX
-        )
+        key = hashlib.blake2b(f"{name} {version} {number}".encode(), digest_size=16)
+        return os.path.join(self._folder, key.hexdigest() + _SUFFIX)
 
     def _block(self, file: Location, version: int, number: int) -> bytes | memoryview:
         path = self._path(file, version, number)
@@ -75,14 +71,14 @@ class DiskCache:
         size = len(data) + 4
         if size > self._capacity:
             return
-        with self._lock("usage") as ledger:
+        with self._lock("usage") as counter:
             # The count goes up before the write, so it can only be too high, and eviction counts
             # afresh.
-            noted = os.pread(ledger, 8, 0)
+            noted = os.pread(counter, 8, 0)
             used = int.from_bytes(noted, "little")
             if not noted or used + size > self._capacity:
                 used = self._evict(0.95 * self._capacity - size)
-            os.pwrite(ledger, (used + size).to_bytes(8, "little"), 0)
+            os.pwrite(counter, (used + size).to_bytes(8, "little"), 0)
             incoming = os.path.join(self._folder, "incoming")
             with open(incoming, "wb") as file:
                 file.write(crc32(data).to_bytes(4, "little"))
@@ -106,11 +102,15 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[int]:
-        descriptor = os.open(
-            os.path.join(self._folder, "locks", name), os.O_RDWR | os.O_CREAT, 0o666
-        )
+        path = os.path.join(self._folder, "locks", name)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+def _blocks(start: int, end: int) -> range:
+    """The numbers of the blocks that hold these bytes."""
+    return range(start // BLOCK, (end - 1) // BLOCK + 1)

@@ -51,11 +51,12 @@ class LocalReader:
                 return None
             if len(self._open) > _OPEN_FILES:
                 os.close(self._open.popitem(last=False)[1])
+        descriptor = self._open[path]
         try:
-            data = os.pread(self._open[path], size, offset)
-            while len(data) < size and (
-                more := os.pread(self._open[path], size - len(data), offset + len(data))
-            ):
+            data = os.pread(descriptor, size, offset)
+            while len(data) < size:
+                if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
+                    break
                 data += more
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
@@ -79,13 +80,9 @@ class LocalReader:
             if self._warmed <= self._used:
                 continue  # the consumer is already past this
             # The real read reports faults.
-            with (
-                contextlib.suppress(OSError),
-                open(path, "rb", buffering=0) as file,
-            ):
-                if not all(
-                    _cached(file.fileno(), at) for at in (begin, (begin + end) // 2, end - 1)
-                ):
+            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+                probes = begin, (begin + end) // 2, end - 1
+                if not all(_cached(file.fileno(), at) for at in probes):
                     for at in range(begin, end, len(scratch)):
                         os.preadv(file.fileno(), [scratch[: end - at]], at)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from streamload.storage.activity import Reading
 from streamload.storage.prefetch.cache import DiskCache
 from streamload.storage.prefetch.local import LocalReader
 from streamload.storage.prefetch.ranges import Ranges, Span
@@ -13,6 +14,7 @@ class ReadAhead:
 
     def __init__(self, cap: float, cache: DiskCache | None) -> None:
         self._local, self._remote = LocalReader(cap), RemoteReader(cap, cache)
+        self._cache = cache
 
     def expect(self, ranges: Ranges, first: bool = False) -> None:
         """Announce ranges, once for each time that they will be read. `first` jumps the queue."""
@@ -27,11 +29,13 @@ class ReadAhead:
 
     def read(self, span: Span) -> bytes | None:
         """The bytes, fewer if the file ends early, or None if it is missing."""
-        return (self._remote if span[0].location.is_remote else self._local).read(span)
+        with Reading(location := span[0].location):
+            return self._remote.read(span) if location.is_remote else self._local.read(span)
 
     def distrust(self, span: Span) -> None:
         """These bytes proved damaged, so they must not stay in the cache."""
-        self._remote.distrust(span)
+        if self._cache:
+            self._cache.forget(span)
 
     def start(self) -> None:
         """Local reading ahead waits for this, so that the first batch has the disk to itself."""

@@ -10,22 +10,25 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
+import msgspec
+
 from streamload.storage.prefetch.cache import DiskCache
 from streamload.storage.prefetch.ranges import MAX_REQUEST, Ranges, Span
 from streamload.storage.remote.retry import give_up_when
 
 _BULK_THREADS, _URGENT_THREADS = 16, 32
+_THREAD = "streamload-read"
 _PATIENCE = 1.5  # seconds to wait for large requests that are nearly done, before making small ones
 _LONG_WAIT = 60.0  # seconds; a read that fails after keeping a batch waiting so long is not redone
 
 
-class _Range:
-    __slots__ = ("claimed", "done", "opens_run", "result", "span", "uses")
-
-    def __init__(self, span: Span, opens_run: bool) -> None:
-        self.span, self.opens_run = span, opens_run
-        self.uses, self.claimed, self.done = 0, False, False
-        self.result: bytes | Exception | None = None
+class _Range(msgspec.Struct, eq=False):
+    span: Span
+    opens_run: bool  # a request for the range before it must not reach on to this one
+    uses: int = 0
+    claimed: bool = False
+    done: bool = False
+    result: bytes | Exception | None = None
 
 
 class RemoteReader:
@@ -35,13 +38,13 @@ class RemoteReader:
         self._cap, self._cache = cap, cache
         self._block = min(MAX_REQUEST, cap / 16)
         self._ranges: dict[Span, _Range] = {}
-        self._labels: deque[_Range] = deque()
+        self._first: deque[_Range] = deque()  # small ranges, such as labels, that skip the cap
         self._bulk: deque[_Range] = deque()
         self._urgent: deque[_Range] = deque()
         self._lock = threading.Lock()
-        self._bulk_due, self._urgent_due, self._arrived = (
-            threading.Condition(self._lock) for _ in range(3)
-        )
+        self._bulk_due = threading.Condition(self._lock)
+        self._urgent_due = threading.Condition(self._lock)
+        self._arrived = threading.Condition(self._lock)
         self._held = self._unclaimed = self._fetched = 0  # bytes
         self._began = time.monotonic()
         self._closed = threading.Event()
@@ -54,22 +57,21 @@ class RemoteReader:
                 if (span := (ranges.file, offset, size)) not in self._ranges:
                     self._ranges[span] = _Range(span, opens)
                     self._unclaimed += size
-                    (self._labels if first else self._bulk).append(self._ranges[span])
+                    (self._first if first else self._bulk).append(self._ranges[span])
                 self._ranges[span].uses += 1
             self._bulk_due.notify_all()
             self._urgent_due.notify_all()
         if not self._started:
             self._started, self._began = True, time.monotonic()
             for due in [self._bulk_due] * _BULK_THREADS + [self._urgent_due] * _URGENT_THREADS:
-                threading.Thread(None, self._serve, "streamload-read", [due], daemon=True).start()
+                threading.Thread(target=self._serve, args=[due], name=_THREAD, daemon=True).start()
 
     def hurry(self, spans: Iterable[Span]) -> None:
         if not self._started:
             return
         with self._lock:
-            wanted = [
-                entry for span in spans if (entry := self._ranges.get(span)) and not entry.claimed
-            ]
+            announced = filter(None, map(self._ranges.get, spans))
+            wanted = [entry for entry in announced if not entry.claimed]
             deadline = time.monotonic() + _PATIENCE
             while wanted and self._caught_up_by(deadline):
                 self._arrived.wait(0.1)
@@ -123,15 +125,11 @@ class RemoteReader:
         self._bulk.extendleft(reversed(failed))
         self._bulk_due.notify_all()
 
-    def distrust(self, span: Span) -> None:
-        if self._cache:
-            self._cache.forget(*span[0], *span[1:])
-
     def close(self) -> None:
         with self._lock:
             self._closed.set()
             self._ranges.clear()
-            for queue in (self._labels, self._bulk, self._urgent):
+            for queue in (self._first, self._bulk, self._urgent):
                 queue.clear()
             self._bulk_due.notify_all()
             self._urgent_due.notify_all()
@@ -155,7 +153,7 @@ class RemoteReader:
             del request, results, result
 
     def _next(self, urgent: bool) -> list[_Range]:
-        if request := list(self._neighbours(self._labels)):
+        if request := list(self._neighbours(self._first)):
             return request
         while urgent and self._urgent:
             if not (entry := self._urgent.popleft()).claimed:

@@ -9,9 +9,9 @@ from typing import Any
 
 from streamload.errors import StorageError
 from streamload.storage.remote.connections import Proxies
-from streamload.storage.remote.http import Web
-from streamload.storage.remote.object_stores import Stores
-from streamload.storage.remote.reachability import Reached
+from streamload.storage.remote.http import HttpClient
+from streamload.storage.remote.object_stores import ObjectStores
+from streamload.storage.remote.reachability import ReachableStores
 from streamload.storage.remote.retry import CONNECT_SECONDS, Retrier
 from streamload.storage.urls import is_http, redact, store_of
 
@@ -27,21 +27,21 @@ class Remote:
     """
 
     def __init__(
-        self, options: dict[str, Any] | None = None, reached: Reached | None = None
+        self, options: dict[str, Any] | None = None, reachable: ReachableStores | None = None
     ) -> None:
         self._given, self._options = options, dict(options or {})
         self._first_connect = self._options.get("timeout", CONNECT_SECONDS)
         self._timeout = self._options.pop("timeout", 30.0)
         self._retries = self._options.pop("retries", None)
         self._headers = self._options.pop("headers", {})
-        self._reached = reached or Reached()
-        self._retrier = Retrier(self._retries, self._reached)
-        self._stores_by_process: dict[int, Stores] = {}
+        self._reachable = reachable or ReachableStores()
+        self._retrier = Retrier(self._retries, self._reachable)
+        self._stores_by_process: dict[int, ObjectStores] = {}
         self._proxies = Proxies()
         self._denied: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Remote, (self._given, self._reached)
+        return Remote, (self._given, self._reachable)
 
     def call(self, url: str, method: str, *arguments: Any) -> Any:
         """Call a method of the fsspec file system that serves `url`."""
@@ -73,16 +73,14 @@ class Remote:
         """
         cuts = sorted({at for offset, size in spans for at in (offset, offset + size)})
         total = cuts[-1] - cuts[0]
-        pieces = self._pieces(url, cuts[0], total, cuts if total > len(spans) * _SMALL_SPAN else [])
+        are_large = total > len(spans) * _SMALL_SPAN
+        pieces = self._pieces(url, cuts[0], total, cuts if are_large else [])
         starts = list(itertools.accumulate(map(len, pieces), initial=cuts[0]))
 
         def assemble(begin: int, end: int) -> bytes:
-            touched = range(
-                bisect_right(starts, begin) - 1, min(bisect_left(starts, end), len(pieces))
-            )
-            return b"".join(
-                [pieces[at][max(begin - starts[at], 0) : end - starts[at]] for at in touched]
-            )
+            first, stop = bisect_right(starts, begin) - 1, bisect_left(starts, end)
+            touched = zip(starts[first:stop], pieces[first:stop])
+            return b"".join([piece[max(begin - at, 0) : end - at] for at, piece in touched])
 
         return [assemble(offset, offset + size) for offset, size in spans]
 
@@ -114,7 +112,7 @@ class Remote:
         self._retrier.run(url, fetch_the_rest, lambda: received, waited)
         return pieces
 
-    def _route(self, url: str) -> tuple[Web | Stores, str]:
+    def _route(self, url: str) -> tuple[HttpClient | ObjectStores, str]:
         """The client that reads a file, and the file's address for it."""
         if is_http(url):
             address, headers = url, self._headers
@@ -122,12 +120,12 @@ class Remote:
             address, headers = self._stores().hub_address(url)
         else:
             return self._stores(), url
-        connect = self._timeout if store_of(url) in self._reached else self._first_connect
-        return Web(headers, self._timeout, connect, self._proxies), address
+        connect = self._timeout if store_of(url) in self._reachable else self._first_connect
+        return HttpClient(headers, self._timeout, connect, self._proxies), address
 
-    def _stores(self) -> Stores:
+    def _stores(self) -> ObjectStores:
         """Those of a parent process are kept but never used, as closing them could disturb it."""
         if (process := os.getpid()) not in self._stores_by_process:
-            stores = Stores(self._options, self._timeout, keeps_retries=self._retries is not None)
+            stores = ObjectStores(self._options, self._timeout, self._retries)
             self._stores_by_process.setdefault(process, stores)
         return self._stores_by_process[process]

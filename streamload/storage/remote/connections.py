@@ -28,7 +28,7 @@ _thread = threading.local()
 
 
 def get(url: str, headers: dict[str, str], timeout: urllib3.Timeout, proxy: str | None) -> Any:
-    """One GET request. The caller reads the body, and gives the response to `finish`."""
+    """One GET request. The caller reads the body, closes it and releases the connection."""
     # ssl's own hook for a program's default context is PEP 476's, in spite of its underscore.
     make_context = ssl._create_default_https_context  # noqa: SLF001
     trusted = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
@@ -48,20 +48,14 @@ def get(url: str, headers: dict[str, str], timeout: urllib3.Timeout, proxy: str 
         _thread.is_asking = False
 
 
-def finish(response: Any) -> None:
-    """Return the connection to its pool. It stays open only if the body was read to its end."""
-    response.close()
-    response.release_conn()
-
-
 class Proxies(dict[tuple[str, str], str | None]):
     """The proxy for each (scheme, host), from http_proxy, https_proxy and no_proxy."""
 
     def __missing__(self, key: tuple[str, str]) -> str | None:
         scheme, host = key
-        proxy = (
-            None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
-        )
+        if urllib.request.proxy_bypass(host):
+            return self.setdefault(key, None)
+        proxy = urllib.request.getproxies().get(scheme)
         # Like the standard library, ask for a tunnel in plain HTTP whatever the proxy's scheme.
         if proxy and (scheme == "https" or "://" not in proxy):
             proxy = "http://" + proxy.split("://", 1)[-1]
@@ -93,6 +87,8 @@ def _pools(
         pools: Any = urllib3.ProxyManager(parts.geturl(), proxy_headers=headers, **options)
     else:
         pools = urllib3.PoolManager(**options)
+    if not hasattr(pools, "pool_classes_by_scheme"):  # which urllib3 does not document
+        raise ImportError(f"streamload cannot use urllib3 {urllib3.__version__}; install urllib3<3")
     pools.pool_classes_by_scheme = {"http": _HTTPPool, "https": _HTTPSPool}
     return pools
 

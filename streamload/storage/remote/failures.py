@@ -25,15 +25,6 @@ class Failure(Exception):
     retry_after: float = 0.0  # seconds
 
     @classmethod
-    def of_error(cls, error: Exception) -> "Failure":
-        """From an error that carries no HTTP status."""
-        if isinstance(error, Failure):
-            return error
-        final = PermissionError, IsADirectoryError, StorageError, NotImplementedError, TypeError
-        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-        return cls(cause, isinstance(error, final))
-
-    @classmethod
     def of_status(cls, status: int, cause: str, headers: Mapping[str, str], code: str) -> "Failure":
         """From a server's answer. `code` is an object store's own name for the error, if any."""
         retry_after = 0.0

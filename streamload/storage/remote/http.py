@@ -9,7 +9,7 @@ import re
 import string
 import urllib.parse
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import urllib3
@@ -27,7 +27,7 @@ _ERROR_CODE = re.compile(rb"<Code>(\w+)</Code>")  # in the XML of an object stor
 _LONE_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
 
 
-class Web:
+class HttpClient:
     """Makes single tries, and raises a `Failure` or urllib3's error when one fails."""
 
     def __init__(
@@ -50,12 +50,10 @@ class Web:
                 return 0
             total = response.headers.get("Content-Range", "").rpartition("/")[2]
         if not total.isdecimal():
-            raise Failure("the server ignores Range requests, or does not tell sizes", True)
+            raise Failure("the server ignores Range requests, or tells no sizes", is_final=True)
         return int(total)
 
-    def pieces(
-        self, url: str, offset: int, size: int | None, cuts: Sequence[int]
-    ) -> Iterator[bytes]:
+    def pieces(self, url: str, offset: int, size: int | None, cuts: list[int]) -> Iterator[bytes]:
         """`size` bytes, or all up to the end. No piece reaches across one of the `cuts`."""
         end = _NO_END if size is None else offset + size
         while offset < end:  # a server may send less of a range than it was asked for
@@ -65,7 +63,8 @@ class Web:
                 sent_end, file_end = _extent(response, offset)
                 while offset < (stop := min(sent_end, end)):
                     cut = cuts[bisect_right(cuts, offset)] if cuts else stop
-                    if not (piece := response.read(min(_PIECE, min(cut, stop) - offset), False)):
+                    count = min(cut, stop, offset + _PIECE) - offset
+                    if not (piece := response.read(count, decode_content=False)):
                         if sent_end == _NO_END:
                             return
                         raise Failure(f"the response ended {stop - offset:,} bytes early")
@@ -91,7 +90,8 @@ class Web:
                     return
                 body = _small_rest(response)
             finally:
-                connections.finish(response)
+                response.close()  # the connection stays open only if the body was read to its end
+                response.release_conn()
             if not (location := response.get_redirect_location()):
                 raise _failure(response, body, through_proxy=bool(proxy) and parts.scheme == "http")
             target = _redirect_target(parts, location)
@@ -117,7 +117,7 @@ def _small_rest(response: Any) -> bytes:
     """What is left of a body, if that is little. Reading it lets the connection serve again."""
     if not response.isclosed() and (response.length_remaining or 0) <= _SMALL_BODY:
         with contextlib.suppress(urllib3.exceptions.HTTPError):
-            return response.read(_SMALL_BODY, False)
+            return response.read(_SMALL_BODY, decode_content=False)
     return b""
 
 

@@ -17,14 +17,14 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs":
 _PIECE = 16 << 20
 
 
-class Stores:
-    """The clients of one process. They make single tries, unless `keeps_retries` is set.
+class ObjectStores:
+    """The clients of one process. They make single tries, unless the user gave `retries`.
 
     Left to itself, a client may retry for a minute, which hides the cause behind our timeout.
     """
 
-    def __init__(self, options: dict[str, Any], timeout: float, keeps_retries: bool) -> None:
-        self._options, self._timeout, self._keeps_retries = options, timeout, keeps_retries
+    def __init__(self, options: dict[str, Any], timeout: float, retries: int | None) -> None:
+        self._options, self._timeout, self._keeps_retries = options, timeout, retries is not None
         self._clients: dict[str, Any] = {}  # by protocol
         self._lock = threading.Lock()
 
@@ -103,10 +103,11 @@ class Stores:
 
     def _make_client(self, protocol: str) -> Any:
         extra = _EXTRAS.get(protocol, "")
-        make = {"s3": _s3, "gs": _gcs, "az": _azure}.get(extra, _other)
         options = {"skip_instance_cache": True, "use_listings_cache": False} | self._options
         try:
-            return make(protocol, options, self._keeps_retries)
+            if make := {"s3": _s3, "gs": _gcs, "az": _azure}.get(extra):
+                return make(options, self._keeps_retries)
+            return _filesystem(protocol, options)
         except ImportError as error:
             if not extra:
                 raise
@@ -115,11 +116,11 @@ class Stores:
             raise Failure(str(error), is_final=not error.__cause__) from None
 
 
-def _other(protocol: str, options: dict[str, Any], keeps_retries: bool) -> Any:
+def _filesystem(protocol: str, options: dict[str, Any]) -> Any:
     return importlib.import_module("fsspec").filesystem(protocol, **options)
 
 
-def _s3(protocol: str, options: dict[str, Any], keeps_retries: bool) -> Any:
+def _s3(options: dict[str, Any], keeps_retries: bool) -> Any:
     from botocore.config import Config
 
     # Some S3-compatible servers send the whole object's checksum with a range. Each sample has its
@@ -129,13 +130,13 @@ def _s3(protocol: str, options: dict[str, Any], keeps_retries: bool) -> Any:
     if not keeps_retries:
         config["retries"] = {"total_max_attempts": 1}
     config |= options.get("config_kwargs") or {}
-    client = _other(protocol, options | {"config_kwargs": config}, keeps_retries)
+    client = _filesystem("s3", options | {"config_kwargs": config})
     if not keeps_retries:
         client.retries = 1  # s3fs's own count, of all tries
     return client
 
 
-def _gcs(protocol: str, options: dict[str, Any], keeps_retries: bool) -> Any:
+def _gcs(options: dict[str, Any], keeps_retries: bool) -> Any:
     # gcsfs's default class opens a gRPC channel, which crashes processes that are forked later.
     plain = importlib.import_module("gcsfs.core").GCSFileSystem
     if keeps_retries:
@@ -146,8 +147,11 @@ def _gcs(protocol: str, options: dict[str, Any], keeps_retries: bool) -> Any:
     session = {"raise_for_status": _raise_with_headers, "timeout": limits}
     session |= options.get("session_kwargs") or {}
     client = plain(**options | {"session_kwargs": session})
-    with contextlib.suppress(AttributeError):  # gcsfs has no setting for its retries
+    try:  # gcsfs has no setting for its retries
         client._request = functools.partial(plain._request.__wrapped__, client)  # noqa: SLF001
+    except AttributeError:
+        remedy = "install gcsfs<2027, or keep them by setting 'retries' in storage_options"
+        raise Failure(f"gcsfs's retries cannot be turned off; {remedy}", is_final=True) from None
     return client
 
 
@@ -157,12 +161,12 @@ async def _raise_with_headers(response: Any) -> None:
         response.raise_for_status()
 
 
-def _azure(protocol: str, options: dict[str, Any], keeps_retries: bool) -> Any:
+def _azure(options: dict[str, Any], keeps_retries: bool) -> Any:
     if keeps_retries:
-        return _other(protocol, options, keeps_retries)
-    client = _other(protocol, {"connection_timeout": CONNECT_SECONDS} | options, keeps_retries)
-    with contextlib.suppress(AttributeError):  # adlfs passes on no setting for the retries
-        client.service_client._config.retry_policy.total_retries = 0  # noqa: SLF001
+        return _filesystem("az", options)
+    client = _filesystem("az", {"connection_timeout": CONNECT_SECONDS} | options)
+    service = client.service_client  # adlfs passes on no setting for the retries
+    client.service_client = type(service)(service.url, service.credential, retry_total=0)
     return client
 
 
@@ -210,8 +214,7 @@ def _is_broken_response(error: BaseException) -> bool:
 def _forget_event_loop() -> None:
     """The thread that runs fsspec's loop is gone after a fork. Up to 2025.3.0, it waits for it."""
     if asyn := sys.modules.get("fsspec.asyn"):
-        asyn.loop[0] = asyn.iothread[0] = None
-        asyn.reset_lock()
+        asyn.reset_lock()  # which forgets the loop too
 
 
 os.register_at_fork(after_in_child=_forget_event_loop)

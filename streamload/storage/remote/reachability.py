@@ -39,7 +39,7 @@ def _flags_of_this_process() -> _SharedFlags:
     return _shared
 
 
-class Reached:
+class ReachableStores:
     """A set of stores, of which all copies in related processes see the additions.
 
     A copy that goes elsewhere, such as to a Dask worker, keeps what was known by then.

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from streamload.errors import StorageError
 from streamload.storage.remote.failures import AccessDenied, Failure
-from streamload.storage.remote.reachability import Reached
+from streamload.storage.remote.reachability import ReachableStores
 from streamload.storage.urls import redact, store_of
 
 OUTAGE_SECONDS = 330.0  # five minutes, and a margin
@@ -22,6 +22,7 @@ CONNECT_SECONDS = 5.0  # for one try, so that an address that never answers fail
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0  # seconds, before jitter
 ENOUGH_BYTES = 1 << 14  # a try that brought so many is not held against the limits
 
+_FINAL_ERRORS = PermissionError, IsADirectoryError, NotImplementedError, TypeError
 _WARNING_SECONDS = 60.0  # between two warnings about one store
 _log = logging.getLogger("streamload")
 _jitter = random.SystemRandom()  # differs between forked workers, and leaves the user's seed alone
@@ -38,8 +39,8 @@ def give_up_when(closed: threading.Event) -> None:
 class Retrier:
     """Runs requests until they work. Threads share one, so that they share its warnings."""
 
-    def __init__(self, retries: int | None, reached: Reached) -> None:
-        self._retries, self._reached = retries, reached
+    def __init__(self, retries: int | None, reachable: ReachableStores) -> None:
+        self._retries, self._reachable = retries, reachable
         self._warned_at: dict[str, float] = {}  # by store
 
     def run(
@@ -56,7 +57,7 @@ class Retrier:
             before, began = received(), time.monotonic()
             outcome = _try(action)
             if not isinstance(outcome, Failure):
-                self._reached.add(store)
+                self._reachable.add(store)
                 if has_warned and down_since:
                     _log.warning("%s answers again after %.0f s", store, began - down_since)
                 if isinstance(outcome, FileNotFoundError):
@@ -66,7 +67,7 @@ class Retrier:
             now = time.monotonic()
             has_progressed = received() - before >= ENOUGH_BYTES
             if has_progressed:
-                self._reached.add(store)
+                self._reachable.add(store)
                 down_since = now
             elif down_since is None:
                 down_since = now - waited
@@ -76,7 +77,8 @@ class Retrier:
             pause = _pause(failures, outcome)
             if goes_on and (failures > 1 or outcome.retry_after):  # one slip is not worth a word
                 has_warned |= self._warn(url, outcome, now - down_since, pause)
-            if not goes_on or getattr(_thread, "closed", threading.Event()).wait(pause):
+            closed = getattr(_thread, "closed", threading.Event())
+            if not goes_on or closed.wait(pause):
                 raise _error(url, outcome, failures)
 
     def _may_go_on(
@@ -87,7 +89,7 @@ class Retrier:
             return False
         if self._retries is not None:
             return failures <= self._retries
-        if failure.is_busy or store in self._reached:
+        if failure.is_busy or store in self._reachable:
             return began - since < OUTAGE_SECONDS  # however long a try takes, one begins after that
         return time.monotonic() - since < START_SECONDS
 
@@ -107,10 +109,11 @@ def _try(action: Callable[[], T]) -> T | Failure | FileNotFoundError:
         return action()
     except ImportError:
         raise
-    except FileNotFoundError as error:
+    except (Failure, FileNotFoundError) as error:
         return error
     except Exception as error:  # every client has its own family of errors
-        return Failure.of_error(error)
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        return Failure(cause, is_final=isinstance(error, _FINAL_ERRORS))
 
 
 def _pause(failures: int, failure: Failure) -> float:
