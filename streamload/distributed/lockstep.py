@@ -79,7 +79,7 @@ class lockstep:
 
     def worst_batches(self) -> dict[str, Batch]:
         return {
-            name: batch | {"totals": _sums(batch)}
+            name: batch | {"totals": batch_sums(batch)}
             for name, batch in self._loader.worst_batches().items()
         }
 
@@ -188,7 +188,7 @@ class _Offer:
         try:
             self.batch = next(current, None)
             if delivered := self.batch or current.filler:
-                sums = _sums(delivered)
+                sums = batch_sums(delivered)
                 self._sums = sums if adds_to_totals else dict.fromkeys(sums, 0)
         except Exception as error:  # the other ranks must hear of it, or they would wait
             self._error = error
@@ -229,14 +229,14 @@ class _Offer:
 
 def _count_left_over(current: Pass, undelivered: Batch) -> None:
     """Go through the rest of a pass that another rank has ended."""
-    delivered = current.tally["samples"] - _sums(undelivered)["items"]
+    delivered = current.tally["samples"] - batch_sums(undelivered)["items"]
     for _ in current:
         pass
     current.tally["left_over"] = current.tally["samples"] - delivered
     current.tally["samples"] = delivered
 
 
-def _sums(batch: Batch) -> dict[str, int]:
+def batch_sums(batch: Batch) -> dict[str, int]:
     """What a loss may be averaged over. A filler counts for nothing."""
     sums = {"items": len(batch.get("id", ())), "characters": sum(map(len, batch.get("text", ())))}
     for name, value in batch.items():

@@ -215,6 +215,41 @@ def epoch_ends(run):
     return [number for number, update in enumerate(run["updates"], 1) if update["epoch"] % 1 == 0]
 
 
+class Peek(hf.TrainerCallback):
+    """Looks at a batch of each dataloader at every turn, on the first rank alone."""
+
+    def __init__(self):
+        self.looks, self.evaluation_steps = 0, []
+
+    def look(self, args, state, control, train_dataloader, eval_dataloader, **_):
+        for dataloader in filter(None, [train_dataloader, eval_dataloader] if state.is_world_process_zero else []):
+            assert next(iter(dataloader))["input_features"].any()
+            self.looks += 1
+
+    on_train_begin = on_epoch_begin = on_step_end = on_prediction_step = on_epoch_end = look
+
+    def on_evaluate(self, *arguments, **options):
+        self.look(*arguments, **options)
+        self.evaluation_steps.append(len(list(options["eval_dataloader"])))
+
+
+def with_and_without_peeking(corpus, folder):
+    def collate(batch):
+        assert batch["totals"]["items"] or batch["filler"]
+        return for_whisper(batch)
+
+    runs, peek, uneven = [], Peek(), dataset(corpus, max_items=1)
+    for callbacks in [], [peek]:
+        options = {"train_dataset": dataset(corpus), "eval_dataset": uneven, "eval_strategy": "epoch"}
+        trainer = make_trainer(
+            folder, whisper(dropout=0.1), collate, num_train_epochs=2, callbacks=callbacks, **options
+        )
+        trainer.train()
+        losses = [entry.get("loss") or entry.get("eval_loss") for entry in trainer.state.log_history]
+        runs.append((losses, parameters_to_vector(trainer.model.parameters()).tolist()))
+    return *runs, peek.looks, peek.evaluation_steps, streamload.Loader(uneven, 0).num_batches()
+
+
 def evaluations(corpus, folder):
     data, seen = dataset(corpus, shuffle=False), []
 
@@ -267,6 +302,8 @@ def on_two_ranks(rank, _, corpus, folder, port):
         done: train(folder, data, resume=folder / f"whole/checkpoint-{done}") for done in (1, first_end, first_end + 2)
     }
     results["by steps"] = train(folder, data, max_steps=first_end + 1, dataloader_num_workers=1)
+
+    results["peeking"] = with_and_without_peeking(corpus, folder)
 
     with pytest.raises(ValueError, match="split for 1 ranks, but the Trainer runs on 2"):
         train(folder, dataset(corpus, rank=0, world_size=1))
@@ -377,6 +414,30 @@ def test_generation_covers_exactly_the_set(ranks):
     assert np.array_equal(results["unlabelled"].predictions, predictions) and results["unlabelled"].ids == ids
 
 
+def test_a_callback_that_looks_at_batches_changes_nothing(ranks):
+    plain, peeking, looks, evaluation_steps, own_steps = zip(*(rank["peeking"] for rank in ranks))
+    assert peeking == plain and looks[0] > 20
+    assert len(set(own_steps)) == 2 and evaluation_steps == ([max(own_steps)] * 2,) * 2
+
+
+def test_a_second_train_dataloader_leaves_the_run_alone(corpus, tmp_path):
+    class Curious(Trainer):
+        def training_step(self, *arguments):
+            next(iter(self.get_train_dataloader()))
+            return super().training_step(*arguments)
+
+    plain, curious = (train(tmp_path, dataset(corpus), kind=kind, num_train_epochs=2) for kind in (Trainer, Curious))
+    assert curious["weights"] == plain["weights"]
+
+
+def test_dataloaders_put_their_tensors_on_the_device(corpus, tmp_path, monkeypatch):
+    data = dataset(corpus)
+    trainer = make_trainer(tmp_path, whisper(), for_whisper, train_dataset=data, eval_dataset=data)
+    monkeypatch.setattr(trainer.accelerator.state, "device", torch.device("meta"))
+    for dataloader in trainer.get_train_dataloader(), trainer.get_eval_dataloader(), trainer.get_test_dataloader(data):
+        assert [tensor.device.type for tensor in next(iter(dataloader)).values()] == ["meta", "meta"]
+
+
 def test_the_stock_trainer_is_refused_on_two_ranks(ranks):
     assert all("use streamload.integrations.transformers.Trainer" in rank["stock"] for rank in ranks)
 
@@ -462,6 +523,42 @@ def test_an_unknown_loss_needs_its_reduction(corpus, tmp_path):
         train(tmp_path, dataset(corpus), model, collate, loss_reduction="token_mean")
     metrics = make_trainer(tmp_path, model, collate, loss_reduction="item_mean").evaluate(dataset(corpus))
     assert metrics["eval_loss"] == pytest.approx(model(**collate(joined(NAMES)))["loss"].item(), rel=1e-5)
+
+
+def test_a_ctc_model_of_ones_own_is_known_by_its_classes(corpus, tmp_path):
+    class Recogniser(hf.Wav2Vec2ForCTC):
+        loss_function = staticmethod(wav2vec2().loss_function)
+
+    class EncoderForCTC(hf.PreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.inner = wav2vec2(ctc_loss_reduction="mean")
+
+        def forward(self, input_values, labels):
+            return self.inner(input_values, labels=labels)
+
+    def loss(model, **options):
+        return make_trainer(tmp_path, model, for_ctc, **options).evaluate(dataset(corpus))["eval_loss"]
+
+    expected = pytest.approx(mean_loss("ctc mean", NAMES)[0], rel=1e-5)
+    assert loss(wav2vec2(Recogniser, ctc_loss_reduction="mean")) == expected
+    with pytest.raises(ValueError, match=r"the loss of EncoderForCTC .* loss_reduction"):
+        loss(EncoderForCTC(hf.WhisperConfig()))
+    assert loss(EncoderForCTC(hf.WhisperConfig()), loss_reduction="item_mean") == expected
+
+
+@pytest.mark.parametrize(
+    ("collate", "error"),
+    [
+        (lambda samples: [sample["audio"] for sample in samples], TypeError),
+        (lambda samples: [sample.get("audio") for sample in samples], AttributeError),
+        (lambda samples: [audio for audio, text in samples], ValueError),
+        (hf.DefaultDataCollator(), KeyError),
+    ],
+)
+def test_a_collator_for_lists_is_told_what_it_gets(corpus, tmp_path, collate, error):
+    with pytest.raises(error, match=r"data_collator gets one .*batch.* audio_lens.*not a list of samples"):
+        train(tmp_path, dataset(corpus), collate=collate)
 
 
 def test_misuse_is_named(corpus, tmp_path):

@@ -1,12 +1,14 @@
 """What Hugging Face's `Trainer` iterates over, and how many updates its epochs make."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from streamload.distributed.lockstep import lockstep
+from streamload.distributed.lockstep import batch_sums, lockstep
 from streamload.errors import DataError
+from streamload.loading.loader import Loader
 from streamload.pipeline.job import Batch
 
 Inputs = Mapping[str, Any]
@@ -26,13 +28,18 @@ class TrainerDataLoader:
         place: The loader's state after this step. After the last, it is the next epoch's start.
     """
 
-    def __init__(self, steps: lockstep, collate: Callable[[Batch], Inputs]) -> None:
-        self._steps, self._collate = steps, collate
+    def __init__(
+        self, steps: lockstep, collate: Callable[[Batch], Inputs], new_loader: Callable[[], Loader]
+    ) -> None:
+        self._steps, self._collate, self._new_loader = steps, collate, new_loader
         self.dataset = steps.dataset
         self.ids: list[str] = []
         self.is_last = False
         self.place = steps.state_dict()
         self.is_endless = self.dataset.state_fingerprint().mix.endless
+        self._is_reserved = self._trainer_is_next = False
+        self._epoch = 0  # of the latest pass, or the next
+        self._epoch_lengths: dict[int, int] = {}  # as far as they are known
 
     @property
     def is_countable(self) -> bool:
@@ -40,16 +47,17 @@ class TrainerDataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         self._steps.set_epoch(epoch)
-        self.place = self._steps.state_dict()
+        self.place, self._epoch = self._steps.state_dict(), epoch
 
     def go_to(self, place: Mapping[str, Any]) -> None:
         self._steps.load_state_dict(place)
-        self.place = self._steps.state_dict()
+        self.place, self._epoch = self._steps.state_dict(), place["epoch"]
 
     def steps_left(self) -> int:
         """The steps from `place` to the end of its epoch. All ranks must call it."""
         if not (steps := self._steps.num_batches()):
             raise DataError(_NO_BATCHES)
+        self._epoch_lengths[self._epoch] = steps
         return steps - self.place["step"]
 
     def updates_until(self, epochs: float, accumulation: int) -> int:
@@ -69,7 +77,32 @@ class TrainerDataLoader:
         self.go_to(start)
         return updates
 
+    def reserve(self, *, start_pass: bool) -> None:
+        """Keep the place for the Trainer, which also hands this object to its callbacks.
+
+        From now on, an iterator is a preview. With `start_pass`, the very next is the Trainer's.
+        """
+        self._is_reserved, self._trainer_is_next = True, start_pass
+
     def __iter__(self) -> Iterator[Inputs]:
+        is_preview = self._is_reserved and not self._trainer_is_next
+        self._trainer_is_next = False
+        return self._preview() if is_preview else self._pass()
+
+    def _preview(self) -> Iterator[Inputs]:
+        """The epoch from its start, from a loader of its own, and without asking other ranks.
+
+        Where the epoch's length is known, fillers make it up, for a callback that has collectives.
+        """
+        loader, steps_left = self._new_loader(), self._epoch_lengths.get(self._epoch, 0)
+        loader.set_epoch(self._epoch)
+        with contextlib.closing(loader.start_pass(filler=steps_left > 0)) as current:
+            while (batch := next(current, None)) or steps_left > 0:
+                batch, steps_left = batch or copy.deepcopy(current.filler), steps_left - 1
+                assert batch
+                yield self._collate(batch | {"totals": batch_sums(batch)})
+
+    def _pass(self) -> Iterator[Inputs]:
         batches: Any = iter(self._steps)
         with contextlib.closing(batches):
             ahead = next(batches, None)
@@ -79,6 +112,8 @@ class TrainerDataLoader:
                 batch, place = ahead, self._steps.state_dict()
                 ahead = next(batches, None)
                 self.ids = [] if batch["filler"] else list(batch["id"])
-                self.is_last = ahead is None
-                self.place = self._steps.state_dict() if self.is_last else place
+                self.is_last, self.place = ahead is None, place
+                if self.is_last:
+                    self._epoch_lengths[place["epoch"]] = place["step"]
+                    self.place = self._steps.state_dict()
                 yield self._collate(batch)

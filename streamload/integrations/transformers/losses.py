@@ -11,6 +11,7 @@ import torch
 
 REDUCTIONS = ("token_mean", "item_mean", "sum")
 IGNORED_LABEL = -100
+_CTC_REDUCTIONS = {"mean": "item_mean", "sum": "sum"}
 _TRANSDUCERS = ("ForRNNT", "ForTDT")  # their labels are integers, but they have several reductions
 
 
@@ -22,10 +23,16 @@ class Share(NamedTuple):
 
 def infer_reduction(model: Any, inputs: Mapping[str, Any]) -> str:
     """Which of `REDUCTIONS` the model's own loss is."""
-    loss_type = getattr(model, "loss_type", None) or ""
-    if loss_type == "ForCTC":
-        return "sum" if model.config.ctc_loss_reduction == "sum" else "item_mean"
-    if _has_tokens(inputs) and not loss_type.endswith(_TRANSDUCERS):
+    # transformers takes `loss_type` from the name of the class, and so loses it in a subclass.
+    names = [
+        getattr(model, "loss_type", None) or "",
+        *(kind.__name__ for kind in type(model).mro()),
+    ]
+    if any("ForCTC" in name for name in names):
+        configured = getattr(getattr(model, "config", None), "ctc_loss_reduction", None)
+        if configured in _CTC_REDUCTIONS:
+            return _CTC_REDUCTIONS[configured]
+    elif _has_tokens(inputs) and not any(name.endswith(_TRANSDUCERS) for name in names):
         return "token_mean"
     raise ValueError(
         f"cannot tell what the loss of {type(model).__name__} is averaged over, which decides how "
