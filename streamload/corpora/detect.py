@@ -10,12 +10,12 @@ from streamload.corpora.formats.lhotse_shar import is_shar
 from streamload.corpora.formats.lists import is_fleurs
 from streamload.corpora.formats.mls import TRANSCRIPTS
 from streamload.corpora.formats.own_sets import is_own_set
-from streamload.corpora.formats.tables import find_header
+from streamload.corpora.formats.tables import find_header, is_common_voice
 from streamload.corpora.options import USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.parsing.columns import columns
 from streamload.corpora.parsing.json_rows import objects, shape_of
 from streamload.corpora.parsing.paths import is_audio, visible_names
-from streamload.corpora.parsing.text import lines
+from streamload.corpora.parsing.text import lines, share
 from streamload.corpora.tars.patterns import LIST_SUFFIXES, NEMO_MANIFEST, is_bucket, is_tar
 from streamload.errors import DataError
 from streamload.storage.location import Location, suffix_of
@@ -75,12 +75,14 @@ def _of_file(path: Location, options: ReadOptions) -> str | None:
 def _of_table(path: Location, head: list[str], options: ReadOptions) -> str | None:
     name, suffix = path.name, path.suffix
     if header := find_header(path, options):
+        if is_common_voice(header):
+            return "commonvoice"
         is_hub = name in METADATA_NAMES and any(c.endswith("file_name") for c in header.names)
-        return "commonvoice" if header.is_common_voice else "audiofolder" if is_hub else "csv"
+        return "audiofolder" if is_hub else "csv"
     if is_fairseq(head):
         return "fairseq"
     if suffix in ("csv", "txt", "tsv", "list", "cleaned") and not options.audio_column:
-        is_piped = 2 * sum("|" in line for line in head) >= len(head) and suffix != "tsv"
+        is_piped = share(lambda line: "|" in line, head) >= 0.5 and suffix != "tsv"
         has_wavs = name == "metadata.csv" and (path.parent / "wavs").is_folder()
         if is_piped or has_wavs or is_fleurs(head):
             return "ljspeech"
@@ -149,10 +151,7 @@ def _of_manifest(path: Location, options: ReadOptions) -> str | None:
         format = _of_file(path, options)
         if format == "jsonl":
             _, row = next(objects(path, options.named))
-            return (
-                format
-                if isinstance(row, dict) and columns(tuple(row), options.named).audio
-                else None
-            )
+            has_audio = isinstance(row, dict) and columns(tuple(row), options.named).audio
+            return format if has_audio else None
         return None if format == "csv" and not find_header(path, options) else format
     return None

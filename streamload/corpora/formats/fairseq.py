@@ -7,7 +7,7 @@ from itertools import islice
 from streamload.corpora.options import NO_COLUMN, ReadOptions
 from streamload.corpora.parsing.paths import Paths
 from streamload.corpora.parsing.rows import unusable
-from streamload.corpora.parsing.text import lines
+from streamload.corpora.parsing.text import lines, share
 from streamload.corpora.record import Blob, Record
 from streamload.errors import DataError
 from streamload.storage.location import Location
@@ -17,8 +17,7 @@ _OTHER_LABELS = ("ltr", "phn", "km")
 
 
 def is_fairseq(head: list[str]) -> bool:
-    rows = sum(bool(_ROW.fullmatch(line)) for line in head[1:])
-    return "\t" not in head[0] and 2 * rows >= len(head)
+    return "\t" not in head[0] and share(_ROW.fullmatch, head) >= 0.5
 
 
 def read_fairseq(source: Location, options: ReadOptions) -> Iterator[Record]:

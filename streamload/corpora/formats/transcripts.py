@@ -1,18 +1,24 @@
 """A file of new transcripts for `relabel`: Kaldi's `text`, or a table that a spreadsheet saved."""
 
-import csv
 import re
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 
 from streamload.corpora.options import NamedColumns
 from streamload.corpora.parsing.columns import columns
-from streamload.corpora.parsing.text import lines
+from streamload.corpora.parsing.delimited import (
+    Dialect,
+    opens_quote,
+    read_cells,
+    split_line,
+    unquote,
+)
+from streamload.corpora.parsing.text import lines, share
 from streamload.errors import DataError
 from streamload.storage.location import Location
 
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
-_TITLE_ROWS = 5
+_TITLE_ROWS, _JUDGED_LINES = 5, 50
 
 
 def read_transcripts(file: Location) -> dict[str, str]:
@@ -20,16 +26,12 @@ def read_transcripts(file: Location) -> dict[str, str]:
     rows = [(number, cells) for number, cells in _rows(file) if any(cells)]
     id_at, text_at, width = 0, 1, 2
     for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]):
-        found = columns(tuple(cells), NamedColumns())
-        if found.id and found.text:
-            id_at = cells.index(found.id)
-            text_at = cells.index(found.text)
+        if names := _id_and_text(cells):
+            id_at, text_at = map(cells.index, names)
             width = len(cells)
-            if others := [name for name in cells if name and name not in (found.id, found.text)]:
-                warnings.warn(
-                    f"{file}: the text is {found.text!r}, and {', '.join(others)} goes unused",
-                    stacklevel=2,
-                )
+            if others := ", ".join(name for name in cells if name and name not in names):
+                warning = f"{file}: the text is {names[1]!r}, and {others} goes unused"
+                warnings.warn(warning, stacklevel=2)
             del rows[: at + 1]
             break
     texts: dict[str, str] = {}
@@ -54,50 +56,37 @@ def read_transcripts(file: Location) -> dict[str, str]:
 
 def _rows(file: Location) -> Iterator[tuple[int, list[str]]]:
     """A tab ends the id if there is one, so ids may hold spaces."""
-    numbered = list(lines(file, exact=True))
-    head = [line.strip() for _, line in numbered[:50] if line.strip()]
-    if separator := _separator(head):
-        reader = csv.reader(
-            (line for _, line in numbered), delimiter=separator, skipinitialspace=True, strict=True
-        )
-        try:
-            yield from ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-        except csv.Error as error:
-            raise DataError(f"{file}:{reader.line_num}: {error}; mend its quotes") from None
+    dialect, is_in_quotes = _dialect(file), False
+    if dialect.quotes == "csv":
+        yield from read_cells(file, dialect)
         return
-    is_open = False
-    for number, line in numbered:
-        if "\t" in line:
-            cells = [cell.strip() for cell in line.split("\t")]
-            is_open = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
-            yield number, list(map(_unquoted, cells))
-        elif is_open and line.strip():
+    for number, cells in read_cells(file, dialect):
+        if len(cells) > 1:
+            is_in_quotes = opens_quote(cells[-1])
+            yield number, cells
+        elif is_in_quotes and cells[0]:
             raise DataError(
                 f"{file}:{number}: a quoted text runs over several lines; put it on one"
             )
         else:
-            cells = line.strip().split(None, 1)  # only doubled quotes show a spreadsheet here
-            yield number, [_unquoted(cell) if '""' in cell else cell for cell in cells]
+            yield number, list(map(unquote, cells[0].split(None, 1)))
 
 
-def _separator(head: list[str]) -> str | None:
-    """A comma, semicolon or | that parts a header, or follows the first word of most lines."""
-    if any("\t" in line for line in head):
-        return None
-    for separator in ",;|":
-        follows_id = re.compile(rf'("[^"]*"|[^\s,;|]*)[{separator}]')
-        splits = (line.replace('"', "").split(separator) for line in head[:_TITLE_ROWS])
-        if any(map(_is_header, splits)) or 2 * sum(
-            bool(follows_id.match(line)) for line in head
-        ) > len(head):
-            return separator
-    return None
+def _dialect(file: Location) -> Dialect:
+    """CSV if a comma, semicolon or | parts a header, or follows the first word of most lines."""
+    head = [line for _, line in islice(lines(file), _JUDGED_LINES)]
+    if not any("\t" in line for line in head):
+        for delimiter in ",;|":
+            follows_id = re.compile(rf'("[^"]*"|[^\s,;|]*)[{delimiter}]')
+            has_header = any(
+                _id_and_text(split_line(line, delimiter)) for line in head[:_TITLE_ROWS]
+            )
+            if has_header or share(follows_id.match, head) > 0.5:
+                return Dialect(delimiter, "csv")
+    return Dialect("\t", "outer")
 
 
-def _is_header(cells: list[str]) -> bool:
+def _id_and_text(cells: list[str]) -> tuple[str, str] | None:
+    """The names of these two columns, if the row is a header."""
     found = columns(tuple(cells), NamedColumns())
-    return bool(found.id and found.text)
-
-
-def _unquoted(cell: str) -> str:
-    return found[1].replace('""', '"') if (found := _QUOTED.fullmatch(cell)) else cell
+    return (found.id, found.text) if found.id and found.text else None

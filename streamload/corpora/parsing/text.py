@@ -4,7 +4,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -42,11 +42,7 @@ def lines(path: Location, *, exact: bool = False) -> Iterator[tuple[int, str]]:
                         f"{MAX_LINE_BYTES >> 20} MB; a manifest has one sample a line"
                     )
                 if not line.isascii() or "\0" in line:
-                    if odd := _NOT_TEXT.search(line):
-                        cause = "it holds a NUL byte; remove it, or " if odd[0] == "\0" else ""
-                        raise DataError(
-                            f"{path}:{number}: this is not UTF-8 text; {cause}{_RESAVE}"
-                        )
+                    _check_is_text(line, path, number)
                     line = line.lstrip("\ufeff")  # on any line: files are joined with cat
                 if exact or (line := line.strip()):
                     yield number, line
@@ -54,14 +50,24 @@ def lines(path: Location, *, exact: bool = False) -> Iterator[tuple[int, str]]:
             raise DataError(f"{path}: the text is damaged after line {number}; {_RESAVE}") from None
 
 
+def _check_is_text(line: str, path: Location, number: int) -> None:
+    if odd := _NOT_TEXT.search(line):
+        cause = "it holds a NUL byte; remove it, or " if odd[0] == "\0" else ""
+        raise DataError(f"{path}:{number}: this is not UTF-8 text; {cause}{_RESAVE}")
+
+
+def share(test: Callable[[str], object], texts: Sequence[str]) -> float:
+    """The share of the texts that pass the test, or 0 if there are none."""
+    return len(list(filter(test, texts))) / max(len(texts), 1)
+
+
 def decode_text(data: bytes) -> str:
     """A transcript that fills a file or tar member."""
     try:
-        return (
-            data.decode(json.detect_encoding(data)).lstrip("\ufeff").replace("\r\n", "\n").strip()
-        )
+        text = data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise DataError(f"the transcript is not UTF-8 text; {_RESAVE}") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").strip()
 
 
 def read_transcript(path: Location) -> str:
@@ -91,11 +97,9 @@ def parse_object(text: str) -> dict[str, Any]:
         if "\\u" in text:  # an escape may spell half of a surrogate pair, which is not text
             msgspec.json.encode(value)
     except (ValueError, RecursionError) as error:
-        cause = (
-            f"{error.msg}, column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
+        cause = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"{error.msg}, column {error.colno}"
         raise DataError(f"this is not valid JSON ({cause}); mend or remove it") from None
     if type(value) is not dict:
         raise DataError(f"a JSON object was expected, not {text[:40]!r}; mend or remove it")
@@ -123,7 +127,5 @@ def parse_seconds(value: Any, name: str, decimal_comma: bool = False) -> float:
 
 def check_span(start: float, end: float | None) -> None:
     if start < 0 or (end is not None and end <= start):
-        raise DataError(
-            f"the segment runs from {start:g} s to {'the end' if end is None else f'{end:g} s'}; "
-            "mend it"
-        )
+        until = "the end" if end is None else f"{end:g} s"
+        raise DataError(f"the segment runs from {start:g} s to {until}; mend it")
