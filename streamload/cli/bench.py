@@ -38,23 +38,19 @@ def bench(
     from streamload.loading.stats import bottleneck
 
     cores = usable_cores()
-    if workers and not all(
-        count.strip().isdecimal() and int(count) for count in workers.split(",")
-    ):
+    counts = [1 << power for power in range(min(cores, 32).bit_length())]
+    if workers:
+        counts = sorted(int(text) if text.strip().isdecimal() else 0 for text in workers.split(","))
+    if 0 in counts:
         raise ValueError(
             f"--workers takes positive numbers with commas between them, not {workers!r}"
         )
-    counts = (
-        sorted(map(int, workers.split(",")))
-        if workers
-        else [1 << n for n in range(min(cores, 32).bit_length())]
-    )
+    if features:
+        check_choice("--features", features, FEATURE_PRESETS)
     dataset = streamload.ShardDataset(
         shards,
         max_duration=max_duration,
-        features=FEATURE_PRESETS[check_choice("--features", features, FEATURE_PRESETS)]
-        if features
-        else None,
+        features=FEATURE_PRESETS[features] if features else None,
         sample_rate=sample_rate,
         channel="mix",
         storage_options=common.parse_storage(storage_options),
@@ -68,10 +64,8 @@ def bench(
         runs.append(run | {"bottleneck": bottleneck(run["stats"])[0]})
         if not json:
             speed = f"{run['x_realtime']:11,.0f}  {run['batches_per_second']:9.1f}"
-            common.say(
-                f"{count:7}  {speed}  {run['stats']['first_batch_seconds']:9.2f} s  "
-                f"{runs[-1]['bottleneck']}"
-            )
+            first_batch = run["stats"]["first_batch_seconds"]
+            common.say(f"{count:7}  {speed}  {first_batch:9.2f} s  {runs[-1]['bottleneck']}")
     best = max(run["x_realtime"] for run in runs)
     choice = next(run for run in runs if run["x_realtime"] >= _GOOD_ENOUGH * best)
     stage, advice = bottleneck(choice["stats"])
@@ -81,15 +75,8 @@ def bench(
         f"and this machine has {cores} cores for all its ranks. To go faster: {advice}."
     )
     if json:
-        common.say_json(
-            {
-                "runs": runs,
-                "workers": choice["workers"],
-                "bottleneck": stage,
-                "advice": recommendation,
-                "mel_implementation": IMPLEMENTATION,
-            }
-        )
+        facts = {"runs": runs, "workers": choice["workers"], "bottleneck": stage}
+        common.say_json(facts | {"advice": recommendation, "mel_implementation": IMPLEMENTATION})
     else:
         common.say(f"\n{recommendation}")
         common.say(f"Fbank and Mel use {_FEATURES_BY[IMPLEMENTATION]}.")

@@ -37,30 +37,19 @@ StorageOptions = Annotated[
 FEATURES = "fbank, kaldi-fbank, whisper, whisper-128, vocos, hifigan or bigvgan"
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDuration = Annotated[float, Option(help="Seconds of padded audio in a batch.")]
-Channel = Annotated[
-    str | None, Option(metavar="mix|N", help="Make audio mono: the channels' mean, or channel N.")
-]
 SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample to this rate.")]
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_NOT_FOR_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029]")
 
 
 def say(text: str, error: bool = False) -> None:
     """Print a line. Control characters from a corpus are shown, not sent to the terminal."""
-    print(
-        _CONTROL.sub(lambda found: repr(found[0])[1:-1], text),
-        file=sys.stderr if error else sys.stdout,
-    )
+    shown = _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    print(shown, file=sys.stderr if error else sys.stdout)
 
 
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
-
-
-def say_json_line(value: Any) -> None:
-    line = json.dumps(value, ensure_ascii=False)
-    print(_NOT_FOR_A_LINE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
 
 
 def say_fields(fields: Mapping[str, object]) -> None:
@@ -101,7 +90,3 @@ def parse_storage(text: str | None) -> dict[str, Any] | None:
     if options is not None and not isinstance(options, dict):
         raise ValueError('--storage-options takes a JSON object, such as {"timeout": 60}')
     return options
-
-
-def parse_channel(text: str | None) -> int | str | None:
-    return int(text) if text and text.isdecimal() else text

@@ -37,7 +37,10 @@ def convert(
         str, Option(metavar="lilcom|float16", help="How features are stored.")
     ] = "lilcom",
     sample_rate: common.SampleRate = None,
-    channel: common.Channel = None,
+    channel: Annotated[
+        str | None,
+        Option(metavar="mix|N", help="Make audio mono: the channels' mean, or channel N."),
+    ] = None,
     shard_size: Annotated[
         float | None,
         Option(metavar="MB", help="About this size. Default: 32 to 512, by the corpus's size."),
@@ -101,7 +104,7 @@ def convert(
         raise ValueError(f"--part takes I/N, such as 0/8, not {part!r}")
     arguments["part"] = (int(numbers[1]), int(numbers[2])) if numbers else None
     arguments["fields"] = fields or ()
-    arguments["channel"] = common.parse_channel(channel)
+    arguments["channel"] = int(channel) if channel and channel.isdecimal() else channel
     arguments["storage_options"] = common.parse_storage(storage_options)
     began = time.perf_counter()
     summary = streamload.convert(**arguments, progress=True)
@@ -109,12 +112,8 @@ def convert(
         common.say(summary.preview)
         return
     common.say_summary(summary, arguments["out"])
-    then = (
-        "; when all parts are done, run the command with --finish in place of --part"
-        if part
-        else ""
-    )
-    common.say(f"Took {time.perf_counter() - began:,.1f} s{then}")
+    then = "; when all parts are done, run the command with --finish in place of --part"
+    common.say(f"Took {time.perf_counter() - began:,.1f} s{then if part else ''}")
 
 
 def _sources_and_out(paths: list[str], dry_run: bool) -> tuple[list[str], str]:

@@ -1,5 +1,7 @@
-from collections.abc import Iterator
-from itertools import islice
+import json
+import re
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Annotated
 
 from typer import Argument, Option
@@ -7,13 +9,15 @@ from typer import Argument, Option
 import streamload
 from streamload.cli import common
 
+_NOT_FOR_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029]")
+
 
 def labels(shards: common.SetArgument, storage_options: common.StorageOptions = None) -> None:
     """Print each sample's labels as a line of JSON."""
-    for sample in streamload.ShardSet(
-        shards, storage_options=common.parse_storage(storage_options)
-    ):
-        common.say_json_line(sample)
+    options = common.parse_storage(storage_options)
+    for sample in streamload.ShardSet(shards, storage_options=options):
+        line = json.dumps(sample, ensure_ascii=False)
+        print(_NOT_FOR_A_LINE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
 
 
 def export(
@@ -33,10 +37,8 @@ def export(
     options = common.parse_storage(storage_options)
     opened = SetReader(Location.of(shards, options))
     folder = Location.of(out, options)
-    samples: Iterator[Sample] = (
-        sample for shard in opened.shards() for sample in samples_of(shard)
-    )
+    samples: Iterable[Sample] = chain.from_iterable(map(samples_of, opened.shards()))
     if id:
-        samples = iter(list(map(Lookup(opened).get, id)))  # an unknown id stops the run at once
+        samples = list(map(Lookup(opened).get, id))  # an unknown id stops the run at once
     count = export_samples(islice(samples, limit), folder)
     common.say(f"{count:,} samples, listed in {folder / MANIFEST}")

@@ -1,4 +1,4 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
@@ -21,8 +21,7 @@ def index(
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Index WebDataset, WeNet or NeMo tars where they lie."""
-    arguments: dict[str, Any] = locals() | {
-        "storage_options": common.parse_storage(storage_options)
-    }
+    arguments = dict(locals())
+    arguments["storage_options"] = common.parse_storage(storage_options)
     arguments["fields"] = fields or ()
     common.say_summary(streamload.index(**arguments, progress=True), out)

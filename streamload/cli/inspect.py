@@ -1,3 +1,4 @@
+import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -43,7 +44,8 @@ def inspect(
     if by:
         if id is not None or picture:
             raise ValueError("--by excludes --id and --picture")
-        (common.say_json if json else _say_groups)(survey.hours_by(opened, by))
+        say = common.say_json if json else _say_groups
+        say(survey.hours_by(opened, by))
         return
     sample = None if id is None else Lookup(opened).get(id)
     if picture or not sample:
@@ -55,11 +57,8 @@ def inspect(
         audio = sample.shard.index.payload(AUDIO, sample.row)
         facts = msgspec.to_builtins(sample.label) | sample.label.view(sample.micros)
         facts |= {"sample_rate": audio.rate, "channels": audio.channels, "frames": audio.frames}
-        facts |= {
-            "shard": str(sample.shard.tar.location),
-            "row": sample.row,
-            "fields": sample.fields(),
-        }
+        facts |= {"shard": str(sample.shard.tar.location), "row": sample.row}
+        facts["fields"] = sample.fields()
         if save_audio:
             if not sample.shard.index.payload(field, sample.row).rate:
                 raise ValueError(
@@ -67,7 +66,12 @@ def inspect(
                     f"choose with --field among {', '.join(facts['fields']) or 'none'}"
                 )
             _save_audio(sample, field, save_audio)
-    (common.say_json if json else common.say_fields if sample else _say_survey)(facts)
+    if json:
+        common.say_json(facts)
+    elif sample:
+        common.say_fields(facts)
+    else:
+        _say_survey(facts)
 
 
 def _save_audio(sample: "Sample", field: str, path: str) -> None:
@@ -90,20 +94,15 @@ def _save_audio(sample: "Sample", field: str, path: str) -> None:
 
 
 def _say_groups(groups: dict[str, dict[str, Any]]) -> None:
-    common.say_fields(
-        {
-            name: f"{common.hours(of['hours']):>12}  {of['samples']:,} samples"
-            for name, of in groups.items()
-        }
-    )
+    lines = {}
+    for name, group in groups.items():
+        lines[name] = f"{common.hours(group['hours']):>12}  {group['samples']:,} samples"
+    common.say_fields(lines)
 
 
 def _say_survey(facts: dict[str, Any]) -> None:
-    partial = (
-        f" (in {facts['surveyed_shards']} of the shards)"
-        if facts["surveyed_shards"] < facts["shards"]
-        else ""
-    )
+    surveyed = facts["surveyed_shards"]
+    partial = f" (in {surveyed} of the shards)" if surveyed < facts["shards"] else ""
     spread = f"samples from {facts['shortest']:.2f} to {facts['longest']:.2f} s"
     common.say_fields(
         {
@@ -113,27 +112,24 @@ def _say_survey(facts: dict[str, Any]) -> None:
         }
     )
     common.say("\nFields")
-    common.say_fields(
-        {name: _describe(field) for name, field in facts["fields"].items()} or {"none": ""}
-    )
+    fields = {name: _describe(field) for name, field in facts["fields"].items()}
+    common.say_fields(fields or {"none": ""})
     common.say(f"\nSamples by duration{partial}")
     most = max(bar["samples"] for bar in facts["histogram"])
     for bar in facts["histogram"]:
-        blocks = "#" * -(-_BAR * bar["samples"] // most)
+        blocks = "#" * math.ceil(_BAR * bar["samples"] / most)
         common.say(f"{bar['from']:7.1f} -{bar['to']:6.1f} s  {blocks:{_BAR}}  {bar['samples']:,}")
 
 
 def _describe(field: dict[str, Any]) -> str:
     if field["kind"] == "audio":
-        rates, channels = (
-            " or ".join(map(str, field[key])) for key in ("sample_rates", "channels")
-        )
+        rates = " or ".join(map(str, field["sample_rates"]))
+        channels = " or ".join(map(str, field["channels"]))
         name = "audio" if field["aligned"] else "unaligned audio"
         kind = f"{name} at {rates} Hz, channels: {channels}"
     else:
         shape = ", ".join(map(str, ("T", *field["shape"])))
-        kind = f"{field['dtype']} ({shape})" + (
-            f" at {field['rate']:g} Hz" if field["rate"] else ""
-        )
+        rate = f" at {field['rate']:g} Hz" if field["rate"] else ""
+        kind = f"{field['dtype']} ({shape}){rate}"
     share = "" if field["share"] == 1 else f", in {field['share']:.0%} of the samples"
     return f"{kind}, {field['bytes'] / 1e6:,.1f} MB{share}"

@@ -14,6 +14,5 @@ def merge(
 ) -> None:
     """Join shard sets by writing new indexes, and no audio."""
     options = common.parse_storage(storage_options)
-    common.say_summary(
-        streamload.merge(sets, out, overwrite=overwrite, storage_options=options), out
-    )
+    summary = streamload.merge(sets, out, overwrite=overwrite, storage_options=options)
+    common.say_summary(summary, out)

@@ -24,17 +24,13 @@ _BLUE, _ORANGE = "#3b6ea5", "#e8a33d"
 def draw(durations: np.ndarray, samples: list[Sample], max_duration: float, path: str) -> None:
     if not durations.any():
         raise ValueError("the samples have no duration, so there is nothing to draw")
-    figure = require("matplotlib.figure", "plot").Figure(
-        figsize=(11, 3.2 + 2.1 * len(samples)), layout="constrained"
-    )
+    size = 11, 3.2 + 2.1 * len(samples)
+    figure = require("matplotlib.figure", "plot").Figure(figsize=size, layout="constrained")
     grid = figure.add_gridspec(1 + len(samples), 2, height_ratios=[1.6] + [1] * len(samples))
-    histogram = figure.add_subplot(
-        grid[0, 0], title="Durations", xlabel="seconds", ylabel="samples"
-    )
-    histogram.hist(durations, 40, color=_BLUE)
-    _draw_batch(
-        figure.add_subplot(grid[0, 1], xlabel="seconds", ylabel="item"), durations, max_duration
-    )
+    axes = figure.add_subplot(grid[0, 0], title="Durations", xlabel="seconds", ylabel="samples")
+    axes.hist(durations, 40, color=_BLUE)
+    axes = figure.add_subplot(grid[0, 1], xlabel="seconds", ylabel="item")
+    _draw_batch(axes, durations, max_duration)
     for at, sample in enumerate(samples, 1):
         _draw_sample(figure.add_subplot(grid[at, :], ylabel="mel bin"), sample)
     figure.axes[-1].set_xlabel("seconds")
@@ -50,13 +46,11 @@ def _draw_batch(axes: Any, durations: np.ndarray, max_duration: float) -> None:
     items[:, LENGTH], items[:, KEY] = window * MICROS, mix(np.arange(len(window))) >> np.uint64(32)
     batches = DurationBatcher(items, Budget(max_duration), shuffle=True).batches()
     seconds = np.sort(batches[len(batches) // 2][:, LENGTH]) / MICROS
-    axes.barh(range(len(seconds)), seconds, 1, color=_BLUE, label="audio")
-    axes.barh(
-        range(len(seconds)), seconds[-1] - seconds, 1, left=seconds, color=_ORANGE, label="padding"
-    )
-    axes.set_title(
-        f"A batch of up to {max_duration:g} s: {1 - seconds.mean() / seconds[-1]:.1%} padding"
-    )
+    rows, longest = range(len(seconds)), seconds[-1]
+    axes.barh(rows, seconds, 1, color=_BLUE, label="audio")
+    axes.barh(rows, longest - seconds, 1, left=seconds, color=_ORANGE, label="padding")
+    padding = 1 - seconds.mean() / longest
+    axes.set_title(f"A batch of up to {max_duration:g} s: {padding:.1%} padding")
     axes.legend(loc="lower left")
 
 
@@ -70,8 +64,7 @@ def _draw_sample(axes: Any, sample: Sample) -> None:
     elif drawable:
         features = sample.load(name).reshape(found[name]["shape"][0], -1)
     extent = (0, max(sample.micros / MICROS, 0.01), 0, features.shape[1])
-    axes.imshow(
-        features.T.astype(np.float32), origin="lower", aspect="auto", extent=extent, cmap="magma"
-    )
+    image = features.T.astype(np.float32)
+    axes.imshow(image, origin="lower", aspect="auto", extent=extent, cmap="magma")
     title = " ".join(f"{sample.label.id}: {sample.label.text}".split())
     axes.set_title(textwrap.fill(title, 115, max_lines=2), loc="left", fontsize=9, parse_math=False)

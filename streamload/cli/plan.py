@@ -62,25 +62,19 @@ def plan(
         common.say_json(facts)
         return
     fewest, most = min(facts["steps"]), max(facts["steps"])
-    common.say_fields(
-        {
-            "Epoch": f"{facts['samples']:,} samples, {common.hours(facts['hours'])}, "
-            f"{ranks} ranks x {workers} workers",
-            "Steps": f"{most:,} on every rank"
-            if fewest == most
-            else f"{fewest:,} to {most:,} on a rank",
-            **(
-                {"Packs": f"{facts['fill']:.1%} full"}
-                if pack
-                else {"Padding": f"{facts['padding']:.1%}"}
-            ),
-            "Imbalance": f"the fullest rank has {facts['audio_imbalance']:.2%} more audio "
-            "than the mean",
-            "Useful share": f"{facts['useful_share']:.3f} of step time, "
-            "after padding and waiting for the slowest rank",
-            "Window": f"{common.hours(facts['window_hours'])}, "
-            f"{facts['window_mb']:,.0f} MB for each worker "
-            "(page cache for local shards, memory for remote ones)",
-            "Batch memory": f"about {facts['batch_buffers_mb']:,.0f} MB for each worker",
-        }
-    )
+    size = f"{facts['samples']:,} samples, {common.hours(facts['hours'])}"
+    steps = f"{most:,} on every rank" if fewest == most else f"{fewest:,} to {most:,} on a rank"
+    use = {"Packs": f"{facts['fill']:.1%} full"} if pack else {"Padding": f"{facts['padding']:.1%}"}
+    lines = {
+        "Epoch": f"{size}, {ranks} ranks x {workers} workers",
+        "Steps": steps,
+        **use,
+        "Imbalance": f"the fullest rank has {facts['audio_imbalance']:.2%} more audio "
+        "than the mean",
+        "Useful share": f"{facts['useful_share']:.3f} of step time, "
+        "after padding and waiting for the slowest rank",
+        "Window": f"{common.hours(facts['window_hours'])}, {facts['window_mb']:,.0f} MB for each "
+        "worker (page cache for local shards, memory for remote ones)",
+        "Batch memory": f"about {facts['batch_buffers_mb']:,.0f} MB for each worker",
+    }
+    common.say_fields(lines)

@@ -37,11 +37,8 @@ def relabel(
             return None
         return {"text": texts.get(label["id"], label["text"])}
 
-    common.say_summary(
-        streamload.relabel(shards, out, edit, overwrite=overwrite, storage_options=options), out
-    )
+    summary = streamload.relabel(shards, out, edit, overwrite=overwrite, storage_options=options)
+    common.say_summary(summary, out)
     if unseen:
-        common.say(
-            f"warning: {len(unseen):,} listed ids are not in the set, such as {min(unseen)!r}",
-            error=True,
-        )
+        warning = f"{len(unseen):,} listed ids are not in the set, such as {min(unseen)!r}"
+        common.say(f"warning: {warning}", error=True)

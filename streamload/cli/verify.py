@@ -21,7 +21,6 @@ def verify(
     if json:
         common.say_json({"faults": faults})
     else:
-        common.say(
-            "\n".join([*faults, f"Faults found: {len(faults):,}" if faults else "No damage found"])
-        )
+        verdict = f"Faults found: {len(faults):,}" if faults else "No damage found"
+        common.say("\n".join([*faults, verdict]))
     raise Exit(1 if faults else 0)

@@ -19,7 +19,7 @@ from streamload.converting.output.folder import (
     shards_of_part,
     take_for_indexes,
 )
-from streamload.converting.output.receipts import Receipt, Summary, receipt_name, seconds
+from streamload.converting.output.receipts import Receipt, Summary, receipt_name
 from streamload.converting.samples.describe import duration
 from streamload.converting.samples.prepare import Recipe, StoredMember, further_members
 from streamload.converting.samples.record_loader import RecordLoader
@@ -38,7 +38,7 @@ from streamload.storage.location import Location, PathLike
 
 Compute = Callable[[dict[str, Any]], Any]
 
-_AS_GIVEN = Recipe("copy", None, "lilcom", None, None, None)
+_AS_GIVEN = Recipe()
 
 
 def add_fields(
@@ -107,7 +107,7 @@ def add_fields(
             adder.make,
             missing,
             len(missing),
-            seconds=seconds,
+            seconds=lambda receipt: receipt.seconds,
             jobs=1,
             progress=progress,
             one_thread=False,
@@ -177,8 +177,10 @@ class _Adder:
             raise DataError(record.problem)
         if record.id != label.id:
             raise DataError(f"the id {record.id!r} is another sample's; keep the batch's order")
-        for name in values.keys() & {AUDIO, *self.source.fields}:
-            raise DataError(f"{name!r} is taken, and no field is replaced; choose another name")
+        if taken := values.keys() & {AUDIO, *self.source.fields}:
+            raise DataError(
+                f"{min(taken)!r} is taken, and no field is replaced; choose another name"
+            )
         if "text" in values:
             label.text = record.text
         if record.turns is not None:
@@ -205,9 +207,8 @@ def _per_sample(result: Any, count: int) -> list[Mapping[str, Any]]:
     """A dict of lists, or a list of dicts, as a dict for each sample."""
     with contextlib.suppress(TypeError):
         if isinstance(result, Mapping):
-            if all(
-                len(column) == count and not isinstance(column, str) for column in result.values()
-            ):
+            columns = result.values()
+            if all(len(column) == count and not isinstance(column, str) for column in columns):
                 return [{key: column[at] for key, column in result.items()} for at in range(count)]
         elif len(samples := list(result)) == count and all(isinstance(s, Mapping) for s in samples):
             return samples
@@ -236,7 +237,6 @@ def _encode(
         add_field(known, member.field)
     payloads = old.payloads | {member.field.name: member.payload for member in members}
     stored = {member.field.name: member.stored for member in members if member.stored}
-    entry = Entry(micros, len(label.text), payloads, old.follows)
-    return Encoded(
-        label.id, encode_label(label), stored, entry, [member.field for member in members]
-    )
+    entry = Entry(micros, len(label.text), payloads, follows=old.follows)
+    fields = [member.field for member in members]
+    return Encoded(label.id, encode_label(label), stored, entry, fields=fields)

@@ -19,12 +19,12 @@ from streamload.converting.jobs import run_jobs
 from streamload.converting.output.folder import (
     check_part,
     check_still_claimed,
+    claim_folder,
     complete,
     guard_inputs,
     locked,
     read_claim,
     shards_of_part,
-    take,
 )
 from streamload.converting.output.layout import ShardLayout
 from streamload.converting.output.make_shard import (
@@ -39,9 +39,8 @@ from streamload.converting.output.receipts import (
     Receipt,
     Skip,
     Summary,
+    check_notes,
     reject,
-    report,
-    seconds,
     skips_errors,
 )
 from streamload.converting.preview import preview
@@ -172,11 +171,16 @@ def convert(
     if time_unit is not None:
         check_choice("time_unit", time_unit, TIME_UNITS)
     check_part(part, finish)
-    rate = None if sample_rate is None else int(sample_rate)
     skipping = skips_errors(on_error)
     recipe = Recipe(
-        audio, features, feature_codec, rate, check_channel(channel), int(seed) if shuffle else None
+        audio=audio,
+        fbank=features,
+        feature_codec=feature_codec,
+        sample_rate=None if sample_rate is None else int(sample_rate),
+        channel=check_channel(channel),
+        seed=int(seed) if shuffle else None,
     )
+    column_names = re.split("[,|]", columns) if isinstance(columns, str) else columns
     options = ReadOptions(
         format=format,
         audio_column=audio_column,
@@ -187,9 +191,7 @@ def convert(
         end_column=end_column,
         channel_column=channel_column,
         time_unit=time_unit,
-        columns=tuple(
-            map(str.strip, re.split("[,|]", columns) if isinstance(columns, str) else columns)
-        ),
+        columns=tuple(map(str.strip, column_names)),
         subset=subset,
         needs_audio=audio != "none" or features is not None,
         is_preview=dry_run,
@@ -203,7 +205,7 @@ def convert(
     records = _read(source, options, folder)
     if dry_run:
         return preview(records, options.notes)
-    run = _Run(folder, recipe, options, skipping, overwrite, part, finish)
+    run = _Run(folder, recipe, options, skipping, overwrite=overwrite, part=part, finish=finish)
     with (
         locked(folder, shared=bool(part)),
         contextlib.closing(Spool(folder, part)) as spool,
@@ -213,7 +215,7 @@ def convert(
         shard_bytes = shard_size and float(shard_size) * 1e6
         records = guard_inputs(records, folder)
         layout = ShardLayout(records, recipe, shard_bytes, lines, spool, run.reject, options)
-        report(options, layout.examples)
+        check_notes(options, layout.examples)
         return run.make_shards(layout, spool, jobs=jobs, scheduler=scheduler, progress=progress)
 
 
@@ -238,7 +240,7 @@ class _Run:
         if self.finish:
             claim = read_claim(self.out) or claim
         else:
-            claim = take(self.out, claim, self.overwrite)
+            claim = claim_folder(self.out, claim, self.overwrite)
         earlier = dict(enumerate(claim.receipts))
         numbers = shards_of_part(self.part, len(layout))
         task = partial(
@@ -250,7 +252,7 @@ class _Run:
             skip=self.skipping,
             overwrite=self.overwrite,
             layout=layout.digest,
-            doubts=UnusedLabelCheck.of(self.options),
+            label_check=UnusedLabelCheck.of(self.options),
         )
         tasks = (task(n, layout.lines(n), earlier=earlier.get(n)) for n in numbers)
         if self.finish:
@@ -274,7 +276,7 @@ class _Run:
 
 def _fresh_seconds(result: tuple[Receipt, bool]) -> float:
     receipt, is_fresh = result
-    return seconds(receipt) if is_fresh else 0.0
+    return receipt.seconds if is_fresh else 0.0
 
 
 def _read(source: Corpus, options: ReadOptions, out: Location) -> Iterator[Record]:
@@ -295,9 +297,8 @@ def _read(source: Corpus, options: ReadOptions, out: Location) -> Iterator[Recor
 def _all_present(found: list[Receipt | None], parts: int, folder: Location) -> list[Receipt]:
     missing = [number for number, receipt in enumerate(found) if receipt is None]
     if missing:
-        names = ", ".join(
-            f"{n}/{parts}" for n in sorted({number % parts for number in missing})[:20]
-        )
+        unfinished = sorted({number % parts for number in missing})
+        names = ", ".join(f"{part}/{parts}" for part in unfinished[:20])
         raise DataError(
             f"{folder} cannot be finished: {len(missing)} of {len(found)} shards are missing or "
             f"were made with other options; run --part {names} with the same source and options"

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
-from streamload.audio.codecs.arrays import NPY_MAGIC, load_npy
+from streamload.audio.codecs.arrays import NPY_MAGIC, load_lilcom, load_npy
 from streamload.audio.codecs.decode import Sound, UnknownCodec, decode
 from streamload.converting.jobs import run_jobs
 from streamload.converting.output.folder import complete, locked, take_for_indexes
@@ -19,15 +19,13 @@ from streamload.converting.output.receipts import (
     Receipt,
     Skip,
     Summary,
+    check_notes,
     reject,
-    report,
-    seconds,
     shard_name,
     skips_errors,
 )
 from streamload.converting.samples.describe import describe, duration
-from streamload.converting.samples.stored_arrays import load_lilcom
-from streamload.converting.samples.unused_labels import UnusedLabel, UnusedLabelCheck
+from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.options import Notes, ReadOptions
 from streamload.corpora.parsing.further_fields import parse_field_options
 from streamload.corpora.record import Record, StoredFeatures
@@ -91,35 +89,34 @@ def index(
             work,
             enumerate(files),
             len(files),
-            seconds=lambda r: seconds(r.receipt),
+            seconds=lambda result: result.receipt.seconds,
             jobs=jobs,
             progress=progress,
         )
         ids = np.concatenate([result.ids for result in results])
         if repeats := len(ids) - len(np.unique(ids)):
-            warnings.warn(
-                f"{repeats} samples repeat the id of another; all are indexed", stacklevel=2
-            )
-        if doubt := next((result.doubt for result in results if result.doubt), ""):
-            warnings.warn(doubt, stacklevel=2)
+            warning = f"{repeats} samples repeat the id of another; all are indexed"
+            warnings.warn(warning, stacklevel=2)
+        if warning := next((result.warning for result in results if result.warning), ""):
+            warnings.warn(warning, stacklevel=2)
         receipts = [result.receipt for result in results]
         for result in results:
             options.notes.add(result.notes)
-        report(options, {field.name for receipt in receipts for field in receipt.fields})
+        check_notes(options, {field.name for receipt in receipts for field in receipt.fields})
         made = [receipt.shard for receipt in receipts if receipt.shard]
         if audio_column and made and not any(shard.audio_bytes for shard in made):
             raise DataError(f"--audio-column: no sample has {audio_column!r}; check the name")
         check_shards_alike(receipts)
         skips = [skip for receipt in receipts for skip in receipt.skips]
         complete(folder, receipts, skips, owns_tars=False)
-    return Summary.of(receipts, len(skips), left_out=options.notes.left_out())
+    return Summary.of(receipts, len(skips), unused=options.notes.left_out())
 
 
 class _Indexed(NamedTuple):
     receipt: Receipt
     ids: np.ndarray  # their hashes
     notes: Notes
-    doubt: str  # about the first sample whose labels may mean only a part of its audio
+    warning: str  # about the first sample whose labels may mean only a part of its audio
 
 
 def _index_tar(
@@ -135,7 +132,7 @@ def _index_tar(
     fields: dict[str, StoredField] = {}
     tables: SeekTables = {}
     decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
-    doubts, first_doubt = UnusedLabelCheck.of(options), ""
+    check, warning = UnusedLabelCheck.of(options), ""
     for record, data in scan(tar, options):
         if any(blob.kind == "gzip" for blob in record.blobs()):
             raise DataError(
@@ -144,8 +141,12 @@ def _index_tar(
         try:
             if record.problem:
                 raise DataError(record.problem)
-            if record.audio and not first_doubt:
-                first_doubt = _describe(doubts.about(record, decode_once(data[AUDIO])), record)
+            is_checked = record.audio and not warning
+            if is_checked and (unused := check.find(record, decode_once(data[AUDIO]))):
+                warning = (
+                    f"{record.where}: {unused.cause}. An index takes each member whole; if that "
+                    f"is wrong, use `convert`, and {unused.remedy}"
+                )
             entry = _entry(record, data, fields, decode_once)
             if record.features:
                 entry = _with_features(entry, record.features, data[FEATURES], receipt)
@@ -163,31 +164,20 @@ def _index_tar(
         index = Index.of(entries)
         index.join_parts(labels)
         receipt.fields = [field for field in fields.values() if field.name != AUDIO]
-        receipt.write_index(
-            out / shard_name(number, "idx"), index, encoded, tables, name_from(out, tar)
-        )
+        file = out / shard_name(number, "idx")
+        receipt.write_index(file, index, encoded, tables, name_from(out, tar))
     ids = np.array([digest(label.id) for label in labels], np.uint64)
-    return _Indexed(receipt, ids, options.notes, first_doubt)
-
-
-def _describe(doubt: UnusedLabel | None, record: Record) -> str:
-    if not doubt:
-        return ""
-    return (
-        f"{record.where}: {doubt.cause}. An index takes each member whole; if that is wrong, "
-        f"use `convert`, and {doubt.remedy}"
-    )
+    return _Indexed(receipt, ids, options.notes, warning)
 
 
 def _with_features(entry: Entry, stored: StoredFeatures, data: bytes, receipt: Receipt) -> Entry:
     """The features in one of streamload's own tars."""
     frames, dim = (load_npy if data.startswith(NPY_MAGIC) else load_lilcom)(data).shape
     receipt.features = FeatureInfo(dim, stored.frame_shift, stored.settings)
-    payload = Payload(stored.blob.offset, len(data), crc32(data), frames)
-    micros = (
-        entry.micros if AUDIO in entry.payloads else duration([(receipt.features.field(), payload)])
-    )
-    return entry._replace(micros=micros, payloads=entry.payloads | {FEATURES: payload})
+    payload = Payload(offset=stored.blob.offset, size=len(data), crc=crc32(data), frames=frames)
+    if AUDIO not in entry.payloads:
+        entry = entry._replace(micros=duration([(receipt.features.field(), payload)]))
+    return entry._replace(payloads=entry.payloads | {FEATURES: payload})
 
 
 def _entry(
@@ -198,24 +188,17 @@ def _entry(
 ) -> Entry:
     """Decode each of a sample's members, to learn its length and that it is sound."""
     found: list[tuple[StoredField, Payload]] = []
-    for name, source in (
-        ({AUDIO: record.audio_source()} if record.audio else {}) | record.fields
-    ).items():
+    audio = {AUDIO: record.audio_source()} if record.audio else {}
+    for name, source in (audio | record.fields).items():
         if name not in data:
             raise DataError(
                 f"the field {name!r} is no member of the tar, so only `convert` can store it"
             )
-        loaded = describe(
-            name, source, (load_npy if source.kind == "array" else decode)(data[name])
-        )
-        if loaded is None:
+        member, offset = data[name], source.blobs[0].offset
+        value = load_npy(member) if source.kind == "array" else decode(member)
+        if not (loaded := describe(name, source, value)):
             continue
-        payload = replace(
-            loaded.payload,
-            offset=source.blobs[0].offset,
-            size=len(data[name]),
-            crc=crc32(data[name]),
-        )
+        payload = replace(loaded.payload, offset=offset, size=len(member), crc=crc32(member))
         if isinstance(loaded.value, Sound):
             first, last = source.frame_range(payload.frames, payload.rate)
             payload = replace(payload, start=first, frames=last - first)

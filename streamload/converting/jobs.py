@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from threadpoolctl import threadpool_limits
 
 from streamload.errors import require
@@ -37,23 +37,13 @@ def run_jobs(
     progress: bool = False,
     one_thread: bool = True,
 ) -> list[Result]:
-    """The results for `count` tasks, in order.
-
-    `seconds` tells the progress bar how much audio a result covers.
-    """
+    """The results for `count` tasks, in order. `seconds` tells how much audio a result covers."""
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be 1 or more, not {jobs}")
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TextColumn("shards {task.description}"),
-        TimeRemainingColumn(),
-    )
-    # No refresh thread: the pool may fork.
     bar = Progress(
-        *columns,
+        *(BarColumn(), MofNCompleteColumn(), "shards {task.description}", TimeRemainingColumn()),
         console=Console(stderr=True),
-        auto_refresh=False,
+        auto_refresh=False,  # that takes a thread, and the pool may fork
         disable=not progress,
         speed_estimate_period=600,
     )
@@ -65,12 +55,8 @@ def run_jobs(
             results[number] = result
             audio += seconds(result)
             rate = audio / max(bar.get_time() - began, 1e-3)
-            bar.update(
-                line,
-                advance=1,
-                description=f"{audio / 3600:,.1f} h, {rate:,.0f}x real time",
-                refresh=True,
-            )
+            speed = f"{audio / 3600:,.1f} h, {rate:,.0f}x real time"
+            bar.update(line, advance=1, description=speed, refresh=True)
     return [results[number] for number in range(len(results))]
 
 

@@ -37,7 +37,8 @@ def merge(
         raise ValueError("merge takes a list of one or more shard sets")
     sources = [SetReader(Location.of(name, storage_options)) for name in sets]
     _check_fields(sources)
-    for one, other in Lookup(*sources).repeats():
+    if repeat := next(iter(Lookup(*sources).repeats()), None):
+        one, other = repeat
         raise DataError(
             f"the id {one.label.id!r} is in both {one.shard.index_file.location} and "
             f"{other.shard.index_file.location}; drop or rename one with relabel"
@@ -52,7 +53,7 @@ def merge(
                 receipt.write_derived_index(folder, len(receipts), shard, shard.index, labels)
                 receipts.append(receipt)
         complete(folder, receipts, [], owns_tars=False)
-    return Summary.of(receipts, 0)
+    return Summary.of(receipts, skipped=0)
 
 
 def _check_fields(sources: list[SetReader]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from streamload.converting.output.receipts import Summary
@@ -35,7 +36,7 @@ def preview(records: Iterator[Record], notes: Notes) -> Summary:
             lines.append(f"  turns  {len(record.turns)}")
     for record in faulty[:_SHOWN]:
         lines += ["", f"{record.where}: {record.problem}"]
-    return Summary(0, 0.0, 0, 0, 0, 0, 0, left_out=notes.left_out(), preview="\n".join(lines))
+    return replace(Summary.of([], skipped=0, unused=notes.left_out()), preview="\n".join(lines))
 
 
 def _stretch(record: Record) -> str:

@@ -61,7 +61,7 @@ def relabel(
                 "give each its own"
             )
         complete(folder, receipts, [], owns_tars=False)
-    return Summary.of(receipts, 0)
+    return Summary.of(receipts, skipped=0)
 
 
 def _edit_labels(

@@ -55,9 +55,8 @@ def _of_file(path: Location, options: ReadOptions) -> str | None:
     if is_audio(name):
         raise DataError(f"{path} is one audio file; give the folder around it, or a manifest")
     if suffix in _UNREAD_SUFFIXES:
-        raise DataError(
-            f"{path}: .{suffix} files are not read; unpack it, or save it as CSV or parquet"
-        )
+        remedy = "unpack it, or save it as CSV or parquet"
+        raise DataError(f"{path}: .{suffix} files are not read; {remedy}")
     if options.columns:
         return "ljspeech"
     if suffix in _JSON_SUFFIXES:
@@ -138,7 +137,10 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
             f"{folder} holds several manifests ({', '.join(islice(manifests, 5))}); "
             "name one, or take only the audio with --format folder"
         )
-    return next(((format, folder / name) for name, format in manifests.items()), ("folder", folder))
+    if not manifests:
+        return "folder", folder
+    name, format = manifests.popitem()
+    return format, folder / name
 
 
 def _holds_parquet(folder: Location) -> bool:

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from streamload.storage.location import suffix_of
+
 NO_COLUMN = "none"  # as the value of a column option: the corpus has no such column
 TIME_UNITS = ("s", "ms", "samples")
 USE_AN_ITERABLE = (
@@ -36,6 +38,11 @@ class Notes:
         self.unnamed |= other.unnamed
         self.unused += other.unused
         self.warnings |= other.warnings
+
+    def count_unused_file(self, name: str, kind: str) -> None:
+        """`kind` is "files", or "members" of a tar."""
+        suffix = suffix_of(name)
+        self.unused[f".{suffix} {kind}" if suffix else f"{kind} without a suffix"] += 1
 
     def left_out(self) -> tuple[str, ...]:
         counted = (f"{what} ({count:,})" for what, count in sorted(self.unused.items()))

@@ -27,9 +27,7 @@ class Blob(Struct, frozen=True, array_like=True, omit_defaults=True):
 
     path: str  # an absolute path, a URL, the shell command, or "" for the conversion's spool
     kind: Literal["file", "ark", "gzip", "parquet", "command", "samples", "checked"] = "file"
-    offset: int = (
-        0  # in the file; in the decompressed stream for gzip; the row in its group for parquet
-    )
+    offset: int = 0  # in the file or the decompressed stream; for parquet, the row in its group
     size: int | None = None  # None: up to the end
     column: str = ""  # of a parquet file; in the spool, a hash of the bytes
     block: int = 0  # parquet only: the row group, whose blobs are converted together
@@ -52,13 +50,9 @@ class StoredFeatures(Struct, frozen=True, array_like=True):
     """Features that a corpus already holds."""
 
     blob: Blob
-    codec: (
-        str  # "lilcom", "lilcom_chunky", "npy", "kaldi", or the name of a kind that cannot be read
-    )
+    codec: str  # one of FEATURE_STORAGE, or the name of a kind that cannot be read
     frame_shift: float
-    settings: dict[
-        str, Any
-    ] = {}  # what the corpus says of how they were made; the same for all its samples
+    settings: dict[str, Any] = {}  # how the corpus says that all its features were made
     key: str = ""  # lilcom_chunky: the sizes of the chunks; kaldi: a range of columns
     first_row: int = 0
     rows: int | None = None
@@ -132,9 +126,7 @@ class Record(Struct, array_like=True):
     features: StoredFeatures | None = None
     turns: list[Turn] | None = None  # in seconds of the recording
     recording: str | None = None  # with turns: the recording's name, where it differs from the id
-    problem: str | None = (
-        None  # why this row cannot be used. It stops the run, or is skipped and listed.
-    )
+    problem: str | None = None  # why the row is unusable. It stops the run, or is skipped.
     fields: dict[str, FieldSource] = {}  # the further ones
     in_samples: bool = False  # whether `start` and `end` count samples in place of seconds
     offset: float | None = None  # if the audio is already a part of `recording`: where that starts
@@ -153,9 +145,10 @@ class Record(Struct, array_like=True):
         )
 
     def label(self) -> Label:
-        offset = self.start if self.offset is None else self.offset
-        offset = offset if self.recording else 0.0
-        return Label(self.id, self.text, self.meta, self.recording, offset, self.turns)
+        label = Label(self.id, self.text, self.meta, recording=self.recording, turns=self.turns)
+        if self.recording:
+            label.offset = self.start if self.offset is None else self.offset
+        return label
 
     def blobs(self) -> tuple[Blob, ...]:
         """All that is read for this record."""

@@ -52,17 +52,17 @@ _COLUMNS = (
 )
 _OF_ROWS = (*_COLUMNS, "audio_root")
 _READERS = {
-    "jsonl": _Reader(read_jsonl, _OF_ROWS, True),
-    "csv": _Reader(read_table, _OF_ROWS, True),
-    "commonvoice": _Reader(read_common_voice, _OF_ROWS, True),
-    "ljspeech": _Reader(read_list, (*_OF_ROWS, "columns"), True),
-    "audiofolder": _Reader(_read_audiofolder, _OF_ROWS, True),
-    "parquet": _Reader(read_parquet, _OF_ROWS, True),
+    "jsonl": _Reader(read_jsonl, _OF_ROWS, has_rows=True),
+    "csv": _Reader(read_table, _OF_ROWS, has_rows=True),
+    "commonvoice": _Reader(read_common_voice, _OF_ROWS, has_rows=True),
+    "ljspeech": _Reader(read_list, (*_OF_ROWS, "columns"), has_rows=True),
+    "audiofolder": _Reader(_read_audiofolder, _OF_ROWS, has_rows=True),
+    "parquet": _Reader(read_parquet, _OF_ROWS, has_rows=True),
     "gigaspeech": _Reader(read_gigaspeech, (*_OF_ROWS, "subset")),
-    "fairseq": _Reader(read_fairseq, ("text_column", "audio_root"), True),
-    "mls": _Reader(read_mls, ("audio_root",), True),
+    "fairseq": _Reader(read_fairseq, ("text_column", "audio_root"), has_rows=True),
+    "mls": _Reader(read_mls, ("audio_root",), has_rows=True),
     "kaldi": _Reader(read_kaldi, ("fields", "audio_root")),
-    "lhotse": _Reader(read_lhotse, ("text_column", "fields", "audio_root"), True),
+    "lhotse": _Reader(read_lhotse, ("text_column", "fields", "audio_root"), has_rows=True),
     "shar": _Reader(read_shar, ("text_column", "fields")),
     "tar": _Reader(read_tars, _COLUMNS),
     "streamload": _Reader(read_own_set, ()),
@@ -82,9 +82,8 @@ def read_corpus(name: str, options: ReadOptions, remote: Remote) -> Iterator[Rec
     format, source = _choose(Location(name, remote), options)
     options.notes.format, reader = format, _READERS[format]
     label_files = [option for option in options.fields if option.source.startswith("@")]
-    _check_options(
-        source, format, replace(options, fields=tuple(set(options.fields) - set(label_files)))
-    )
+    in_corpus = tuple(option for option in options.fields if option not in label_files)
+    _check_options(source, format, replace(options, fields=in_corpus))
     records = reader.read(source, options)
     for option in label_files:
         if not reader.has_rows:
@@ -93,15 +92,16 @@ def read_corpus(name: str, options: ReadOptions, remote: Remote) -> Iterator[Rec
                 f"but {source} is read as {format!r}, which has no order of rows"
             )
         records = with_label_file(records, option, source.at(absolute(option.source[1:])))
-    count = with_audio = 0
+    is_empty, has_audio = True, False
     for record in records:
-        count, with_audio = count + 1, with_audio + bool(record.audio or record.problem)
+        is_empty = False
+        has_audio = has_audio or bool(record.audio or record.problem)
         yield record
-    if not count:
+    if is_empty:
         raise DataError(
             f"{source}, read as {format!r}, holds no samples; check the path, or set --format"
         )
-    if options.audio_column and not with_audio:
+    if options.audio_column and not has_audio:
         raise DataError(
             f"--audio-column: no sample of {source} has {options.audio_column!r}; check the name"
         )

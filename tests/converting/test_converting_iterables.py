@@ -172,17 +172,18 @@ def test_the_same_bytes_for_any_jobs_and_parts_and_a_rerun_knows_its_input(field
 
 
 KILLED_AFTER_TWO_SHARDS = """
-import os, sys, field_tools, streamload
+import os, sys, streamload
+from support.fields import samples
 def die_on_the_third_tar(event, details):
     if event == "os.rename" and details[1].endswith("shard-000002.tar"):
         os._exit(9)
 sys.addaudithook(die_on_the_third_tar)
-streamload.convert(field_tools.samples(), sys.argv[1], shard_size=1, jobs=1)
+streamload.convert(samples(), sys.argv[1], shard_size=1, jobs=1)
 """
 
 
 def test_a_killed_conversion_carries_on(fielded, tmp_path):
-    paths = {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/fields"}
+    paths = {"PYTHONPATH": f"{ROOT}:{ROOT}/tests"}
     done = subprocess.run([sys.executable, "-c", KILLED_AFTER_TWO_SHARDS, tmp_path], env=paths, timeout=120)
     assert done.returncode == 9 and not (tmp_path / "manifest.json").exists()
     assert streamload.convert(samples(), tmp_path, shard_size=1).reused == 2

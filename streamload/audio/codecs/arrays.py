@@ -3,12 +3,14 @@
 import io
 import math
 import re
+from itertools import accumulate, pairwise
 
 import lilcom
 import numpy as np
 from lilcom_extension import decompress_float
 
 from streamload.errors import DataError
+from streamload.limits import MAX_DECODED_VALUES
 
 NPY_MAGIC = b"\x93NUMPY"
 # A header reads {'descr': '<f4', 'fortran_order': False, 'shape': (3, 80), }, in any order.
@@ -33,10 +35,11 @@ def as_dtype(values: np.ndarray, dtype: str | None) -> np.ndarray:
     if values.dtype.kind != "c" or np.dtype(dtype).kind == "c":
         with np.errstate(all="ignore"):
             cast = values.astype(dtype)
-        rounds = cast.dtype.kind in "fc"
-        if np.array_equal(
-            *((np.isfinite(cast), np.isfinite(values)) if rounds else (cast, values))
-        ):
+        if cast.dtype.kind in "fc":
+            is_kept = np.array_equal(np.isfinite(cast), np.isfinite(values))
+        else:
+            is_kept = np.array_equal(cast, values)
+        if is_kept:
             return cast
     raise DataError(f"the array holds values that {dtype} cannot; choose a wider dtype")
 
@@ -70,6 +73,18 @@ def load_npy(data: bytes, may_be_cut: bool = False) -> np.ndarray:
         return values.reshape(shape, order="F" if b"True" in header else "C")
     except (ValueError, OverflowError) as error:
         raise DataError(f"this is not a .npy array of numbers: {error}") from None
+
+
+def load_lilcom(data: bytes, chunk_sizes: str = "") -> np.ndarray:
+    """One compressed array, or chunks of one whose sizes are listed as in "812,790"."""
+    sizes = map(int, chunk_sizes.split(",")) if chunk_sizes else [len(data)]
+    chunks = [data[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+    try:
+        if sum(math.prod(lilcom.get_shape(chunk)) for chunk in chunks) > MAX_DECODED_VALUES:
+            raise ValueError(f"it states more than {MAX_DECODED_VALUES:,} values")
+        return np.concatenate([lilcom.decompress(chunk) for chunk in chunks])
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"the lilcom data is damaged: {error}") from None
 
 
 def encode_features(features: np.ndarray, codec: str) -> tuple[str, bytes]:

@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 from miniaudio import ffi, lib
 
-from streamload.audio.codecs.headers import skip_id3
+from streamload.audio.codecs.headers import flac_info, skip_id3
 from streamload.audio.codecs.seeking import excerpt_from
 from streamload.audio.codecs.truncation import check_not_cut, check_one_flac_stream, cut_short
 from streamload.audio.codecs.wav import parse_wav, with_true_sizes
@@ -40,9 +40,7 @@ class Sound:
     samples: np.ndarray  # (frames, channels), float32
     rate: int
     bits: int = 16  # the depth that loses nothing when the samples are stored again; 32 is float
-    original: tuple[str, bytes] | None = (
-        None  # (suffix, bytes) of a well-formed file holding exactly these samples
-    )
+    original: tuple[str, bytes] | None = None  # (suffix, bytes) of a file that may be copied
 
 
 class _Decoder(msgspec.Struct):
@@ -87,9 +85,8 @@ def decode(data: bytes) -> Sound:
         raise DataError("the audio holds no samples")
     if decoder.bits == 32 and not np.isfinite(samples).all():
         raise DataError("the audio holds NaN or infinite samples")
-    return Sound(
-        samples, decoder.rate, decoder.bits, (decoder.suffix, data) if decoder.suffix else None
-    )
+    original = (decoder.suffix, data) if decoder.suffix else None
+    return Sound(samples, decoder.rate, decoder.bits, original)
 
 
 def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
@@ -98,14 +95,9 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
     miniaudio passes over a damaged FLAC frame in silence, so check the bytes' CRC first.
     """
     channels = out.shape[1] if out.ndim == 2 else 1
-    wav = parse_wav(data)
-    if (
-        wav
-        and wav.pcm16
-        and wav.channels == channels
-        and 2 * (start * channels + out.size) <= wav.size
-    ):
-        pcm = np.frombuffer(data, "<i2", out.size, wav.offset + 2 * start * channels)
+    wav, skipped = parse_wav(data), start * channels
+    if wav and wav.pcm16 and wav.channels == channels and 2 * (skipped + out.size) <= wav.size:
+        pcm = np.frombuffer(data, "<i2", out.size, wav.offset + 2 * skipped)
         np.multiply(pcm, _SCALE, out=out.reshape(-1))
         return
     with ExitStack() as stack:
@@ -174,15 +166,12 @@ def _open(data: bytes) -> _Decoder:
     if not data:
         raise DataError("the audio file is empty")
     if data[:4] == b"fLaC" and len(data) >= 42:
-        # These hold 20 bits of rate, 3 of channels, 5 of depth, 36 of length.
-        info = int.from_bytes(data[18:26], "big")
-        bits, frames = (info >> 36 & 31) + 1, info & (1 << 36) - 1
+        _, bits, frames = flac_info(data)
         depth = 16 if bits <= 16 else 24 if bits <= 24 else 32
-        return _miniaudio(
-            data, lib.ma_encoding_format_flac, frames or None, depth, "flac" if frames else None
-        )
+        suffix = "flac" if frames else None
+        return _miniaudio(data, lib.ma_encoding_format_flac, suffix, frames or None, depth)
     if _is_untagged_mp3(data):  # libsndfile would stop at its own estimate of the length
-        return _miniaudio(data, lib.ma_encoding_format_mp3, None, 16, "mp3")
+        return _miniaudio(data, lib.ma_encoding_format_mp3, "mp3", frames=None, bits=16)
     return _libsndfile(data)
 
 
@@ -194,7 +183,7 @@ def _is_untagged_mp3(data: bytes) -> bool:
 
 
 def _miniaudio(
-    data: bytes, codec: int, frames: int | None, bits: int, suffix: str | None
+    data: bytes, codec: int, suffix: str | None, frames: int | None, bits: int
 ) -> _Decoder:
     """The decoder reads `data` in place, so the caller keeps that alive."""
     config = lib.ma_decoder_config_init(lib.ma_format_f32, 0, 0)
@@ -204,9 +193,8 @@ def _miniaudio(
         raise UnknownCodec("the audio cannot be decoded: its header is damaged")
 
     def read(out: np.ndarray) -> int:
-        lib.ma_decoder_read_pcm_frames(
-            handle, ffi.from_buffer(out, require_writable=True), len(out), count
-        )
+        room = ffi.from_buffer(out, require_writable=True)
+        lib.ma_decoder_read_pcm_frames(handle, room, len(out), count)
         return count[0]
 
     def seek(frame: int) -> None:
@@ -215,7 +203,7 @@ def _miniaudio(
 
     close = partial(lib.ma_decoder_uninit, handle)
     rate, channels = handle.outputSampleRate, handle.outputChannels
-    return _Decoder(rate, channels, frames, bits, suffix, read, seek, close)
+    return _Decoder(rate, channels, frames, bits, suffix, read=read, seek=seek, close=close)
 
 
 class _SoundFile(soundfile.SoundFile):
@@ -230,16 +218,16 @@ def _libsndfile(data: bytes) -> _Decoder:
     try:
         file = _SoundFile(io.BytesIO(with_true_sizes(data, wav) if wav and mended else data))
     except soundfile.LibsndfileError as error:
-        raise UnknownCodec(
-            f"the audio cannot be decoded: {error.error_string.rstrip('.')}"
-        ) from None
-    suffix = None if mended else "opus" if file.subtype == "OPUS" else _SUFFIXES.get(file.format)
-    frames = file.frames if file.frames < 1 << 60 else None
-    bits = _BITS.get(file.subtype, 16)
-
-    def read(out: np.ndarray) -> int:
-        return len(file.read(out=out))
-
+        cause = error.error_string.rstrip(".")
+        raise UnknownCodec(f"the audio cannot be decoded: {cause}") from None
+    suffix = "opus" if file.subtype == "OPUS" else _SUFFIXES.get(file.format)
     return _Decoder(
-        file.samplerate, file.channels, frames, bits, suffix, read, file.seek, file.close
+        rate=file.samplerate,
+        channels=file.channels,
+        frames=file.frames if file.frames < 1 << 60 else None,
+        bits=_BITS.get(file.subtype, 16),
+        suffix=None if mended else suffix,
+        read=lambda out: len(file.read(out=out)),
+        seek=file.seek,
+        close=file.close,
     )

@@ -31,9 +31,8 @@ def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
             raise DataError(
                 f"Opus cannot store {sound.rate} Hz; pass --sample-rate with one of {_OPUS_RATES}"
             )
-        return "opus", _with_fixed_serial(
-            _write(np.clip(samples, -1, 1), sound.rate, "OGG", "OPUS")
-        )
+        ogg = _write(np.clip(samples, -1, 1), sound.rate, "OGG", "OPUS")
+        return "opus", _with_fixed_serial(ogg)
     bits = min(bits, 24)
     top = 1 << bits - 1
     whole = np.clip(np.rint(samples * np.float32(top)), -top, top - 1)
@@ -48,9 +47,8 @@ def _write(samples: np.ndarray, rate: int, container: str, subtype: str) -> byte
     try:
         soundfile.write(buffer, samples, rate, subtype, format=container)
     except soundfile.LibsndfileError as error:
-        raise DataError(
-            f"the audio cannot be stored as {container}: {error.error_string}"
-        ) from None
+        cause = error.error_string
+        raise DataError(f"the audio cannot be stored as {container}: {cause}") from None
     return buffer.getvalue()
 
 
@@ -60,19 +58,12 @@ def float_wav(samples: np.ndarray, rate: int) -> bytes:
     if len(data) >= (1 << 32) - 36:
         raise DataError("the audio is too long for a WAV file; split the recording")
     layout = struct.pack("<IHHIIHH", 16, 3, samples.shape[1], rate, rate * frame, frame, 32)
-    return (
-        struct.pack(
-            "<4sI8s20s4sI", b"RIFF", 36 + len(data), b"WAVEfmt ", layout, b"data", len(data)
-        )
-        + data
-    )
+    riff = struct.pack("<4sI8s", b"RIFF", 36 + len(data), b"WAVEfmt ")
+    return riff + layout + struct.pack("<4sI", b"data", len(data)) + data
 
 
 def _with_fixed_serial(ogg: bytes) -> bytes:
-    """libsndfile draws an Ogg stream's serial number from the clock.
-
-    Fix it, and renew each page's checksum.
-    """
+    """libsndfile draws an Ogg stream's serial number from the clock, so each page is rewritten."""
     pages, at = [], 0
     while page := ogg_page(ogg, at):
         changed = bytearray(ogg[at : page.end])

@@ -38,15 +38,9 @@ def decode_any(data: bytes) -> Sound:
         if done.returncode and b"matches no streams" in done.stderr:
             raise DataError("the file has no audio track; mend the path, or leave the sample out")
         if done.returncode:
-            lines = (
-                done.stderr.decode(errors="replace")
-                .replace(f"{source.name}: ", "")
-                .strip()
-                .splitlines()
-            )
-            raise DataError(
-                f"neither libsndfile nor ffmpeg can decode the audio: {lines[-1] if lines else ''}"
-            )
+            log = done.stderr.decode(errors="replace").replace(f"{source.name}: ", "")
+            cause = "".join(log.strip().splitlines()[-1:])
+            raise DataError(f"neither libsndfile nor ffmpeg can decode the audio: {cause}")
         if output.tell() >= _MAX_OUTPUT:
             raise DataError(
                 "the audio decodes to more than ffmpeg's limit of 4 GB; split the recording"
@@ -59,9 +53,6 @@ def decode_any(data: bytes) -> Sound:
 
 
 def _fits_16_bits_or_is_lossy(sound: Sound) -> bool:
-    """A lossless source lies on a grid of 16 or 24 bits.
-
-    A lossy one lies on neither, and 16 bits serve it.
-    """
+    """Lossless audio lies on a grid of 16 or 24 bits. Lossy audio does not, and 16 serve it."""
     scaled = sound.samples * 32768
     return not (scaled % 1).any() or bool((scaled * 256 % 1).any())

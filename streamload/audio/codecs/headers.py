@@ -14,6 +14,18 @@ _MPEG1_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320,
 _MPEG2_KBPS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 
 
+class FlacInfo(NamedTuple):
+    channels: int
+    bits: int
+    frames: int  # 0 if the stream does not state them
+
+
+def flac_info(data: bytes) -> FlacInfo:
+    """STREAMINFO packs 20 bits of rate, 3 of channels, 5 of depth and 36 of length."""
+    packed = int.from_bytes(data[18:26], "big")
+    return FlacInfo((packed >> 41 & 7) + 1, (packed >> 36 & 31) + 1, packed & (1 << 36) - 1)
+
+
 def first_flac_frame(data: bytes) -> int:
     """The offset at which the blocks of metadata end."""
     at, is_last = 4, False
@@ -54,8 +66,10 @@ def ogg_page(data: bytes, at: int) -> OggPage | None:
     flags, body = data[at + 5], at + 27 + data[at + 26]
     granule = int.from_bytes(data[at + 6 : at + 14], "little", signed=True)
     segments = data[at + 27 : body]
-    page = OggPage(bool(flags & 1), bool(flags & 4), granule, segments, body, body + sum(segments))
-    return page if page.end <= len(data) else None
+    is_continued, is_last, end = bool(flags & 1), bool(flags & 4), body + sum(segments)
+    return (
+        OggPage(is_continued, is_last, granule, segments, body, end) if end <= len(data) else None
+    )
 
 
 def seal_ogg_page(page: bytearray) -> bytes:
@@ -106,8 +120,10 @@ def _mp3_frame(header: int) -> Mp3Frame | None:
     samples, reach_bits = (1152, 9) if is_mpeg1 else (576, 8)
     size = samples * 125 * kbps // rate + (header >> 9 & 1)
     side = 4 if header >> 16 & 1 else 6  # a checksum may come first
-    side_size = ((17, 9), (32, 17))[is_mpeg1][is_mono]
-    return Mp3Frame(size, samples, side, side_size, size - side - side_size, reach_bits)
+    mono_size, stereo_size = (17, 32) if is_mpeg1 else (9, 17)
+    side_size = mono_size if is_mono else stereo_size
+    room = size - side - side_size
+    return Mp3Frame(size, samples, side, side_size, room=room, reach_bits=reach_bits)
 
 
 def mp3_tag(data: Data, at: int, frame: Mp3Frame) -> int:

@@ -72,7 +72,8 @@ def excerpt_from(data: bytes, rate: int, start: int) -> tuple[bytes, int]:
     """The end of a file from shortly before the frame `start`, and that frame's place in it."""
     if found := seek_points(data, rate, 1):
         early = itertools.takewhile(lambda point: point[1] <= start - found.lead, found.points)
-        for offset, frame in deque(early, maxlen=1):
+        if last := deque(early, maxlen=1):
+            offset, frame = last[0]
             return excerpt(found.head, [data[offset:]]), start - frame
     return data, start
 
@@ -156,17 +157,17 @@ def _mp3(data: bytes, rate: int) -> SeekPoints | None:
     return SeekPoints(data[at:end], lead, _mp3_points(data, end, lead // first.samples - 2))
 
 
-def _mp3_points(data: bytes, at: int, patience: int) -> Iterator[Point]:
+def _mp3_points(data: bytes, at: int, warm_up: int) -> Iterator[Point]:
     """A frame may keep its data in earlier ones, the bit reservoir.
 
-    A point is a frame after which, `patience` frames on, no data from before it is needed.
+    A point is a frame after which, `warm_up` frames on, no data from before it is needed.
     """
-    recent: deque[tuple[Point, int]] = deque(maxlen=patience + 1)
+    recent: deque[tuple[Point, int]] = deque(maxlen=warm_up + 1)
     samples = room = 0
     while frame := mp3_frame(data, at):
         recent.append(((at, samples), room))
         point, room_then = recent[0]
-        if len(recent) > patience and frame.reach(data, at) <= room - room_then:
+        if len(recent) > warm_up and frame.reach(data, at) <= room - room_then:
             yield point
         at, samples, room = at + frame.size, samples + frame.samples, room + frame.room
 
@@ -177,13 +178,12 @@ def _mended_mp3(data: bytearray, at: int) -> bytes:
     assert first
     flags_at = mp3_tag(data, 0, first) + 7
     if data[flags_at] & 2:
-        size_at = flags_at + 1 + 4 * (data[flags_at] & 1)
+        size_at = flags_at + 5  # after the count of frames, which `mp3_tag` requires
         data[size_at : size_at + 4] = len(data).to_bytes(4, "big")
     while (frame := mp3_frame(data, at)) and frame.reach(data, at) > room:
         # The silent frame reaches back as far as it can, which keeps those bytes for later frames.
         blank = room << 8 * frame.side_size - frame.reach_bits
-        data[at + frame.side : at + frame.side + frame.side_size] = blank.to_bytes(
-            frame.side_size, "big"
-        )
+        side = at + frame.side
+        data[side : side + frame.side_size] = blank.to_bytes(frame.side_size, "big")
         at, room = at + frame.size, room + frame.room
     return bytes(data)

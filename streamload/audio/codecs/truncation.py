@@ -41,9 +41,8 @@ def _sizes(data: bytes) -> tuple[int, int]:
         one_channel = numbers.get(b"sample_count", 0) * numbers.get(b"sample_n_bytes", 0)
         present = len(data) - 1024
         counts_all_channels = one_channel == present  # as some programs do
-        return one_channel * (
-            1 if counts_all_channels else numbers.get(b"channel_count", 1)
-        ), present
+        channels = 1 if counts_all_channels else numbers.get(b"channel_count", 1)
+        return one_channel * channels, present
     if data[:4] == b"OggS" and len(page := data[data.rfind(b"OggS\0") :]) > 27:
         end = len(data) - len(page) + 27 + page[26] + sum(page[27 : 27 + page[26]])
         return end, len(data)
@@ -62,9 +61,8 @@ def check_one_flac_stream(data: bytes) -> None:
     is_mixed = FLAC_START.search(data, at) is not None
     for found in _FLAC_FRAME.finditer(data, at, len(data) - 16):
         header = data[found.start() : found.start() + 16]
-        if (format := _format(header)) != usual and (
-            number := flac_frame_number(header)
-        ) is not None:
+        format = _format(header)
+        if format != usual and (number := flac_frame_number(header)) is not None:
             # Compressed bytes may look like one header, but hardly like two that count on.
             step = 65535 if header[1] & 1 else 1  # the number counts samples, or frames
             is_mixed |= bool(before and before[0] == format and 0 < number - before[1] <= step)

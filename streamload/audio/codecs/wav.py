@@ -7,7 +7,6 @@ _PCM, _FLOAT, _ALAW, _MULAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
 
 
 class Wav(NamedTuple):
-    rate: int
     channels: int
     pcm16: bool
     offset: int  # of the first sample
@@ -35,18 +34,12 @@ def parse_wav(data: bytes) -> Wav | None:
             present = len(data) - at
             unstated = stated == 0 and data[at : at + 4] not in (b"LIST", b"id3 ")
             size = present if unstated else min(stated, present)
-            return Wav(rate, channels, pcm16, at, size, stated, frame_bytes)
+            return Wav(channels, pcm16, at, size=size, stated=stated, frame_bytes=frame_bytes)
         at += stated + stated % 2
     return None
 
 
 def with_true_sizes(data: bytes, wav: Wav) -> bytes:
     riff = struct.pack("<4sI", b"RIFF", wav.offset + wav.size - 8)
-    return b"".join(
-        [
-            riff,
-            data[8 : wav.offset - 4],
-            struct.pack("<I", wav.size),
-            memoryview(data)[wav.offset :],
-        ]
-    )
+    header = riff + data[8 : wav.offset - 4] + struct.pack("<I", wav.size)
+    return header + memoryview(data)[wav.offset :]

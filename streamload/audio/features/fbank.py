@@ -79,11 +79,9 @@ class Fbank(Extractor):
         """The number of frames for so many samples; takes a number or an array."""
         width = int(self.frame_length * rate)
         hop = int(self.frame_shift * rate)
-        return (
-            np.maximum(0, 1 + (samples - width) // hop)
-            if self.snip_edges
-            else (samples + hop // 2) // hop
-        )
+        if self.snip_edges:
+            return np.maximum(0, 1 + (samples - width) // hop)
+        return (samples + hop // 2) // hop
 
     def compute_into(
         self,

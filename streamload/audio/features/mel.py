@@ -1,8 +1,7 @@
 """Log mel spectrograms, as Whisper and the vocoders define them."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -81,16 +80,12 @@ class Mel(Extractor):
     @classmethod
     def vocos(cls) -> "Mel":
         """Vocos's features: 100 bins at 24 kHz. F5-TTS's differ only in a `floor` of 1e-5."""
-        return dataclasses.replace(
-            cls.bigvgan(), mel_scale="htk", center=True, epsilon=0.0, floor=1e-7
-        )
+        return replace(cls.bigvgan(), mel_scale="htk", center=True, epsilon=0.0, floor=1e-7)
 
     @classmethod
     def hifigan(cls) -> "Mel":
         """HiFi-GAN's features: 80 bins up to 8 kHz, at 22.05 kHz."""
-        return dataclasses.replace(
-            cls.bigvgan(), sample_rate=22050, num_mel_bins=80, high_freq=8000
-        )
+        return replace(cls.bigvgan(), sample_rate=22050, num_mel_bins=80, high_freq=8000)
 
     @classmethod
     def bigvgan(cls) -> "Mel":
@@ -111,7 +106,9 @@ class Mel(Extractor):
         if rate != self.sample_rate:
             raise ValueError(f"this Mel takes audio at {self.sample_rate} Hz, not {rate}")
         frames = (samples + 2 * self._edge - self.fft_size) // self.hop_length + 1
-        return np.maximum(frames - self.whisper_scaling, 0) * (samples > 0)
+        if self.whisper_scaling:
+            frames = frames - 1
+        return np.maximum(frames, 0) * np.sign(samples)  # no samples give no frames
 
     def compute_into(
         self,
@@ -139,7 +136,7 @@ class Mel(Extractor):
         return self.num_mel_bins, self.hop_length / self.sample_rate
 
     def settings(self) -> dict[str, Any]:
-        return {"type": "mel", **dataclasses.asdict(self)}
+        return {"type": "mel", **asdict(self)}
 
     def _compute(self, out: np.ndarray, samples: np.ndarray, zeros: int) -> None:
         """The features of the samples with so many zeros after them."""

@@ -83,7 +83,8 @@ def guard_inputs(records: Iterable[Record], out: Location) -> Iterator[Record]:
     """Refuse a corpus that is read from the very tars that the conversion would replace."""
     checked = None
     for record in records:
-        for blob in record.blobs() if record.fields or record.features else record.audio[:1]:
+        blobs = record.blobs() if record.fields or record.features else record.audio[:1]
+        for blob in blobs:
             if blob.path != checked and blob.path.endswith(".tar"):
                 checked, tar = blob.path, out.at(blob.path)
                 if _OURS.fullmatch(tar.name) and is_same_folder(tar.parent, out):
@@ -96,17 +97,14 @@ def is_same_folder(one: Location, other: Location) -> bool:
 
 
 def _names(out: Location) -> list[str]:
-    """What an output folder holds.
-
-    A manifest that is not ours, such as the corpus's own, is never replaced.
-    """
+    """What an output folder holds. Another program's manifest is never replaced."""
     names, file = out.names(), out / manifest.NAME
     if manifest.NAME in names and not manifest.is_ours(file):
         raise DataError(f"{file} is not streamload's and would be replaced; choose another folder")
     return names
 
 
-def take(out: Location, claim: Claim, overwrite: bool) -> Claim:
+def claim_folder(out: Location, claim: Claim, overwrite: bool) -> Claim:
     """Take the folder for a conversion, unless that would destroy something finished or foreign."""
     names = _names(out)
     earlier = read_claim(out)
@@ -130,10 +128,9 @@ def take_for_indexes(out: Location, overwrite: bool, sources: Iterable[Location]
         raise DataError(f"{out} is the set being read; write the new indexes to another folder")
     names = _names(out)
     indexes = (name for name in names if _OURS.fullmatch(name) and name.endswith(".idx"))
-    if foreign := next(
-        (name for name in indexes if (out / name).read(0, len(MAGIC)) != MAGIC), None
-    ):
-        raise DataError(f"{out / foreign} is another program's index; choose another folder")
+    for index in (out / name for name in indexes):
+        if index.read(0, len(MAGIC)) != MAGIC:
+            raise DataError(f"{index} is another program's index; choose another folder")
     if CLAIM in names:
         raise DataError(f"{out} holds converted shards; write the new indexes to another folder")
     if manifest.NAME in names and not overwrite:
@@ -153,22 +150,20 @@ def complete(
         raise DataError(f"no sample is left for {out}{first}")
     features, fields = None, dict[str, Field]()
     for receipt in receipts:
-        features = features or (receipt.features if receipt.shard else None)
+        if not receipt.shard:
+            continue
+        features = features or receipt.features
         try:
-            for stored in receipt.fields if receipt.shard else ():
+            for stored in receipt.fields:
                 add_field(fields, stored)
         except DataError as error:
-            raise DataError(f"{receipt.shard and out / receipt.shard.tar}: {error}") from None
+            raise DataError(f"{out / receipt.shard.tar}: {error}") from None
     if features and FEATURES in fields:
         raise DataError("some samples have a field 'features', and others computed ones; rename it")
     current = {name for shard in shards for name in (shard.tar, shard.index)}
     for name in out.names():
-        stale = (
-            _OURS.fullmatch(name)
-            and name not in current
-            and (owns_tars or not name.endswith(".tar"))
-        )
-        if stale or UNFINISHED.search(name):
+        is_ours = _OURS.fullmatch(name) and (owns_tars or not name.endswith(".tar"))
+        if (is_ours and name not in current) or UNFINISHED.search(name):
             (out / name).remove()
     if skips:
         (out / SKIPPED).write(msgspec.json.Encoder().encode_lines(skips))

@@ -44,11 +44,11 @@ class ShardLayout:
     ) -> None:
         self._lines = lines
         self.examples: dict[str, list[FieldSource]] = defaultdict(list)
-        offsets, claims = array("q", [0]), array("f")
-        ids, sources, groups, texts = array("Q"), array("Q"), array("Q"), array("I")  # as hashes
+        offsets, durations = array("q", [0]), array("f")
+        ids, recordings, groups, texts = array("Q"), array("Q"), array("Q"), array("I")  # hashes
         digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
         encode = msgspec.json.Encoder().encode
-        source, source_hash = None, 0
+        previous, recording_hash = None, 0
         for record in records:
             if record.problem:
                 reject(record, record.problem)
@@ -57,40 +57,37 @@ class ShardLayout:
             try:
                 line = record.encode()
             except UnicodeError:
-                reject(
-                    record,
-                    "its path or labels are not valid Unicode; rename the file or mend the text",
-                )
+                problem = "its path or labels are not valid Unicode"
+                reject(record, f"{problem}; rename the file or mend the text")
                 continue
             self._note_fields(record)
             lines.write(line)
             digest.update(line)
             offsets.append(offsets[-1] + len(line))
             ids.append(_hash(record.id.encode()))
-            if (here := _sources(record)) != source:
-                source, source_hash = here, _hash(encode(here[0]))
-            sources.append(source_hash)
-            groups.append(source_hash if here[1] is None else _hash(encode(here[1])))
-            claims.append(_claim(record))
+            recording, container = here = _origin(record)
+            if here != previous:
+                previous, recording_hash = here, _hash(encode(recording))
+            recordings.append(recording_hash)
+            groups.append(recording_hash if container is None else _hash(encode(container)))
+            durations.append(_stated_duration(record))
             texts.append(crc32(record.text.encode()) if _is_whole_file(record) else 0)
         lines.flush()
-        self._offsets = np.frombuffer(offsets, np.int64)
+        self._offsets = np.asarray(offsets)
 
         if options.notes.format not in ("", "streamload") and not options.start_column:
-            self._check_one_text_a_file(
-                np.frombuffer(sources, np.uint64), np.frombuffer(texts, np.uint32)
-            )
-        names, kept = np.frombuffer(ids, np.uint64), np.ones(len(ids), bool)
+            self._check_one_text_a_file(np.asarray(recordings), np.asarray(texts))
+        names, kept = np.asarray(ids), np.ones(len(ids), bool)
         kept[self._duplicates(names, reject)] = False
-        order = _order(np.frombuffer(groups, np.uint64), names, recipe.seed)
+        order = _order(np.asarray(groups), names, recipe.seed)
         self._order = order[kept[order]]
         if not len(self._order):
             raise DataError("the corpus holds no usable samples")
-        seconds = np.frombuffer(claims, np.float32)[self._order]
+        seconds = np.asarray(durations)[self._order]
         sizes = estimate_bytes(
             seconds, lambda at: decode_record(self._line(self._order[at])), recipe, spool.path
         )
-        self._bounds = _cut(sizes, np.frombuffer(sources, np.uint64)[self._order], shard_bytes)
+        self._bounds = _shard_bounds(sizes, np.asarray(recordings)[self._order], shard_bytes)
         digest.update(repr(self._bounds).encode())  # they move when probed files change or go
         self.digest = digest.hexdigest()
 
@@ -99,9 +96,8 @@ class ShardLayout:
 
     def lines(self, shard: int) -> bytes:
         """A shard's records as JSON lines."""
-        return b"".join(
-            map(self._line, self._order[self._bounds[shard] : self._bounds[shard + 1]].tolist())
-        )
+        numbers = self._order[self._bounds[shard] : self._bounds[shard + 1]]
+        return b"".join(map(self._line, numbers.tolist()))
 
     def _line(self, number: int) -> bytes:
         start, end = self._offsets[number : number + 2].tolist()
@@ -126,13 +122,13 @@ class ShardLayout:
             seen.setdefault(record.id, record.where)
         return repeats
 
-    def _check_one_text_a_file(self, sources: np.ndarray, texts: np.ndarray) -> None:
+    def _check_one_text_a_file(self, recordings: np.ndarray, texts: np.ndarray) -> None:
         """Rows that give one whole file different texts are segments whose times were missed."""
         rows = np.flatnonzero(texts)
-        rows = rows[np.argsort(sources[rows], kind="stable")]
-        clashes = np.flatnonzero((np.diff(sources[rows]) == 0) & (np.diff(texts[rows]) != 0))
-        for at in clashes[:1].tolist():
-            one, other = (decode_record(self._line(row)) for row in rows[at : at + 2].tolist())
+        rows = rows[np.argsort(recordings[rows], kind="stable")]
+        clashes = np.flatnonzero((np.diff(recordings[rows]) == 0) & (np.diff(texts[rows]) != 0))
+        if len(clashes):
+            one, other = (decode_record(self._line(row)) for row in rows[clashes[0] :][:2])
             raise DataError(
                 f"{one.where} and {other.where} give different texts to the whole of "
                 f"{Location(one.audio[0].path)}; {SAY_HOW_TO_CUT}"
@@ -148,7 +144,7 @@ def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
-def _claim(record: Record) -> float:
+def _stated_duration(record: Record) -> float:
     if record.end is None or record.in_samples:
         return record.stated_duration or 0.0
     return record.end - record.start
@@ -159,7 +155,7 @@ def _is_whole_file(record: Record) -> bool:
     return bool(record.audio) and not is_cut
 
 
-def _sources(record: Record) -> tuple[object, object]:
+def _origin(record: Record) -> tuple[object, object]:
     """What a record is decoded from, and any larger unit that can only be read as a whole."""
     if record.offset is not None:  # the parts of a recording stay together
         return record.recording, None
@@ -180,7 +176,9 @@ def _order(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarra
     return np.argsort(keys[member], kind="stable")
 
 
-def _cut(sizes: np.ndarray, sources: np.ndarray, shard_bytes: float | None) -> list[int]:
+def _shard_bounds(
+    sizes: np.ndarray, recordings: np.ndarray, shard_bytes: float | None
+) -> list[int]:
     total = np.cumsum(sizes)
     # Enough shards to keep many cores busy, and few enough files for any file system.
     if shard_bytes is None:
@@ -188,5 +186,5 @@ def _cut(sizes: np.ndarray, sources: np.ndarray, shard_bytes: float | None) -> l
     count = min(math.ceil(total[-1] / shard_bytes), len(sizes))
     wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
     # A shard never ends inside a recording.
-    allowed = np.append(np.flatnonzero(sources[1:] != sources[:-1]) + 1, len(sizes))
+    allowed = np.append(np.flatnonzero(recordings[1:] != recordings[:-1]) + 1, len(sizes))
     return sorted({0, len(sizes), *allowed[np.searchsorted(allowed, wanted)].tolist()})

@@ -23,7 +23,7 @@ from streamload.shards.format.labels import decode_label
 from streamload.shards.writer import Encoded, TarWriter
 from streamload.storage.location import Location
 
-_Made = tuple[str, list[Encoded]]  # samples that stay together, and the name they are shuffled by
+_Group = tuple[str, list[Encoded]]  # samples that stay together, and the name they are shuffled by
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ShardTask:
     overwrite: bool
     earlier: Receipt | None  # from the last finished conversion into this folder
     layout: str  # the digest with which the folder was claimed
-    doubts: UnusedLabelCheck
+    label_check: UnusedLabelCheck
 
 
 def find_shard(task: ShardTask) -> Receipt | None:
@@ -57,8 +57,8 @@ def find_shard(task: ShardTask) -> Receipt | None:
     if receipt is task.earlier and not task.overwrite:  # the shard may be the only copy left
         raise DataError(
             f"source files of {task.out / shard_name(task.number, 'tar')} have changed or gone "
-            "since the "
-            "set was finished; pass --overwrite to make such shards again from what is there now"
+            "since the set was finished; pass --overwrite to make such shards again from what is "
+            "there now"
         )
     return None
 
@@ -96,21 +96,21 @@ def _records(task: ShardTask) -> list[Record]:
     return [decode_record(line) for line in task.lines.splitlines()]
 
 
-def _in_final_order(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Made]:
+def _in_final_order(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Group]:
     """Records that share a recording or container are encoded together, and then shuffled."""
     encoded, seed = _encode(records, task, receipt), task.recipe.seed
     paths = [record.audio[0].path for record in records if record.audio and record.audio[0].path]
     if seed is None or len(set(paths)) == len(paths):
         return encoded
-    return iter(sorted(encoded, key=lambda made: digest(seed, made[0])))
+    return iter(sorted(encoded, key=lambda group: digest(seed, group[0])))
 
 
-def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Made]:
+def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Group]:
     has_speech, fields = False, {field.name: field for field in task.fields}
     with contextlib.closing(RecordLoader(task.out.remote, task.spool)) as loader:
         for record in records:
             try:
-                samples, features = prepare(record, loader, task.recipe, task.doubts)
+                samples, features = prepare(record, loader, task.recipe, task.label_check)
                 for field in samples[0].fields or ():
                     add_field(fields, field)
             except CorpusError:

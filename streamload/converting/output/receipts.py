@@ -40,6 +40,10 @@ class Receipt(msgspec.Struct):
     without_text: int = 0
     fields: list[StoredField] = []
 
+    @property
+    def seconds(self) -> float:
+        return self.shard.micros / MICROS if self.shard else 0.0
+
     def write_index(
         self,
         file: Location,
@@ -74,15 +78,8 @@ class Receipt(msgspec.Struct):
             tables = parent.stored_seek_tables() | (added_seek_tables or {})
         except DataError as error:
             raise DataError(f"{parent.index_file.location}: {error}; {REPAIR}") from None
-        self.write_index(
-            out / shard_name(number, "idx"),
-            index,
-            labels,
-            tables,
-            tar,
-            entry.tar_size,
-            entry.tar_crc,
-        )
+        file = out / shard_name(number, "idx")
+        self.write_index(file, index, labels, tables, tar, entry.tar_size, entry.tar_crc)
         assert self.shard
         self.shard.added = [
             msgspec.structs.replace(earlier, tar=name_from(out, file.location))
@@ -116,11 +113,7 @@ class Summary:
 
     @classmethod
     def of(
-        cls,
-        receipts: Sequence[Receipt],
-        skipped: int,
-        reused: int = 0,
-        left_out: Iterable[str] = (),
+        cls, receipts: Sequence[Receipt], skipped: int, reused: int = 0, unused: Iterable[str] = ()
     ) -> "Summary":
         shards = [receipt.shard for receipt in receipts if receipt.shard]
         fields = Counter[str]()
@@ -128,19 +121,19 @@ class Summary:
             fields.update({name: totals.samples for name, totals in shard.fields.items()})
         return cls(
             samples=sum(shard.samples for shard in shards),
-            hours=sum(map(seconds, receipts)) / 3600,
+            hours=sum(receipt.seconds for receipt in receipts) / 3600,
             shards=len(shards),
             bytes=sum(shard.tar_size or shard.payload_bytes for shard in shards),
             skipped=skipped,
             without_text=sum(receipt.without_text for receipt in receipts),
             reused=reused,
             fields=dict(+fields),
-            left_out=tuple(left_out),
+            left_out=tuple(unused),
         )
 
 
-def report(options: ReadOptions, found: Collection[str]) -> None:
-    """A named field must be among those `found`. The reader's doubts become warnings."""
+def check_notes(options: ReadOptions, found: Collection[str]) -> None:
+    """A named field must be among those `found`. The reader's warnings are issued."""
     for warning in sorted(options.notes.warnings):
         warnings.warn(warning, stacklevel=3)
     left_out = options.notes.unnamed
@@ -159,10 +152,6 @@ def report(options: ReadOptions, found: Collection[str]) -> None:
         )
 
 
-def seconds(receipt: Receipt) -> float:
-    return receipt.shard.micros / MICROS if receipt.shard else 0.0
-
-
 def shard_name(number: int, suffix: str) -> str:
     return f"shard-{number:06d}.{suffix}"
 
@@ -177,9 +166,8 @@ def skips_errors(on_error: str) -> bool:
 
 def reject(skips: list[Skip], skipping: bool, skip: Skip) -> None:
     """List a bad sample, or stop the run over it."""
-    skip = Skip(
-        *(text.encode(errors="backslashreplace").decode() for text in msgspec.structs.astuple(skip))
-    )
+    texts = msgspec.structs.astuple(skip)
+    skip = Skip(*(text.encode(errors="backslashreplace").decode() for text in texts))
     if not skipping:
         raise DataError(
             f"{skip.where} ({skip.id!r}): {skip.reason}. To go on without it, pass --on-error skip"

@@ -1,4 +1,4 @@
-"""Estimating each record's size in a shard, from the corpus's claims and a few files' headers."""
+"""Estimating each record's size in a shard, from its stated duration and a few files' headers."""
 
 import io
 import os
@@ -21,23 +21,23 @@ _DAY = 86400
 
 
 def estimate_bytes(
-    claims: np.ndarray, record_at: Callable[[int], Record], recipe: Recipe, spool: str
+    stated: np.ndarray, record_at: Callable[[int], Record], recipe: Recipe, spool: str
 ) -> np.ndarray:
-    """`claims` are the records' durations as the corpus states them, or 0."""
-    places = np.unique(np.linspace(0, len(claims) - 1, _PROBES).astype(int))
+    """`stated` has the records' durations as the corpus gives them, or 0."""
+    places = np.unique(np.linspace(0, len(stated) - 1, _PROBES).astype(int))
     records = list(map(record_at, places))
     probes = [_probe(record.audio_source(), recipe, spool) for record in records]
-    known = [(claims[at], *probe) for at, probe in zip(places, probes) if probe]
+    probed = [(stated[at], *probe) for at, probe in zip(places, probes) if probe]
     typical = 10.0, 10.0, 10.0 * _bytes_a_second(recipe, 16000, 1)
-    claimed, seconds, stored = np.array(known or [typical]).T
+    given, seconds, stored = np.array(probed or [typical]).T
     per_second = stored.sum() / seconds.sum()
     if recipe.fbank or records[0].features:
         per_second += _BYTES_PER_FEATURE[recipe.feature_codec] * _FEATURES_A_SECOND
     per_second *= np.mean([bool(record.audio or record.features) for record in records])
 
-    stated = (claimed > 0) & np.isfinite(claimed)
-    trust = np.median(seconds[stated] / claimed[stated]) if stated.any() else 1.0  # or milliseconds
-    durations = np.where((claims > 0) & (claims * trust < _DAY), claims * trust, seconds.mean())
+    known = (given > 0) & np.isfinite(given)
+    unit = np.median(seconds[known] / given[known]) if known.any() else 1.0  # may be milliseconds
+    durations = np.where((stated > 0) & (stated * unit < _DAY), stated * unit, seconds.mean())
     further = [
         _field_bytes(source, recipe, spool, seconds.mean())
         for record in records
@@ -65,30 +65,27 @@ def _bytes_a_second(recipe: Recipe, rate: int, channels: int) -> float:
 
 def _probe(source: FieldSource, recipe: Recipe, spool: str) -> tuple[float, float] | None:
     """(seconds, stored bytes) by a local file's header. The conversion reports any fault."""
-    blob = source.blobs[0] if source.blobs else None
-    if (
-        not blob
-        or blob.kind not in ("file", "samples", "checked")
-        or not os.path.isfile(path := blob.path or spool)
-    ):
+    if not source.blobs:
+        return None
+    blob, path = source.blobs[0], source.blobs[0].path or spool
+    if blob.kind not in ("file", "samples", "checked") or not os.path.isfile(path):
         return None
     try:
         size = os.path.getsize(path) if blob.size is None else blob.size
         is_whole = blob.size is None and not blob.offset
-        info = soundfile.info(
+        file = (
             path if is_whole else io.BytesIO(Location(path).read(blob.offset, min(size, 1 << 24)))
         )
+        info = soundfile.info(file)
     except (OSError, soundfile.LibsndfileError, TypeError):  # it wants the rate of a .raw file
         return None
     unit = info.samplerate if source.in_samples else 1
     seconds = (info.duration if source.end is None else source.end / unit) - source.start / unit
     if not 0 < seconds < _DAY:
         return None
-    is_unchanged = (
-        (source.end is None or (blob.kind == "checked" and seconds == info.duration))
-        and recipe.channel is None
-        and recipe.sample_rate in (None, info.samplerate)
-    )
-    if is_unchanged and blob.kind != "samples" and recipe.audio in ("copy", info.format.lower()):
+    is_uncut = source.end is None or (blob.kind == "checked" and seconds == info.duration)
+    is_unchanged = recipe.channel is None and recipe.sample_rate in (None, info.samplerate)
+    keeps_codec = blob.kind != "samples" and recipe.audio in ("copy", info.format.lower())
+    if is_uncut and is_unchanged and keeps_codec:
         return seconds, size
     return seconds, seconds * _bytes_a_second(recipe, info.samplerate, info.channels)

@@ -48,11 +48,9 @@ def describe(name: str, source: FieldSource, value: Sound | np.ndarray) -> Loade
         raise DataError(f"{name} is larger than the limit of {MAX_MEMBER_BYTES:,} bytes; split it")
     value = as_dtype(value, source.dtype)
     rate = source.rate if source.aligned else None
-    shape = value.shape[1:]
-    return Loaded(
-        ArrayField(name=name, aligned=bool(rate), dtype=value.dtype.name, shape=shape, rate=rate),
-        value,
-    )
+    dtype, shape = value.dtype.name, value.shape[1:]
+    field = ArrayField(name=name, aligned=bool(rate), dtype=dtype, shape=shape, rate=rate)
+    return Loaded(field, value)
 
 
 def usual_fields(
@@ -79,12 +77,10 @@ def duration(fields: Iterable[tuple[Field, Payload]]) -> int:
     micros, slack = {}, {}
     for field, payload in fields:
         if field.aligned:
-            is_audio = isinstance(field, AudioField)
-            micros[field.name] = (
-                to_micros(payload.frames, payload.rate)
-                if is_audio
-                else int(field.micros(payload.frames))
-            )
+            if isinstance(field, AudioField):
+                micros[field.name] = to_micros(payload.frames, payload.rate)
+            else:
+                micros[field.name] = int(field.micros(payload.frames))
             slack[field.name] = max(TOLERANCE, 2 / (payload.rate or field.rate or 1))
     if not micros:
         return 0

@@ -20,10 +20,7 @@ _PIECE = 16 << 20
 
 
 class Fetcher:
-    """Keeps the last gzip stream or parquet row group open.
-
-    Its errors leave the path to the caller.
-    """
+    """Keeps the last gzip stream or parquet row group open. Its errors leave out the path."""
 
     def __init__(self, remote: Remote, spool: str) -> None:
         self._remote, self._spool = remote, spool
@@ -38,16 +35,13 @@ class Fetcher:
     def read(self, blob: Blob) -> bytes:
         data = self.read_part(blob, 0, blob.size)
         if blob.size is not None and len(data) < blob.size:
-            raise DataError(
-                f"the file is cut: {len(data)} of {blob.size} bytes are there at offset "
-                f"{blob.offset}"
-            )
+            present = f"{len(data)} of {blob.size} bytes"
+            raise DataError(f"the file is cut: {present} are there at offset {blob.offset}")
         if blob.kind == "checked" and crc32(data) != blob.block:
             raise DataError("the sample's CRC is wrong, so the shard is damaged; restore it")
         if not data:
-            raise DataError(
-                "the command wrote nothing" if blob.kind == "command" else "the file is empty"
-            )
+            is_command = blob.kind == "command"
+            raise DataError("the command wrote nothing" if is_command else "the file is empty")
         return data
 
     def read_part(self, blob: Blob, skip: int, size: int | None) -> bytes:
@@ -74,9 +68,8 @@ class Fetcher:
             self.close()
             raise DataError(f"the gzip stream is cut or damaged ({error})") from None
         except (OSError, ValueError, OverflowError) as error:
-            raise DataError(
-                f"the file cannot be read: {getattr(error, 'strerror', None) or error}"
-            ) from None
+            cause = getattr(error, "strerror", None) or error
+            raise DataError(f"the file cannot be read: {cause}") from None
 
     def _from_gzip(self, file: Location, offset: int, size: int | None) -> bytes:
         if self._key != (file,):
@@ -89,12 +82,9 @@ class Fetcher:
         key = blob.path, blob.column, blob.block
         if self._key != key:
             table = require("pyarrow.parquet", "parquet").ParquetFile(self._open(file))
-            _check_size(
-                table.metadata.row_group(blob.block).total_byte_size, "the parquet row group"
-            )
-            self._held = table.read_row_group(blob.block, [blob.column], use_threads=False).column(
-                0
-            )
+            size = table.metadata.row_group(blob.block).total_byte_size
+            _check_size(size, "the parquet row group")
+            self._held = table.read_row_group(blob.block, [blob.column], use_threads=False)[0]
             self._key = key
         cell = self._held[blob.offset]
         if str(getattr(cell.type, "value_type", "")) in ("int8", "uint8") and cell.is_valid:
@@ -136,15 +126,11 @@ def _check_size(size: int, what: str = "the data") -> None:
 
 
 def _run(command: str) -> bytes:
-    """A command's output.
-
-    It goes through a file, so that an endless one is refused without filling memory.
-    """
+    """A command's output, by way of a file, so that an endless one does not fill memory."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
         shell = ["bash", "-o", "pipefail", "-c"] if os.path.exists("/bin/bash") else ["sh", "-c"]
-        pipe = subprocess.PIPE
         with subprocess.Popen(
-            [*shell, command], stdin=subprocess.DEVNULL, stdout=pipe, stderr=log
+            [*shell, command], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log
         ) as process:
             assert process.stdout
             while piece := process.stdout.read(1 << 20):

@@ -32,12 +32,12 @@ PART_SECONDS = 30  # recordings with speaker turns are stored in parts of about 
 class Recipe:
     """Everything but the records that decides a shard's bytes. A rerun compares its `repr`."""
 
-    audio: str
-    fbank: Extractor | None
-    feature_codec: str
-    sample_rate: int | None
-    channel: int | str | None
-    seed: int | None  # None: keep the corpus's order
+    audio: str = "copy"
+    fbank: Extractor | None = None
+    feature_codec: str = "lilcom"
+    sample_rate: int | None = None
+    channel: int | str | None = None
+    seed: int | None = None  # None: keep the corpus's order
 
 
 class StoredMember(NamedTuple):
@@ -48,7 +48,7 @@ class StoredMember(NamedTuple):
 
 
 def prepare(
-    record: Record, loader: RecordLoader, recipe: Recipe, doubts: UnusedLabelCheck
+    record: Record, loader: RecordLoader, recipe: Recipe, check: UnusedLabelCheck
 ) -> tuple[list[Encoded], FeatureInfo | None]:
     """The record's samples (several for a long recording with turns), and their features."""
     takes_features = record.features and not recipe.fbank
@@ -56,11 +56,8 @@ def prepare(
         raise DataError(
             "there is no audio to compute features from; without --features, stored ones are kept"
         )
-    if (
-        record.audio
-        and recipe.audio == "none"
-        and not (recipe.fbank or record.features or record.fields)
-    ):
+    has_more_than_audio = recipe.fbank or record.features or record.fields
+    if record.audio and recipe.audio == "none" and not has_more_than_audio:
         raise DataError("--audio none leaves nothing to store; add --features fbank")
     if FEATURES in record.fields and (recipe.fbank or record.features):
         raise DataError("the field 'features' would replace computed or stored features; rename it")
@@ -68,19 +65,17 @@ def prepare(
     sound = None
     if record.audio and not (takes_features and recipe.audio == "none"):
         sound = loader.sound(record.audio_source())
-        if doubt := doubts.about(record, sound):
-            raise CorpusError(f"{record.where}: {doubt.cause}; {doubt.remedy}")
-        sound = _conform(sound, recipe)
+        if unused := check.find(record, sound):
+            raise CorpusError(f"{record.where}: {unused.cause}; {unused.remedy}")
+        sound = _with_rate_and_channel(sound, recipe)
     further = list(further_members(record, loader, recipe))
     samples, info = [], None
     for number, (label, part) in enumerate(_parts(record, sound)):
         members = [_audio_member(AudioField(name=AUDIO), part, recipe.audio)] if part else []
-        if record.features and takes_features:
-            features, lilcom = loader.features(record.features)
-            info = FeatureInfo(
-                features.shape[1], record.features.frame_shift, record.features.settings
-            )
-            is_own_float16 = record.features.codec == "own" and not lilcom  # which stays exact
+        if takes_features and (stored := record.features):
+            features, lilcom = loader.features(stored)
+            info = FeatureInfo(features.shape[1], stored.frame_shift, stored.settings)
+            is_own_float16 = stored.codec == "own" and not lilcom  # which stays exact
             codec = "float16" if is_own_float16 else recipe.feature_codec
             members.append(_features_member(features, lilcom, info, codec))
         elif recipe.fbank and part:
@@ -97,11 +92,12 @@ def further_members(record: Record, loader: RecordLoader, recipe: Recipe) -> Ite
             loaded: Loaded | None = describe(name, source, loader.for_field(name).load(source))
             if loaded and isinstance(loaded.value, Sound):
                 codec = "copy" if recipe.audio == "none" else recipe.audio
-                yield _audio_member(loaded.field, _conform(loaded.value, recipe), codec)
-            elif loaded and isinstance(loaded.value, np.ndarray):
-                yield StoredMember(
-                    loaded.field, loaded.payload, ("npy", save_npy(narrowed(loaded.value)))
+                yield _audio_member(
+                    loaded.field, _with_rate_and_channel(loaded.value, recipe), codec
                 )
+            elif loaded and isinstance(loaded.value, np.ndarray):
+                data = save_npy(narrowed(loaded.value))
+                yield StoredMember(loaded.field, loaded.payload, ("npy", data))
         except DataError as error:
             raise DataError(f"the field {name!r}: {error}") from None
 
@@ -115,7 +111,7 @@ def _extract(
     return extractor(samples, rate, rng), FeatureInfo(*extractor.frame_format(rate), settings)
 
 
-def _conform(sound: Sound, recipe: Recipe) -> Sound:
+def _with_rate_and_channel(sound: Sound, recipe: Recipe) -> Sound:
     if recipe.channel is not None and sound.samples.shape[1] > 1:
         sound = Sound(to_mono(sound.samples, recipe.channel)[:, None], sound.rate, sound.bits)
     if (rate := recipe.sample_rate) and rate != sound.rate:
@@ -140,7 +136,7 @@ def _parts(record: Record, sound: Sound | None) -> list[tuple[Label, Sound | Non
         turns = [turn for turn in record.turns if turn[0] < end and turn[1] > begin]
         name = f"{label.id}#{number}" if count > 1 else label.id
         part = Sound(sound.samples[first:last], sound.rate, sound.bits) if count > 1 else sound
-        parts.append((Label(name, label.text, label.meta, record.recording, begin, turns), part))
+        parts.append((replace(label, id=name, offset=begin, turns=turns), part))
     return parts
 
 
@@ -175,4 +171,4 @@ def _encode(
     members = {member.field.name: member.stored for member in core + further if member.stored}
     described = [member.field for member in further] if further or not core else None
     entry = Entry(micros, len(label.text), payloads, follows)
-    return Encoded(label.id, encode_label(label), members, entry, described)
+    return Encoded(label.id, encode_label(label), members, entry, fields=described)

@@ -7,12 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from streamload.audio.codecs.arrays import NPY_MAGIC, load_npy
+from streamload.audio.codecs.arrays import NPY_MAGIC, load_lilcom, load_npy
 from streamload.audio.codecs.decode import Sound, check_length
 from streamload.audio.codecs.ffmpeg import decode_any
 from streamload.audio.resample import resample, to_mono
 from streamload.converting.samples.fetch import Fetcher
-from streamload.converting.samples.stored_arrays import load_lilcom, select
 from streamload.corpora.formats.kaldi_ark import ark_array, ark_audio, is_array
 from streamload.corpora.record import MAX_OVERSHOOT, Blob, FieldSource, StoredFeatures
 from streamload.errors import DataError
@@ -73,13 +72,13 @@ class RecordLoader:
         stored.check_supported()
         with _naming(stored.blob):
             if stored.blob.kind == "ark":
-                return select(ark_array(partial(fetcher.read_part, stored.blob)), stored), None
+                return _select(ark_array(partial(fetcher.read_part, stored.blob)), stored), None
             data = fetcher.read(stored.blob)
             if stored.codec == "kaldi":
-                return select(ark_array(lambda at, size: data[at : at + size]), stored), None
+                return _select(ark_array(lambda at, size: data[at : at + size]), stored), None
             is_npy = stored.codec == "npy" or (stored.codec == "own" and data.startswith(NPY_MAGIC))
             matrix = load_npy(data) if is_npy else load_lilcom(data, stored.key)
-            part = select(matrix, stored)
+            part = _select(matrix, stored)
         one_blob = not is_npy and "," not in stored.key
         is_whole = not stored.first_row and part.shape == matrix.shape
         return part, data if one_blob and is_whole else None
@@ -142,6 +141,29 @@ class RecordLoader:
             return sound if exact else dataclasses.replace(sound, original=None)
 
 
+def _select(matrix: np.ndarray, stored: StoredFeatures) -> np.ndarray:
+    """The rows and columns that belong to the sample, as float32."""
+    if matrix.ndim != 2:
+        raise DataError(
+            f"the features have the shape {matrix.shape}, where (frames, values) was expected"
+        )
+    part, is_kaldi = matrix[stored.first_row :][: stored.rows], stored.codec == "kaldi"
+    if is_kaldi and stored.key:
+        first, last = map(int, stored.key.split(":"))
+        if last >= (width := matrix.shape[1]):
+            raise DataError(f"columns {stored.key} are asked for, but the features have {width}")
+        part = part[:, first : last + 1]
+    missing = 0 if stored.rows is None else stored.rows - len(part)
+    if not part.size or not 0 <= missing <= (3 if is_kaldi else 1):  # rounding explains a few
+        raise DataError(
+            f"{stored.rows or 'all'} frames from frame {stored.first_row} are asked for, "
+            f"but the features have {len(matrix)}"
+        )
+    if missing and not is_kaldi:  # Lhotse repeats the last frame; Kaldi goes without
+        part = np.concatenate([part, part[-1:]])
+    return np.array(part, np.float32, order="C")
+
+
 def _cut(sound: Sound, source: FieldSource) -> Sound:
     """The source's channels and span of `sound`."""
     frames, count = sound.samples.shape
@@ -160,18 +182,14 @@ def _stack(sounds: list[Sound], blobs: tuple[Blob, ...]) -> Sound:
     if len(sounds) == 1:
         return sounds[0]
     rate, lengths = sounds[0].rate, [len(sound.samples) for sound in sounds]
-    if (
-        any(sound.rate != rate for sound in sounds)
-        or max(lengths) - min(lengths) > MAX_OVERSHOOT * rate
-    ):
+    longest, has_one_rate = max(lengths), all(sound.rate == rate for sound in sounds)
+    if not has_one_rate or longest - min(lengths) > MAX_OVERSHOOT * rate:
         files = ", ".join(
             f"{_name(b)} ({len(s.samples)} frames at {s.rate} Hz)" for b, s in zip(blobs, sounds)
         )
         raise DataError(f"the channels of one recording differ in rate or length: {files}")
-    check_length(max(lengths), rate, sum(sound.samples.shape[1] for sound in sounds))
-    padded = [
-        np.pad(sound.samples, [(0, max(lengths) - len(sound.samples)), (0, 0)]) for sound in sounds
-    ]
+    check_length(longest, rate, sum(sound.samples.shape[1] for sound in sounds))
+    padded = [np.pad(one.samples, [(0, longest - len(one.samples)), (0, 0)]) for one in sounds]
     return Sound(np.hstack(padded), rate, max(sound.bits for sound in sounds))
 
 
@@ -188,11 +206,10 @@ def _apply(sound: Sound, field: FieldSource) -> Sound:
             # Only floats hold that without clipping.
             bits = 32 if np.abs(samples).max() > 1 else bits
         else:
-            source, rate = (
-                (max(1, round(rate * value)), rate) if name == "speed" else (rate, round(value))
-            )
-            check_length(len(samples) * rate // source, rate, samples.shape[1])
-            samples = resample(samples, source, rate)
+            played_at = max(1, round(rate * value)) if name == "speed" else rate
+            rate = rate if name == "speed" else round(value)
+            check_length(len(samples) * rate // played_at, rate, samples.shape[1])
+            samples = resample(samples, played_at, rate)
     return Sound(samples, rate, bits)
 
 
@@ -208,7 +225,5 @@ def _name(blob: Blob) -> str:
 def _naming(blob: Blob) -> Iterator[None]:
     try:
         yield
-    except DataError as error:
-        raise DataError(
-            f"{_name(blob)}: {redact(str(error))}"
-        ) from None  # it may quote a command's output
+    except DataError as error:  # it may quote a command's output
+        raise DataError(f"{_name(blob)}: {redact(str(error))}") from None

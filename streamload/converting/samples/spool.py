@@ -50,7 +50,7 @@ class Spool:
             file.flush()
         # With the hash in its record, a rerun notices when the bytes have changed.
         content = hashlib.blake2b(inline.data, digest_size=12).hexdigest()
-        return Blob("", inline.kind, offset, len(inline.data), content)
+        return Blob("", inline.kind, offset=offset, size=len(inline.data), column=content)
 
     def _open(self) -> IO[bytes]:
         if self._out.is_remote:

@@ -19,19 +19,20 @@ class UnusedLabel(NamedTuple):
 
 
 class UnusedLabelCheck(NamedTuple):
-    """What the user has left open."""
+    """Looks for the kinds of label that the user has neither named nor ruled out."""
 
     channel: bool = False
     times: bool = False
 
     @classmethod
     def of(cls, options: ReadOptions) -> "UnusedLabelCheck":
-        has_rows = options.notes.format in _FORMATS_WITH_ROWS
-        return cls(has_rows and not options.channel_column, has_rows and not options.start_column)
+        if options.notes.format not in _FORMATS_WITH_ROWS:
+            return cls()
+        return cls(channel=not options.channel_column, times=not options.start_column)
 
-    def about(self, record: Record, sound: Sound) -> UnusedLabel | None:
-        if self.channel and (doubt := _unused_channel(record, sound)):
-            return doubt
+    def find(self, record: Record, sound: Sound) -> UnusedLabel | None:
+        if self.channel and (unused := _unused_channel(record, sound)):
+            return unused
         return _unused_times(record, sound) if self.times else None
 
 
@@ -59,11 +60,8 @@ def _unused_times(record: Record, sound: Sound) -> UnusedLabel | None:
         return None
     if end - start >= length / 2 - MAX_OVERSHOOT:  # they may tell where the clip came from
         return None
-    return UnusedLabel(
-        f"the labels run from {start:g} to {end:g}, but all {length:g} s of the audio would be "
-        "stored",
-        SAY_HOW_TO_CUT,
-    )
+    stored = f"all {length:g} s of the audio would be stored"
+    return UnusedLabel(f"the labels run from {start:g} to {end:g}, but {stored}", SAY_HOW_TO_CUT)
 
 
 def _number(meta: dict[str, Any], like: re.Pattern[str]) -> float | None:

@@ -25,23 +25,18 @@ def read_fairseq(source: Location, options: ReadOptions) -> Iterator[Record]:
     rows = lines(source)
     stem = source.name.removesuffix(".gz").rpartition(".")[0]
     root = "".join(line for _, line in islice(rows, 1))
-    paths = Paths(
-        source.parent, options.audio_root or Paths(source.parent, None).resolve(root or ".")
-    )
+    audio_root = options.audio_root or Paths(source.parent, None).resolve(root or ".")
+    paths = Paths(source.parent, audio_root)
     suffix = options.text_column or "wrd"
     file = source.parent / f"{stem}.{suffix}"
-    # An empty line is an empty transcript, so none may be passed over.
-    texts = (
-        lines(file, exact=True)
-        if suffix != NO_COLUMN and (options.text_column or file.exists())
-        else None
-    )
+    texts = None
+    if suffix != NO_COLUMN and (options.text_column or file.exists()):
+        texts = lines(file, exact=True)  # an empty line is an empty transcript
+        options.notes.roles["text"] = file.name
     named = {suffix, *(option.source.rpartition(".")[2] for option in options.fields)}
     for other in set(_OTHER_LABELS) - named:
         if (source.parent / f"{stem}.{other}").exists():
             options.notes.unused[f"the label file {stem}.{other}"] = 1
-    if texts:
-        options.notes.roles["text"] = file.name
     for count, (number, line) in enumerate(rows, 1):
         where, text = f"{source}:{number}", next(texts, None) if texts else (0, "")
         if text is None:

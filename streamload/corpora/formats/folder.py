@@ -28,13 +28,11 @@ def read_folder(source: Location, options: ReadOptions) -> Iterator[Record]:
         raise DataError(f"{source} is not a folder")
     folders = islice(walk(source), _PREVIEWED_FOLDERS if options.is_preview else None)
     transcribed = _survey(folders, check_labels=options.format is None)
-    warn_of_splits(
-        [name for name in visible_names(source) if not suffix_of(name)], source, options.notes
-    )
+    bare_names = [name for name in visible_names(source) if not suffix_of(name)]
+    warn_of_splits(bare_names, source, options.notes)
     for folder, names in walk(source):
-        if options.format is None and (
-            metadata := [name for name in names if name in METADATA_NAMES]
-        ):
+        metadata = [name for name in names if name in METADATA_NAMES]
+        if metadata and options.format is None:
             raise DataError(
                 f"{folder / metadata[0]} describes a part of this folder; "
                 "convert one such part at a time, or pass over its labels with --format folder"
@@ -45,10 +43,7 @@ def read_folder(source: Location, options: ReadOptions) -> Iterator[Record]:
         used = {_beside(name, texts) for name in names if is_audio(name)}
         for name in names:
             if not is_audio(name) and name not in used and not name.lower().endswith(_LIST):
-                suffix = suffix_of(name)
-                options.notes.unused[
-                    f".{suffix} files" if suffix else "files without a suffix"
-                ] += 1
+                options.notes.count_unused_file(name, "files")
 
 
 def _survey(folders: Iterable[tuple[Location, list[str]]], check_labels: bool) -> bool:
@@ -60,9 +55,9 @@ def _survey(folders: Iterable[tuple[Location, list[str]]], check_labels: bool) -
             return True
         if len(stems) < _SURVEYED_STEMS:
             stems.update(name.rpartition(".")[0] for name in names if is_audio(name))
-        labels = filter(may_hold_labels, names)
-        others += [folder / name for name in islice(labels, 5 * (len(others) < _SURVEYED_FILES))]
-    for file in others if check_labels else ():
+        if check_labels and len(others) < _SURVEYED_FILES:
+            others += [folder / name for name in islice(filter(may_hold_labels, names), 5)]
+    for file in others:
         if file.name not in METADATA_NAMES and _describes(file, stems):
             raise DataError(
                 f"{file} seems to hold labels for this audio, which would go unused; convert that "
@@ -92,36 +87,25 @@ def _read_one(
     audio = {name: name.rpartition(".")[0] for name in names if is_audio(name)}
     stems, texts = Counter(audio.values()), _text_files(names)
     listed: dict[str, Record] = {}
-    for name in names:
-        if name.lower().endswith(_LIST):
-            path = folder / name
-            for key, number, text in entries(path):
-                where = f"{path}:{number}"
-                if key not in stems:
-                    yield unusable(
-                        key,
-                        where,
-                        f"there is no audio file for {key!r}; restore it, or remove the line",
-                    )
-                elif key in listed:
-                    yield unusable(
-                        key,
-                        where,
-                        f"{key!r} also has a transcript at {listed[key].where}; keep one",
-                    )
-                else:
-                    listed[key] = Record(
-                        key, where, text=text, meta={"speaker": key.partition("-")[0]}
-                    )
+    for path in [folder / name for name in names if name.lower().endswith(_LIST)]:
+        for key, number, text in entries(path):
+            where = f"{path}:{number}"
+            if key not in stems:
+                problem = f"there is no audio file for {key!r}; restore it, or remove the line"
+                yield unusable(key, where, problem)
+            elif key in listed:
+                problem = f"{key!r} also has a transcript at {listed[key].where}; keep one"
+                yield unusable(key, where, problem)
+            else:
+                listed[key] = Record(key, where, text=text, meta={"speaker": key.partition("-")[0]})
     for name, stem in audio.items():
         path, own = (folder / name), stem if stems[stem] == 1 else name
         if (legible := str(path).encode(errors="backslashreplace").decode()) != str(path):
-            yield unusable(
-                "", legible, "the file's name is not UTF-8; rename it, for example with convmv"
-            )
+            problem = "the file's name is not UTF-8; rename it, for example with convmv"
+            yield unusable("", legible, problem)
             continue
         if line := listed.get(stem):
-            yield Record(own, line.where, (Blob(path.url),), line.text, dict(line.meta))
+            yield Record(own, line.where, (Blob(path.url),), text=line.text, meta=dict(line.meta))
             continue
         record = Record(prefix + own, str(path), (Blob(path.url),))
         if beside := _beside(name, texts):
@@ -151,7 +135,5 @@ def _text_files(names: list[str]) -> dict[str, str]:
 
 def _beside(name: str, texts: dict[str, str]) -> str | None:
     stem = name.rpartition(".")[0]
-    return next(
-        (texts[own] for own in (f"{name}.txt", *(stem + end for end in _BESIDE)) if own in texts),
-        None,
-    )
+    candidates = f"{name}.txt", *(stem + end for end in _BESIDE)
+    return next((texts[own] for own in candidates if own in texts), None)

@@ -99,9 +99,7 @@ def read_iterable(samples: Iterable[Any], options: ReadOptions) -> Iterator[Reco
                 'or dicts such as {"id": "a", "audio": "a.wav", "text": "hello"}'
             )
         record = record_of_dict(sample, str(number), where, paths)
-        options.notes.unnamed.update(
-            key for key, value in record.meta.items() if names_a_file(value)
-        )
+        options.notes.unnamed.update(key for key in record.meta if names_a_file(record.meta[key]))
         yield record
 
 
@@ -123,7 +121,8 @@ def _add(record: Record, key: str, value: Any, paths: Paths) -> None:
         check_field_name(key)
         if key == FEATURES and isinstance(value, Audio):
             raise DataError("'features' holds an Array; give this audio another name")
-        record.fields[key] = (_audio if isinstance(value, Audio) else _array)(key, value, paths)
+        describe = _audio if isinstance(value, Audio) else _array
+        record.fields[key] = describe(key, value, paths)
     elif key == "text":
         if not isinstance(value, str | None):
             raise DataError(f"the text is {value!r:.60}, not a string")
@@ -186,7 +185,7 @@ def _audio(name: str, audio: Any, paths: Paths) -> FieldSource:
     return FieldSource(
         (blob,),
         "audio",
-        bool(audio.aligned),
+        aligned=bool(audio.aligned),
         start=start,
         end=end,
         channels=None if audio.channel in (None, "mix") else (int(audio.channel),),

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.disk_table import DiskTable
 from streamload.corpora.parsing.further_fields import cut_like, from_file, from_values
@@ -51,9 +53,8 @@ def scp_blob(entry: str, paths: Paths) -> Blob:
         return Blob(entry[:-1].strip(), "command")
     if entry[-1].isdigit() and (ark := _ARK.fullmatch(entry)):
         return Blob(paths.resolve(ark[1]), "ark", int(ark[2]))
-    return Blob(
-        paths.resolve(entry[1:-1] if len(entry) > 2 and entry[0] == entry[-1] == '"' else entry)
-    )
+    is_quoted = len(entry) > 2 and entry[0] == entry[-1] == '"'
+    return Blob(paths.resolve(entry[1:-1] if is_quoted else entry))
 
 
 class _Directory:
@@ -70,9 +71,8 @@ class _Directory:
                 )
             present = [name for name in present if name != "segments"]
         # Audio that is not stored needs no shell: such commands are passed over, and never run.
-        self._skips_commands = "feats.scp" in present and not (
-            options.needs_audio or options.allow_shell
-        )
+        runs_commands = options.needs_audio or options.allow_shell
+        self._skips_commands = "feats.scp" in present and not runs_commands
         self._list = present.pop(0)
         self._frame_shift = 0.01
         if "frame_shift" in present:
@@ -93,9 +93,7 @@ class _Directory:
                 elif "." not in name and not (folder / name).is_folder():
                     options.notes.unused[f"the file {name}"] = 1
         self._audio_paths = Paths(folder, options.audio_root)
-        self._feature_paths = Paths(
-            folder, None, [options.audio_root] if options.audio_root else []
-        )
+        self._feature_paths = Paths(folder, None, also=options.audio_root)
         self._transcribed = 0
 
     def records(self) -> Iterator[Record]:
@@ -110,9 +108,8 @@ class _Directory:
             listed, name = DiskTable(self._entries(self._list)), self._folder / "text"
             for key, number, _ in self._entries("text"):
                 if not listed.get(key):
-                    yield unusable(
-                        key, f"{name}:{number}", f"{key!r} is not in {self._list}; {_MEND}"
-                    )
+                    problem = f"{key!r} is not in {self._list}; {_MEND}"
+                    yield unusable(key, f"{name}:{number}", problem)
 
     def _entries(self, name: str) -> Iterator[tuple[str, int, str]]:
         path = self._folder / name
@@ -169,9 +166,8 @@ class _Directory:
                 source = from_file(option, [scp_blob(entry, self._audio_paths)])
             else:
                 source = from_values(option, entry)
-            record.fields[option.name] = (
-                source if own and recording != record.id else cut_like(source, record)
-            )
+            is_whole = own and recording != record.id
+            record.fields[option.name] = source if is_whole else cut_like(source, record)
 
     def _segment(self, record: Record, fields: list[str]) -> None:
         if len(fields) not in (3, 4):
@@ -190,13 +186,11 @@ class _Directory:
         record.audio = (scp_blob(self._need("wav.scp", fields[0]), self._audio_paths),)
 
     def _features(self, entry: str) -> StoredFeatures:
-        first, rows, columns = 0, None, ""
-        if part := _RANGE.fullmatch(entry):
-            entry, columns = part[1], part[4] or ""
-            if part[2]:
-                # Kaldi's ranges include their end.
-                first, rows = (int(part[2]), int(part[3]) - int(part[2]) + 1)
-        blob = scp_blob(entry, self._feature_paths)
-        return StoredFeatures(
-            blob, "kaldi", self._frame_shift, {"type": "kaldi"}, columns, first, rows
-        )
+        part = _RANGE.fullmatch(entry)
+        blob = scp_blob(part[1] if part else entry, self._feature_paths)
+        whole = StoredFeatures(blob, "kaldi", self._frame_shift, settings={"type": "kaldi"})
+        if not part:
+            return whole
+        first = int(part[2] or 0)
+        rows = int(part[3]) - first + 1 if part[2] else None  # Kaldi's ranges include their end
+        return replace(whole, key=part[4] or "", first_row=first, rows=rows)

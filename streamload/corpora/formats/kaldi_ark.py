@@ -1,15 +1,14 @@
-"""Objects inside Kaldi archives.
-
-Each is measured from its header before it is read, and none is unpickled.
-"""
+"""Objects inside Kaldi archives. Each one's header gives its size, and none is unpickled."""
 
 import io
+import math
 import struct
 from collections.abc import Callable
 
 import numpy as np
 
 from streamload.audio.codecs.arrays import load_npy
+from streamload.audio.codecs.headers import flac_info
 from streamload.audio.codecs.truncation import FLAC_START
 from streamload.errors import DataError, require
 
@@ -31,13 +30,11 @@ def ark_audio(read: Read) -> tuple[bytes, bool]:
         return _exactly(read, 0, size + 8), True
     if head.startswith(b"AUDIO"):
         return _framed(read, head, len(b"AUDIO")), True
-    if head.startswith(b"fLaC"):  # it states only its frames, so read as much as they can fill
-        info = int.from_bytes(head[18:26], "big")
-        if frames := info & (1 << 36) - 1:
-            bits = frames * ((info >> 41 & 7) + 1) * ((info >> 36 & 31) + 2)
-            data = read(0, bits // 7 + _FLAC_METADATA)
-            next_entry = FLAC_START.search(data, 4)
-            return data[: next_entry.start()] if next_entry else data, False
+    if head.startswith(b"fLaC") and (info := flac_info(head)).frames:
+        bits = info.frames * info.channels * (info.bits + 1)  # the most that its frames can fill
+        data = read(0, bits // 7 + _FLAC_METADATA)
+        next_entry = FLAC_START.search(data, 4)
+        return data[: next_entry.start()] if next_entry else data, False
     raise _unexpected(head, "audio of a stated length")
 
 
@@ -55,17 +52,13 @@ def ark_array(read: Read) -> np.ndarray:
     token = head[2:].partition(b" ")[0]
     if not head.startswith(b"\0B") or token not in _VALUE_BYTES:
         raise _unexpected(head, "binary matrix or vector")
-    layout = struct.Struct(
-        "<8xII" if token.startswith(b"C") else "<xIxI" if token.endswith(b"M") else "<xI"
-    )
+    is_compressed, is_vector = token.startswith(b"C"), token.endswith(b"V")
+    shape = struct.Struct("<8xII" if is_compressed else "<xI" if is_vector else "<xIxI")
     at = len(token) + 3
-    rows, columns, *_ = *layout.unpack_from(head.ljust(32), at), 1
-    size = (
-        at
-        + layout.size
-        + rows * columns * _VALUE_BYTES[token]
-        + (8 * columns if token == b"CM" else 0)
-    )
+    dimensions = shape.unpack_from(head.ljust(32), at)
+    size = at + shape.size + math.prod(dimensions) * _VALUE_BYTES[token]
+    if token == b"CM":  # each column has a header of its own
+        size += 8 * dimensions[1]
     matio = require("kaldiio.matio", "kaldi")
     try:
         return matio.read_matrix_or_vector(io.BytesIO(_exactly(read, 0, size)))

@@ -1,7 +1,4 @@
-"""Lhotse's cut manifests, and its recordings with supervisions.
-
-They are read as JSON, without Lhotse.
-"""
+"""Lhotse's cut manifests, and its recordings with supervisions, read as JSON without Lhotse."""
 
 import math
 from collections.abc import Iterator
@@ -10,26 +7,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from streamload.corpora.formats.lhotse_cuts import (
-    Array,
-    AudioSource,
-    Cut,
-    Features,
-    MixedCut,
-    Recording,
-    Supervision,
-    TemporalArray,
-    Transform,
-    array_source,
-    custom_values,
-    described,
-    is_aligned,
-    is_pointer,
-    labelled,
-    parse,
-    parse_cut,
-    use_custom,
-)
+from streamload.corpora.formats import lhotse_cuts
+from streamload.corpora.formats.lhotse_cuts import Cut, Features, Recording, Supervision, parse
 from streamload.corpora.options import FieldOption, ReadOptions
 from streamload.corpora.parsing.disk_table import DiskTable
 from streamload.corpora.parsing.further_fields import from_values
@@ -37,19 +16,12 @@ from streamload.corpora.parsing.json_rows import objects
 from streamload.corpora.parsing.paths import Paths, visible_names
 from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.parsing.text import check_span
-from streamload.corpora.record import (
-    Blob,
-    Effects,
-    FieldSource,
-    Record,
-    StoredFeatures,
-    Track,
-)
+from streamload.corpora.record import Blob, Effects, FieldSource, Record, StoredFeatures, Track
 from streamload.errors import CorpusError, DataError
 from streamload.storage.location import Location
 
 _CHUNK_FRAMES = 500
-_CODECS = {"lilcom_files": "lilcom", "lilcom_url": "lilcom", "numpy_files": "npy"}
+_CODECS = {"lilcom_files": "lilcom", "lilcom_url": "lilcom", "numpy_files": "npy"}  # of whole files
 _EFFECTS: dict[str, tuple[Literal["speed", "resample", "volume"], str]] = {
     "Speed": ("speed", "factor"),
     "Resample": ("resample", "target_sampling_rate"),
@@ -65,17 +37,14 @@ def kind_of(row: dict[str, Any]) -> str | None:
         return "features"
     if "sources" in row and "sampling_rate" in row:
         return "recordings"
-    return (
-        "supervisions" if {"recording_id", "start", "duration", "channel"} <= row.keys() else None
-    )
+    is_supervision = {"recording_id", "start", "duration", "channel"} <= row.keys()
+    return "supervisions" if is_supervision else None
 
 
 def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
     if source.is_folder():
         names = [name for name in visible_names(source) if ".json" in name]
-        found = next(
-            filter(None, ([n for n in names if kind in n] for kind in ("cuts", "recordings"))), []
-        )
+        found = [n for n in names if "cuts" in n] or [n for n in names if "recordings" in n]
         if len(found) != 1:
             raise DataError(
                 f"{source} holds {len(found)} cut or recording manifests; name the one to read"
@@ -91,16 +60,15 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
         other = "supervisions" if kind == "recordings" else "recordings"
         partner = source.parent / other.join(source.name.rsplit(kind, 1))
         if partner != source and partner.exists():
-            recording_file, source = (
-                (source, partner) if kind == "recordings" else (partner, source)
-            )
-            recordings = DiskTable(_by_id(recording_file), options.is_preview)
+            if kind == "recordings":
+                source, partner = partner, source
+            recordings = DiskTable(_by_id(partner), lazy=options.is_preview)
         elif kind == "supervisions":
             raise DataError(
                 f"{source} holds supervisions; put their recordings beside it, "
                 "under the same name with 'recordings' for 'supervisions'"
             )
-    reader = _Reader(source.parent, options)
+    reader = _CutReader(source.parent, options)
     for where, row in objects(source):
         if isinstance(row, Record):
             yield row
@@ -111,32 +79,30 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
             elif kind == "recordings":
                 record = reader.record(_whole(parse(row, Recording)), where)
             elif row.get("type") == "MixedCut":
-                record = reader.mixture(parse(row, MixedCut), where)
+                record = reader.mixture(parse(row, lhotse_cuts.MixedCut), where)
             else:
-                record = reader.record(parse_cut(row), where)
+                record = reader.record(lhotse_cuts.parse_cut(row), where)
         except DataError as error:
             record = unusable(str(row.get("id", "")), where, error)
         yield record
 
 
-class _Reader:
+class _CutReader:
     def __init__(self, folder: Location, options: ReadOptions) -> None:
         self._options = options
         self._audio_paths = Paths(folder, options.audio_root)
-        self._feature_paths = Paths(
-            folder, None, [options.audio_root] if options.audio_root else []
-        )
+        self._feature_paths = Paths(folder, None, also=options.audio_root)
 
     def record(self, cut: Cut, where: str) -> Record:
-        record = labelled(cut, where)
+        record = lhotse_cuts.labelled(cut, where)
         check_span(cut.start, cut.start + cut.duration)
         if cut.features:
             record.features = self._features(cut, cut.features)
-        values = custom_values(cut)
+        values = lhotse_cuts.custom_values(cut)
         for option in self._options.fields:
             if values.get(option.source) is not None:
                 record.fields[option.name] = self._field(cut, option, values)
-        use_custom(record, cut, self._options)
+        lhotse_cuts.use_custom(record, cut, self._options)
         if cut.recording:
             audio = self._audio(cut.recording, cut.channel)
             record.start, record.end = cut.start, cut.start + cut.duration
@@ -149,11 +115,13 @@ class _Reader:
             raise DataError("the cut has neither a recording nor features; remove it")
         return record
 
-    def mixture(self, mixed: MixedCut, where: str) -> Record:
+    def mixture(self, mixed: lhotse_cuts.MixedCut, where: str) -> Record:
         audible = [track for track in mixed.tracks if not track.mute]
         ends = [track.offset + parse(track.cut.get("duration"), float) for track in audible]
         sounding = [
-            (t, parse_cut(t.cut | {"type": t.type})) for t in audible if t.type != "PaddingCut"
+            (t, lhotse_cuts.parse_cut(t.cut | {"type": t.type}))
+            for t in audible
+            if t.type != "PaddingCut"
         ]
         is_plain = not mixed.transforms and not self._options.fields
         if not sounding or not is_plain or not all(cut.recording for _, cut in sounding):
@@ -163,9 +131,8 @@ class _Reader:
             )
         marked = [track for track in mixed.tracks if track.is_snr_reference]
         reference = next(iter(marked + [track for track, _ in sounding if track.snr is None]), None)
-        if any(track.snr is not None for track, _ in sounding) and (
-            not reference or reference.mute
-        ):
+        needs_reference = any(track.snr is not None for track, _ in sounding)
+        if needs_reference and (not reference or reference.mute):
             raise DataError(
                 "no audible track sets the level for the others; use CutSet.save_audios"
             )
@@ -173,16 +140,12 @@ class _Reader:
             replace(s, start=s.start + t.offset) for t, cut in sounding for s in cut.supervisions
         ]
         whole = Cut(mixed.id, 0.0, max(ends), supervisions=spoken, custom=sounding[0][1].custom)
-        record = labelled(whole, where)
-        use_custom(record, whole, self._options)
+        record = lhotse_cuts.labelled(whole, where)
+        lhotse_cuts.use_custom(record, whole, self._options)
         for track, cut in sounding:
             assert cut.recording
             check_span(track.offset, track.offset + cut.duration)
-            source = replace(
-                self._audio(cut.recording, cut.channel),
-                start=cut.start,
-                end=cut.start + cut.duration,
-            )
+            source = _within(self._audio(cut.recording, cut.channel), cut)
             record.tracks += (Track(source, track.offset, track.snr, track is reference),)
         record.audio, record.end = record.tracks[0].source.blobs, whole.duration
         return record
@@ -190,30 +153,26 @@ class _Reader:
     def _field(self, cut: Cut, option: FieldOption, values: dict[str, Any]) -> FieldSource:
         """A custom field, cut as Lhotse's `load_custom` cuts it."""
         value = values[option.source]
-        if not is_pointer(value):
+        if not lhotse_cuts.is_pointer(value):
             return from_values(option, value)
         if "sources" in value:
-            audio = self._audio(
-                parse(value, Recording), values.get(f"{option.source}_channel_selector")
-            )
-            audio = replace(
-                audio, aligned=is_aligned(cut, option), rate=option.rate, dtype=option.dtype
-            )
-            return (
-                replace(audio, start=cut.start, end=cut.start + cut.duration)
-                if audio.aligned
-                else audio
-            )
+            channels = values.get(f"{option.source}_channel_selector")
+            audio = self._audio(parse(value, Recording), channels)
+            aligned = lhotse_cuts.is_aligned(cut, option)
+            audio = replace(audio, aligned=aligned, rate=option.rate, dtype=option.dtype)
+            return _within(audio, cut) if aligned else audio
         if "temporal_dim" not in value:
-            return array_source(option, self._stored(parse(value, Array), 0, None), None)
-        timed = parse(value, TemporalArray)
+            return lhotse_cuts.array_source(
+                option, self._stored(parse(value, lhotse_cuts.Array), 0, None), None
+            )
+        timed = parse(value, lhotse_cuts.TemporalArray)
         if timed.frame_shift <= 0 or cut.start < timed.start - 1e-3:
             raise DataError(
                 f"{option.source} lacks a frame shift or starts after the cut; mend the manifest"
             )
         times = max(0.0, cut.start - timed.start), cut.duration
         first, rows = (math.floor(round(time / timed.frame_shift, 8) + 0.5) for time in times)
-        return array_source(option, self._stored(timed.array, first, rows), timed)
+        return lhotse_cuts.array_source(option, self._stored(timed.array, first, rows), timed)
 
     def _audio(self, recording: Recording, channels: Any) -> FieldSource:
         """Some channels of a recording, or with None all."""
@@ -228,24 +187,14 @@ class _Reader:
         effects: Effects = tuple(map(_effect, recording.transforms or ()))
         if not effects and recording.sampling_rate and str(sources[0].source).endswith(".opus"):
             effects = (("limit", recording.sampling_rate),)  # Opus may decode at a higher rate
-        return FieldSource(
-            tuple(map(self._blob, sources)),
-            "audio",
-            channels=tuple(map(present.index, wanted)),
-            effects=effects,
-        )
+        blobs, places = tuple(map(self._blob, sources)), tuple(map(present.index, wanted))
+        return FieldSource(blobs, "audio", channels=places, effects=effects)
 
-    def _blob(self, source: AudioSource) -> Blob:
-        if (
-            source.type not in ("file", "url", "command")
-            or not source.source
-            or not isinstance(source.source, str)
-        ):
-            remedy = (
-                "give the whole Shar folder"
-                if "shar" in source.type
-                else "write the audio to files first"
-            )
+    def _blob(self, source: lhotse_cuts.AudioSource) -> Blob:
+        has_name = source.source and isinstance(source.source, str)
+        if source.type not in ("file", "url", "command") or not has_name:
+            is_shar = "shar" in source.type
+            remedy = "give the whole Shar folder" if is_shar else "write the audio to files first"
             raise DataError(
                 f"an audio source of type {source.type!r} is not supported here; {remedy}"
             )
@@ -261,7 +210,7 @@ class _Reader:
     def _features(self, cut: Cut, features: Features) -> StoredFeatures:
         kind = features.storage_type
         if kind != "lilcom_chunky" and kind not in _CODECS:  # refused only if they are asked for
-            return described(StoredFeatures(Blob(""), kind, 0.0), features)
+            return lhotse_cuts.described(StoredFeatures(Blob(""), kind, 0.0), features)
         hop = round(features.frame_shift * features.sampling_rate)
         if hop <= 0 or cut.start < features.start - 1e-3:
             raise DataError(
@@ -271,13 +220,13 @@ class _Reader:
             (round(time * features.sampling_rate) + hop // 2) // hop
             for time in (max(0.0, cut.start - features.start), cut.duration)
         )
-        return described(self._stored(features, first, rows), features)
+        return lhotse_cuts.described(self._stored(features, first, rows), features)
 
-    def _stored(self, array: Array | Features, first: int, rows: int | None) -> StoredFeatures:
+    def _stored(
+        self, array: lhotse_cuts.Array | Features, first: int, rows: int | None
+    ) -> StoredFeatures:
         """Where some rows of an array lie. With None for `rows`, that is all of them."""
-        kind = array.storage_type
-        path = array.storage_path
-        key = str(array.storage_key)
+        kind, path, key = array.storage_type, array.storage_path, str(array.storage_key)
         if kind != "lilcom_chunky" and kind not in _CODECS:
             return StoredFeatures(Blob(""), kind, 0.0)
         if not path or not isinstance(path, str):
@@ -291,18 +240,20 @@ class _Reader:
             )
         offset, *sizes = map(int, key.split(","))
         skipped, first = divmod(first, _CHUNK_FRAMES)
-        needed = sizes[skipped:][
-            : None if rows is None else math.ceil((first + rows) / _CHUNK_FRAMES)
-        ]
-        blob = Blob(
-            self._feature_paths.resolve(path), "file", offset + sum(sizes[:skipped]), sum(needed)
-        )
-        return StoredFeatures(
-            blob, kind, 0.0, key=",".join(map(str, needed)), first_row=first, rows=rows
-        )
+        chunks = None if rows is None else math.ceil((first + rows) / _CHUNK_FRAMES)
+        needed, offset = sizes[skipped:][:chunks], offset + sum(sizes[:skipped])
+        blob = Blob(self._feature_paths.resolve(path), offset=offset, size=sum(needed))
+        key = ",".join(map(str, needed))
+        return StoredFeatures(blob, kind, 0.0, key=key, first_row=first, rows=rows)
 
 
-def _effect(transform: Transform) -> tuple[Literal["speed", "resample", "volume"], float]:
+def _within(audio: FieldSource, cut: Cut) -> FieldSource:
+    return replace(audio, start=cut.start, end=cut.start + cut.duration)
+
+
+def _effect(
+    transform: lhotse_cuts.Transform,
+) -> tuple[Literal["speed", "resample", "volume"], float]:
     if transform.name not in _EFFECTS:
         raise DataError(
             f"the transform {transform.name} is not supported, only {', '.join(_EFFECTS)}; "
@@ -310,10 +261,8 @@ def _effect(transform: Transform) -> tuple[Literal["speed", "resample", "volume"
         )
     name, argument = _EFFECTS[transform.name]
     value = parse(transform.kwargs.get(argument), float)
-    if (
-        not math.isfinite(value)
-        or value < {"speed": 0.01, "resample": 1, "volume": -math.inf}[name]
-    ):
+    lowest = {"speed": 0.01, "resample": 1, "volume": -math.inf}[name]
+    if not math.isfinite(value) or value < lowest:
         raise DataError(f"the {argument} of {transform.name} is {value!r}; mend the manifest")
     return name, value
 
@@ -341,12 +290,5 @@ def _supervised(supervision: Supervision, recordings: DiskTable) -> Cut:
             "run lhotse fix on the pair"
         )
     recording = parse(msgspec.json.decode(found[0][1]), Recording)
-    inside = replace(supervision, start=0.0)
-    return Cut(
-        supervision.id,
-        supervision.start,
-        supervision.duration,
-        supervision.channel,
-        [inside],
-        recording,
-    )
+    cut = Cut(supervision.id, supervision.start, supervision.duration, supervision.channel)
+    return replace(cut, supervisions=[replace(supervision, start=0.0)], recording=recording)

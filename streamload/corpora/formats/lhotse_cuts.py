@@ -9,11 +9,7 @@ from msgspec.structs import replace
 
 from streamload.corpora.options import NO_COLUMN, FieldOption, ReadOptions
 from streamload.corpora.parsing.columns import no_column
-from streamload.corpora.record import (
-    FieldSource,
-    Record,
-    StoredFeatures,
-)
+from streamload.corpora.record import FieldSource, Record, StoredFeatures
 from streamload.errors import DataError
 
 _SLACK = 0.05  # seconds by which a supervision may miss the edges of its cut
@@ -138,9 +134,8 @@ def labelled(cut: Cut, where: str) -> Record:
         record.meta |= _plain(spoken[0].custom)
         if spoken[0].alignment:
             record.meta["alignment"] = spoken[0].alignment
-    if len(spoken) > 1 or (
-        spoken and max(abs(spoken[0].start), abs(spoken[0].duration - cut.duration)) > _SLACK
-    ):
+    misses = (max(abs(one.start), abs(one.duration - cut.duration)) for one in spoken)
+    if len(spoken) > 1 or max(misses, default=0) > _SLACK:
         record.meta["supervisions"] = msgspec.to_builtins(spoken)
     record.meta |= _plain(cut.custom)
     if spoken and not inside and record.text and _overrun(spoken[0], cut) > 0.5:
@@ -153,18 +148,15 @@ def labelled(cut: Cut, where: str) -> Record:
 
 def custom_values(cut: Cut) -> dict[str, Any]:
     """The cut's custom fields, and those of its supervision if it has just one."""
-    return ((cut.supervisions[0].custom or {}) if len(cut.supervisions) == 1 else {}) | (
-        cut.custom or {}
-    )
+    of_supervision = cut.supervisions[0].custom if len(cut.supervisions) == 1 else None
+    return (of_supervision or {}) | (cut.custom or {})
 
 
 def use_custom(record: Record, cut: Cut, options: ReadOptions) -> None:
     """Named fields leave `meta`, and the transcript may come from a custom field."""
     values, named = custom_values(cut), {option.source for option in options.fields}
     record.meta = {name: value for name, value in record.meta.items() if name not in named}
-    options.notes.unnamed.update(
-        n for n, value in values.items() if is_pointer(value) and n not in named
-    )
+    options.notes.unnamed |= {name for name in values if is_pointer(values[name])} - named
     values |= record.meta
     column = options.text_column or ("texts" if not record.text and "texts" in values else "text")
     if column == NO_COLUMN:
@@ -172,10 +164,9 @@ def use_custom(record: Record, cut: Cut, options: ReadOptions) -> None:
     elif column != "text":
         if column not in values:
             raise DataError(no_column("text", column, ["text", *values]))
-        # LibriHeavy's `texts` are the book's own words, and then a recogniser's.
-        text = (
-            next(iter(values[column]), "") if isinstance(values[column], list) else values[column]
-        )
+        text = values[column]
+        if isinstance(text, list):  # LibriHeavy has the book's own words, and then a recogniser's
+            text = text[0] if text else ""
         if not isinstance(text, str):
             raise DataError(f"the custom field {column!r} is {text!r:.40}, not a transcript")
         record.text, options.notes.roles["text"] = text, f"custom.{column}"
@@ -196,7 +187,7 @@ def array_source(
     return FieldSource(
         (stored.blob,),
         "array",
-        option.aligned,
+        aligned=option.aligned,
         rate=option.rate or (round(1 / timed.frame_shift, 9) if timed else None),
         dtype=option.dtype,
         stored=stored,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from msgspec.structs import replace
@@ -47,9 +47,7 @@ def read_shar(source: Location, options: ReadOptions) -> Iterator[Record]:
 
 
 def _read_shard(files: dict[str, Location], options: ReadOptions) -> Iterator[Record]:
-    streams = [
-        _data(path) if path.suffix == "tar" else objects(path) for name, path in files.items()
-    ]
+    streams = [_data(path) if path.suffix == "tar" else objects(path) for path in files.values()]
     for items in zip_longest(*streams):
         parts: dict[str, Any] = dict(zip(files, items))
         if short := [files[name] for name, item in parts.items() if item is None]:
@@ -79,7 +77,7 @@ def _cut_id(row: dict[str, Any] | Record) -> Any:
 
 def _data(tar: Location) -> Iterator[Member]:
     """Each cut has two members: the data, then its description."""
-    return (member for n, member in enumerate(members(tar, lambda name, size: False)) if n % 2 == 0)
+    return islice(members(tar, lambda name, size: False), 0, None, 2)
 
 
 def _record(

@@ -24,8 +24,7 @@ def read_mls(source: Location, options: ReadOptions) -> Iterator[Record]:
             yield unusable(id, where, f"the id is not MLS's SPEAKER_BOOK_NUMBER; {USE_AN_ITERABLE}")
             continue
         stem = f"{parts[0]}/{parts[1]}/{id}"
-        suffix = suffix or next(
-            (s for s in ("flac", "opus") if (root / f"{stem}.{s}").exists()), ""
-        )
+        present = (codec for codec in ("flac", "opus") if (root / f"{stem}.{codec}").exists())
+        suffix = suffix or next(present, "")
         audio = Blob((root / f"{stem}.{suffix or 'flac'}").url)
-        yield Record(id, where, (audio,), text, {"speaker": parts[0], "book": parts[1]})
+        yield Record(id, where, (audio,), text, meta={"speaker": parts[0], "book": parts[1]})

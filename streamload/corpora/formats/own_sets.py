@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.record import Blob, FieldSource, Record, StoredFeatures
@@ -42,13 +44,8 @@ def _record(
     for name, field in shard.fields.items():
         if not (payload := shard.index.payload(name, row)).size:
             continue
-        blob = Blob(
-            shard.file_of(name).location.url,
-            "checked",
-            payload.offset,
-            payload.size,
-            block=payload.crc,
-        )
+        tar = shard.file_of(name).location.url
+        blob = Blob(tar, "checked", offset=payload.offset, size=payload.size, block=payload.crc)
         start, end = payload.start, payload.start + payload.frames
         if name == AUDIO:
             record.audio, record.start, record.end, record.in_samples = (blob,), start, end, True
@@ -56,9 +53,8 @@ def _record(
         elif name == FEATURES and features:
             record.features = StoredFeatures(blob, "own", features.frame_shift, features.settings)
         elif isinstance(field, AudioField):
-            record.fields[name] = FieldSource(
-                (blob,), "audio", field.aligned, start=start, end=end, in_samples=True
-            )
+            whole = FieldSource((blob,), "audio", aligned=field.aligned)
+            record.fields[name] = replace(whole, start=start, end=end, in_samples=True)
         else:
-            record.fields[name] = FieldSource((blob,), "array", True, field.rate, field.dtype)
+            record.fields[name] = FieldSource((blob,), "array", rate=field.rate, dtype=field.dtype)
     return record

@@ -20,6 +20,7 @@ from streamload.errors import DataError, StorageError, require
 from streamload.storage.location import Location
 
 _HUB_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}.*")  # which starts with any split's name
+_BYTE_LIST = re.compile(r".*list<\w+: u?int8.*>")
 _FLEURS = {"id", "num_samples", "transcription", "raw_transcription"}
 _BATCH = 4096
 
@@ -64,9 +65,9 @@ def _files(source: Location) -> dict[str, Location]:
 def _splits(names: list[str]) -> list[str]:
     """Beside a known split, a name as on the hub, such as other-00000-of-00001, is one too."""
     splits = {split for name in names if (split := split_of(name))}
-    for name in names if splits else ():
-        if not split_of(name) and (found := _HUB_NAME.fullmatch(posixpath.basename(name))):
-            splits.add(found[1])
+    if splits:
+        unknown = (posixpath.basename(name) for name in names if not split_of(name))
+        splits |= {found[1] for found in map(_HUB_NAME.fullmatch, unknown) if found}
     return sorted(splits)
 
 
@@ -76,10 +77,9 @@ def _read(
     schema, shown = file.schema_arrow, str(path)
     further = [column for o in options.fields if (column := find(o.source, schema.names))]
     binary = [field.name for field in schema if "binary" in str(field.type)]
-    as_numbers = tuple(
-        f.name for f in schema if re.fullmatch(r".*list<\w+: u?int8.*>", str(f.type))
-    )
-    binary += filter(None, [columns(as_numbers, options.named).audio])  # a file as a list of bytes
+    byte_lists = tuple(field.name for field in schema if _BYTE_LIST.fullmatch(str(field.type)))
+    if listed_audio := columns(byte_lists, options.named).audio:
+        binary.append(listed_audio)
     audio = _audio_column(schema, binary, further, options)
     if audio is None and (options.audio_column or not further):
         raise DataError(f"{shown}: {no_column('audio', options.audio_column, schema.names)}")
@@ -97,9 +97,8 @@ def _read(
     options.notes.unnamed.update(column for column in binary if column not in embedded)
     if audio:
         options.notes.roles.setdefault("audio", audio)
-    rows = Rows(
-        options, Paths(path.parent, options.audio_root), segments=segments and audio not in binary
-    )
+    paths = Paths(path.parent, options.audio_root)
+    rows = Rows(options, paths, segments=segments and audio not in binary)
     number = 0
     for group in range(file.num_row_groups):
         outside = {column: _outside(file, group, column) for column in embedded}
@@ -107,9 +106,8 @@ def _read(
         for index, row in enumerate(_labels(file, group, labels)):
             row |= zip(arrays, map(next, values))
             for column in embedded:
-                row[column] = outside[column].get(
-                    index, Blob(path.url, "parquet", index, None, column, group)
-                )
+                cell = Blob(path.url, "parquet", offset=index, column=column, block=group)
+                row[column] = outside[column].get(index, cell)
             blobs = (row.pop(audio),) if audio and isinstance(row[audio], Blob) else None
             id = f"{name.removesuffix('.parquet')}/{number}"
             yield rows.record(row, f"{shown}: row {number}", blobs, id if blobs or further else "")
@@ -156,22 +154,15 @@ def _labels(file: Any, group: int, names: list[str]) -> Iterator[dict[str, Any]]
 
 
 def _outside(file: Any, group: int, audio: str) -> dict[int, str | None]:
-    """The paths of the rows that hold no bytes.
-
-    The audio is read only if the statistics leave a doubt.
-    """
+    """The paths of the rows that hold no bytes. The statistics may show that there are none."""
     block = file.metadata.row_group(group)
     for chunk in map(block.column, range(block.num_columns)):
         stats = chunk.statistics if chunk.path_in_schema in (audio, f"{audio}.bytes") else None
         if stats is not None and stats.has_null_count and not stats.null_count:
             return {}
-    values = (
-        value
-        for batch in file.iter_batches(16, [group], [audio], use_threads=False)
-        for value in batch[0]
-    )
+    batches = file.iter_batches(16, [group], [audio], use_threads=False)
     found: dict[int, str | None] = {}
-    for index, value in enumerate(value.as_py() for value in values):
+    for index, value in enumerate(cell.as_py() for batch in batches for cell in batch[0]):
         if value is None or (isinstance(value, dict) and value.get("bytes") is None):
             found[index] = value.get("path") if value else None
     return found

@@ -19,7 +19,9 @@ _OTHER_TYPES = {
     *("SPKR-INFO", "SEGMENT", "NOSCORE", "NO_RT_METADATA", "LEXEME", "NON-LEX", "NON-SPEECH"),
     *("FILLER", "EDIT", "IP", "SU", "CB", "A/P"),
 }
-Entry = tuple[str, list[str]]  # where, fields
+_RTTM_FORM = "an RTTM line, 'SPEAKER uri channel start duration ...'"
+_UEM_FORM = "a UEM line, 'uri channel start end'"
+_Line = tuple[str, list[str]]  # where, fields
 
 
 def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
@@ -37,11 +39,11 @@ def read_rttm(source: Location, options: ReadOptions) -> Iterator[Record]:
         uems = [beside] if beside.exists() else []
     else:
         uems = files_with_suffix(labels, "uem")
-    turns, regions = _Lines(rttms, True), _Lines(uems, False)
-    if not turns.lookup.count:
+    turns, regions = _Lines(rttms, is_rttm=True), _Lines(uems, is_rttm=False)
+    if not turns.table.count:
         raise DataError(f"{labels} holds no SPEAKER lines; check the export")
     audio = RecordingFinder(source.parent if rttms == [source] else source, options)
-    for uri in sorted({*turns.lookup, *regions.lookup}):
+    for uri in sorted({*turns.table, *regions.table}):
         spoken, annotated = turns.get(uri), regions.get(uri)
         where = (spoken or annotated)[0][0]
         try:
@@ -73,38 +75,35 @@ def _with_turns(row: Record, paths: Paths) -> list[Record]:
     try:
         if not row.audio or row.in_samples:
             raise DataError("a row with rttm_filepath needs audio, and any times in seconds")
-        spoken = _entries_of(name, paths.locate(str(row.meta.pop("rttm_filepath"))), True)
-        uem = row.meta.pop("uem_filepath", None)
-        annotated = _entries_of(name, paths.locate(str(uem)), False) if uem else []
+        rttm, uem = row.meta.pop("rttm_filepath"), row.meta.pop("uem_filepath", None)
+        spoken = _lines_of(name, paths.locate(str(rttm)), is_rttm=True)
+        annotated = _lines_of(name, paths.locate(str(uem)), is_rttm=False) if uem else []
         regions = list(_records(name, row.where, row.audio[0], spoken, annotated))
     except DataError as error:
         return [unusable(row.id, row.where, error)]
     records = []
+    row = replace(row, text="" if row.text == "-" else row.text)  # NeMo's word for no transcript
     for region in regions:
         start = max(row.start, region.start)
         end = min((end for end in (row.end, region.end) if end is not None), default=None)
         if end is None or start < end:
             id = row.id if len(regions) == 1 else segment_id(row.id, start, end)
-            text = "" if row.text == "-" else row.text  # NeMo's word for no transcript
-            records.append(
-                replace(
-                    row, id=id, text=text, start=start, end=end, turns=region.turns, recording=name
-                )
-            )
+            part = replace(row, id=id, start=start, end=end, turns=region.turns, recording=name)
+            records.append(part)
     return records or [unusable(row.id, row.where, "the row's stretch lies outside its UEM")]
 
 
-def _entries_of(name: str, path: Location, is_rttm: bool) -> list[Entry]:
+def _lines_of(name: str, path: Location, is_rttm: bool) -> list[_Line]:
     """The lines of a file that is for one recording, whatever it calls that, or else for `name`."""
     found = _Lines([path], is_rttm)
-    names = list(found.lookup)
+    names = list(found.table)
     if len(names) > 1 and name not in names:
         raise DataError(f"{path} describes several recordings, and none is named {name!r}")
     return found.get(names[0] if len(names) == 1 else name)
 
 
 def _records(
-    uri: str, where: str, blob: Blob, spoken: list[Entry], annotated: list[Entry]
+    uri: str, where: str, blob: Blob, spoken: list[_Line], annotated: list[_Line]
 ) -> Iterator[Record]:
     turns = sorted({turn for entry in spoken if (turn := _turn(*entry))[1] > turn[0]})
     spans: list[list[float]] = []
@@ -113,21 +112,13 @@ def _records(
             spans[-1][1] = max(spans[-1][1], end)
         else:
             spans.append([start, end])
+    whole = Record(uri, where, (blob,), turns=turns, recording=uri)
     if not spans:
-        yield Record(uri, where, (blob,), turns=turns, recording=uri)
+        yield whole
     for start, end in spans:
         inside = [turn for turn in turns if turn[0] < end and turn[1] > start]
         id = uri if len(spans) == 1 else segment_id(uri, start, end)
-        yield Record(
-            id,
-            where,
-            (blob,),
-            start=start,
-            end=end,
-            stated_duration=end - start,
-            turns=inside,
-            recording=uri,
-        )
+        yield replace(whole, id=id, start=start, end=end, stated_duration=end - start, turns=inside)
 
 
 def _turn(where: str, fields: list[str]) -> tuple[float, float, str]:
@@ -157,30 +148,26 @@ def _region(where: str, fields: list[str]) -> tuple[float, float]:
 class _Lines:
     """The lines of RTTM or UEM files, by recording."""
 
-    def __init__(self, paths: list[Location], rttm: bool) -> None:
-        self._names = paths
-        self.lookup = DiskTable(self._rows(paths, rttm))
+    def __init__(self, paths: list[Location], is_rttm: bool) -> None:
+        self._paths = paths
+        self.table = DiskTable(self._rows(is_rttm))
 
-    def get(self, uri: str) -> list[Entry]:
-        found = ((number, value.split()) for number, value in self.lookup.get(uri))
-        return [(f"{self._names[int(file)]}:{number}", fields) for number, (file, *fields) in found]
+    def get(self, uri: str) -> list[_Line]:
+        found = ((number, value.split()) for number, value in self.table.get(uri))
+        return [(f"{self._paths[int(file)]}:{number}", fields) for number, (file, *fields) in found]
 
-    def _rows(self, paths: list[Location], rttm: bool) -> Iterator[tuple[str, int, str]]:
-        form = (
-            "an RTTM line, 'SPEAKER uri channel start duration ...'"
-            if rttm
-            else "a UEM line, 'uri channel start end'"
-        )
-        for file, path in enumerate(paths):
+    def _rows(self, is_rttm: bool) -> Iterator[tuple[str, int, str]]:
+        for file, path in enumerate(self._paths):
             for number, line in lines(path):
                 fields = line.split()
-                if line.startswith((";", "#")) or (rttm and fields[0].upper() in _OTHER_TYPES):
+                if line.startswith((";", "#")) or (is_rttm and fields[0].upper() in _OTHER_TYPES):
                     continue
-                if not (
-                    fields[0].upper() == "SPEAKER" and len(fields) > 1 if rttm else len(fields) == 4
-                ):
+                if is_rttm and fields[0].upper() == "SPEAKER" and len(fields) > 1:
+                    yield fields[1], number, f"{file} {line}"
+                elif not is_rttm and len(fields) == 4:
+                    yield fields[0], number, f"{file} {line}"
+                else:
+                    form = _RTTM_FORM if is_rttm else _UEM_FORM
                     raise DataError(
-                        f"{self._names[file]}:{number}: {line!r:.60} is not {form}; "
-                        "mend or remove it"
+                        f"{path}:{number}: {line!r:.60} is not {form}; mend or remove it"
                     )
-                yield fields[1 if rttm else 0], number, f"{file} {line}"

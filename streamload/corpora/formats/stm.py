@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.paths import files_with_suffix
 from streamload.corpora.parsing.recording_finder import RecordingFinder
@@ -52,5 +54,5 @@ def _record(line: str, where: str, recordings: RecordingFinder) -> Record:
     channels = _CHANNELS.get(channel.upper())
     meta = {"speaker": speaker} | ({"labels": labels} if labels and labels != "NA" else {})
     id = segment_id(f"{name}-{channel}" if channels == (1,) else name, start, end)
-    audio = (recordings.find(name),)
-    return Record(id, where, audio, text, meta, start, end, end - start, channels)
+    record = Record(id, where, (recordings.find(name),), text=text, meta=meta, channels=channels)
+    return replace(record, start=start, end=end, stated_duration=end - start)

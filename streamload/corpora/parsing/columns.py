@@ -70,24 +70,28 @@ def columns(names: tuple[str, ...], named: NamedColumns) -> Columns:
     # Any column may serve as the id or speaker as well, so being named for that frees nothing.
     folded |= {fold(name): name for name in (named.id, named.speaker) if name and name in names}
     has_times = named.start != NO_COLUMN
+    file_names = (name for name in folded if name.endswith("filename"))
     return Columns(
-        pick(named.audio, [*AUDIO_NAMES, *(name for name in folded if name.endswith("filename"))]),
-        pick(named.text, TEXT_NAMES),
-        pick(named.id, ID_NAMES),
-        pick(named.speaker, SPEAKER_NAMES),
-        pick(named.start, _START_NAMES),
-        pick(named.end, _END_NAMES if has_times else ()),
-        pick(named.channel, ()),
-        pick(None, ("duration",)),
+        audio=pick(named.audio, [*AUDIO_NAMES, *file_names]),
+        text=pick(named.text, TEXT_NAMES),
+        id=pick(named.id, ID_NAMES),
+        speaker=pick(named.speaker, SPEAKER_NAMES),
+        start=pick(named.start, _START_NAMES),
+        end=pick(named.end, _END_NAMES if has_times else ()),
+        channel=pick(named.channel, ()),
+        duration=pick(None, ("duration",)),
     )
 
 
 def unit_in_name(name: str) -> str | None:
-    """ "ms" for start_ms, "samples" for end_sample, and so on. "frames" could mean anything."""
-    found = next(
-        filter(None, (p.fullmatch(fold(name)) for p in (START_LIKE, END_LIKE, LENGTH_LIKE))), None
+    """Such as "ms" for start_ms and "samples" for end_sample. "frames" could mean anything."""
+    folded = fold(name)
+    found = (
+        START_LIKE.fullmatch(folded) or END_LIKE.fullmatch(folded) or LENGTH_LIKE.fullmatch(folded)
     )
-    unit = (found and found[1]) or ("samples" if found and "sample" in found[0] else "")
+    if not found:
+        return None
+    unit = found[1] or ("samples" if "sample" in folded else "")
     kinds = {"sam": "samples", "m": "ms", "f": "frames", "s": "s"}
     return next((kind for start, kind in kinds.items() if unit.startswith(start)), None)
 

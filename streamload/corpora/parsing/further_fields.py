@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import structs
@@ -52,9 +52,8 @@ def _parse_option(text: str) -> FieldOption:
             raise ValueError("a dtype is one of numbers, such as int16 or float32")
     except (ValueError, TypeError) as error:
         raise ValueError(f"--field {text}: {error}. It reads {SYNTAX}") from None
-    return FieldOption(
-        name, source or name, rate, dtype and dtype.name, "unaligned" not in settings
-    )
+    aligned = "unaligned" not in settings
+    return FieldOption(name, source or name, rate=rate, dtype=dtype and dtype.name, aligned=aligned)
 
 
 def from_file(option: FieldOption, blobs: Sequence[Blob], name: str = "") -> FieldSource:
@@ -64,17 +63,12 @@ def from_file(option: FieldOption, blobs: Sequence[Blob], name: str = "") -> Fie
         raise DataError(
             f"{option.name} is a .{suffix} file, which is never loaded; save it as .npy"
         )
-    return FieldSource(
-        tuple(blobs),
-        kind="array"
-        if suffix == "npy"
-        else None
-        if blobs[0].kind in ("ark", "parquet")
-        else "audio",
-        aligned=option.aligned,
-        rate=option.rate,
-        dtype=option.dtype,
-    )
+    kind: Literal["audio", "array"] | None = "audio"
+    if suffix == "npy":
+        kind = "array"
+    elif blobs[0].kind in ("ark", "parquet"):
+        kind = None
+    return FieldSource(tuple(blobs), kind, option.aligned, rate=option.rate, dtype=option.dtype)
 
 
 def from_values(option: FieldOption, values: Any) -> FieldSource:
@@ -90,7 +84,7 @@ def from_values(option: FieldOption, values: Any) -> FieldSource:
         ) from None
     array = as_dtype(array, option.dtype)
     blob = Inline("", data=save_npy(narrowed(array)))
-    return FieldSource((blob,), "array", option.aligned, option.rate, array.dtype.name)
+    return FieldSource((blob,), "array", option.aligned, rate=option.rate, dtype=array.dtype.name)
 
 
 def holds_numbers(text: str) -> bool:

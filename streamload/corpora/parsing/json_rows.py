@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any, Literal
 
 import ijson
@@ -27,7 +28,7 @@ _SHAPE_WITHIN = 100_000  # parsing events
 
 
 def shape_of(path: Location, named: NamedColumns) -> Shape:
-    """ "keyed" is {id: row, ...}, as SpeechBrain writes it, and "audios" is GigaSpeech's."""
+    """SpeechBrain's {id: row, ...} is "keyed", and GigaSpeech's shape is "audios"."""
     if not _starts_like_a_document(path):
         return "lines"
     with contextlib.suppress(DataError):  # a document may be one line of any length
@@ -38,9 +39,7 @@ def shape_of(path: Location, named: NamedColumns) -> Shape:
                 return "lines"
         if first[:1] == "{" and next(head, "")[:1] == "{":
             return "lines"
-    with contextlib.closing(
-        stream(path, lambda file: ijson.parse(file, multiple_values=True))
-    ) as events:
+    with contextlib.closing(_stream(path, partial(ijson.parse, multiple_values=True))) as events:
         return _shape_of_document(path, events, named)
 
 
@@ -88,29 +87,25 @@ def objects(
                 except DataError as error:
                     yield where, unusable("", where, error)
         return
-    for number, row in enumerate(stream(path, _ENTRIES[shape]), 1):
+    for number, row in enumerate(_stream(path, _ENTRIES[shape]), 1):
         where = f"{path}: entry {number}"
         if shape == "keyed" and isinstance(row[1], dict):
             row = {"id": row[0]} | row[1]
-        yield (
-            where,
-            row if isinstance(row, dict) else unusable("", where, f"{row!r:.40} is no JSON object"),
-        )
+        if not isinstance(row, dict):
+            row = unusable("", where, f"{row!r:.40} is no JSON object")
+        yield where, row
 
 
-def _items(prefix: str) -> Callable[[Any], Iterator[Any]]:
-    return lambda file: ijson.items(file, prefix, use_float=True, multiple_values=True)
-
-
+_items = partial(ijson.items, use_float=True, multiple_values=True)
 _ENTRIES = {
-    "array": _items("item"),
-    "indented": _items(""),
-    "audios": _items("audios.item"),
-    "keyed": lambda file: ijson.kvitems(file, "", use_float=True),
+    "array": partial(_items, prefix="item"),
+    "indented": partial(_items, prefix=""),
+    "audios": partial(_items, prefix="audios.item"),
+    "keyed": partial(ijson.kvitems, prefix="", use_float=True),
 }
 
 
-def stream(path: Location, parse: Callable[[Any], Iterator[Any]]) -> Any:
+def _stream(path: Location, parse: Callable[[Any], Iterator[Any]]) -> Any:
     """What an ijson parser yields from the file. Memory holds one entry at a time."""
     with path.open() as file, unzipped(file, path) as raw:
         text = _Utf8(raw, path)
@@ -133,7 +128,6 @@ class _Utf8:
     def read(self, size: int) -> bytes:
         self.since_entry += size
         if self.since_entry > _MAX_ENTRY_BYTES:
-            raise DataError(
-                f"{self._path}: an entry is longer than the limit of {_MAX_ENTRY_BYTES >> 20} MB"
-            )
+            limit = _MAX_ENTRY_BYTES >> 20
+            raise DataError(f"{self._path}: an entry is longer than the limit of {limit} MB")
         return self._reader.read(size // 4).encode() if size else b""

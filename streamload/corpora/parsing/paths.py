@@ -2,32 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from streamload.corpora.options import Notes
 from streamload.errors import CorpusError
 from streamload.storage.location import Location, absolute
 
-AUDIO_SUFFIXES = frozenset(
-    (
-        "wav",
-        "flac",
-        "mp3",
-        "opus",
-        "ogg",
-        "oga",
-        "m4a",
-        "mp4",
-        "aac",
-        "wma",
-        "sph",
-        "shn",
-        "webm",
-        "mka",
-        "amr",
-    )
-) | {"aif", "aiff", "au", "caf", "w64", "wv", "ape"}
+AUDIO_SUFFIXES = {
+    *("wav", "flac", "mp3", "opus", "ogg", "oga", "m4a", "mp4", "aac", "wma", "sph", "shn"),
+    *("webm", "mka", "amr", "aif", "aiff", "au", "caf", "w64", "wv", "ape"),
+}
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
@@ -92,15 +77,16 @@ class Paths:
     """Makes the paths of one manifest absolute.
 
     Relative ones start at `root` if it is given. If not, the first rows show whether they start at
-    the manifest's folder, one of `others` or the working directory. Later rows cost no look at the
-    disk.
+    the manifest's folder, `also` or the working directory. Later rows cost no look at the disk.
     """
 
-    def __init__(self, folder: Location, root: str | None, others: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Location, root: str | None, also: str | None = None) -> None:
         self.folder = folder
         self._home = folder.at(absolute(root)) if root else folder
         is_settled = root or folder.is_remote
-        places = [self._home.url] if is_settled else [folder.url, *others, os.getcwd()]
+        places = (
+            [self._home.url] if is_settled else [*filter(None, (folder.url, also, os.getcwd()))]
+        )
         distinct = {os.path.realpath(place): place for place in reversed(places)}
         self._places = list(distinct.values())[::-1]
         self._checks = _CHECKED_ROWS if len(self._places) > 1 else 0
@@ -124,9 +110,8 @@ class Paths:
         """A name for the file that stays the same when the corpus folder is moved."""
         if path[0] not in "/~" and "://" not in path:
             return _tidy(path)
-        folder, _, name = (path if path[0] == "/" else str(Location(absolute(path)))).rpartition(
-            "/"
-        )
+        full = path if path[0] == "/" else str(Location(absolute(path)))
+        folder, _, name = full.rpartition("/")
         return _seen_from(folder, self._home.url) + name
 
     def _start_at(self, root: str) -> None:
@@ -152,11 +137,9 @@ class Paths:
 
 def _tidy(path: str) -> str:
     path = path.replace("\\", "/").removeprefix("./")
-    return (
-        path[found.end() :]
-        if path[:1] in ("$", "{") and (found := _ROOT_VARIABLE.match(path))
-        else path
-    )
+    if path[:1] in ("$", "{") and (found := _ROOT_VARIABLE.match(path)):
+        return path[found.end() :]
+    return path
 
 
 @lru_cache(maxsize=4096)

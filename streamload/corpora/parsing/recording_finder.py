@@ -50,10 +50,8 @@ class RecordingFinder:
                 f"{self._place} has no audio named {uri!r}; say where it lies with --audio-root"
             )
         if len(found) > 1:
-            raise DataError(
-                f"{uri!r} could be {Location(found[0])} or {Location(found[1])}; "
-                "narrow it with --audio-root"
-            )
+            one, other = map(Location, found[:2])
+            raise DataError(f"{uri!r} could be {one} or {other}; narrow it with --audio-root")
         self._found.add(found[0])
         return scp_blob(found[0], self._paths) if self._listed else Blob(found[0])
 

@@ -31,7 +31,7 @@ _WATCHED_ROWS = 200  # whose columns are noted, and searched for files that were
 _BYTES_OR_SAMPLES = re.compile(r"(.+\.\w+):(\d+):(\d+)")  # fairseq's path:offset:length
 _TEXT_FILE = re.compile(r"\S+\.(?:txt|lab)", re.IGNORECASE)
 _FILE_COLUMN = re.compile(
-    r"(text|txt|trans[a-z]*|lab[a-z]*)[ _-]?(file[ _-]?)?(file|path|name)", re.I
+    r"(?i)(text|txt|trans[a-z]*|lab[a-z]*)[ _-]?(file[ _-]?)?(file|path|name)"
 )
 _DECIMAL_COMMAS = re.compile(r"(\s*-?\d+(,\d+)?)+")
 
@@ -55,12 +55,7 @@ class Rows:
     """
 
     def __init__(
-        self,
-        options: ReadOptions,
-        paths: Paths,
-        *,
-        segments: bool = True,
-        decimal_comma: bool = False,
+        self, options: ReadOptions, paths: Paths, segments: bool = True, decimal_comma: bool = False
     ) -> None:
         self._named, self._fields, self._notes = options.named, options.fields, options.notes
         self._paths, self._times = paths, Times(options, segments, decimal_comma)
@@ -110,9 +105,7 @@ class Rows:
     def _take_fields(self, row: dict[str, Any]) -> dict[FieldOption, Any]:
         if not self._fields:
             return {}
-        present = {
-            option: column for option in self._fields if (column := find(option.source, row))
-        }
+        present = {field: column for field in self._fields if (column := find(field.source, row))}
         values = {column: row.pop(column) for column in set(present.values())}
         return {option: values[column] for option, column in present.items()}
 
@@ -123,11 +116,8 @@ class Rows:
             if column:
                 self._notes.roles.setdefault(role, column)
         for key, value in row.items():
-            if (
-                key not in found
-                and fold(key) not in (*AUDIO_NAMES, *ID_NAMES)
-                and names_a_file(value)
-            ):
+            has_role = key in found or fold(key) in (*AUDIO_NAMES, *ID_NAMES)
+            if not has_role and names_a_file(value):
                 self._notes.unnamed.add(key)
 
     def _check_not_named(self, part: str, row: dict[str, Any]) -> None:
@@ -155,10 +145,9 @@ class Rows:
         files = _files(value)
         if files[0][-1].isdigit() and (span := _BYTES_OR_SAMPLES.fullmatch(files[0])):
             path = self._paths.resolve(span[1])
-            offset = int(span[2])
-            length = int(span[3])
+            offset, length = int(span[2]), int(span[3])
             if not is_audio(span[1]):  # bytes of an uncompressed zip
-                record.audio = (Blob(path, "file", offset, length),)
+                record.audio = (Blob(path, offset=offset, size=length),)
                 return self._paths.id(files[0])
             record.in_samples, record.start, record.end = True, offset, offset + length
             files = [span[1]]
@@ -181,10 +170,10 @@ class Rows:
                     "other samples have a transcript, but this one has none; "
                     "add one, which may be empty"
                 )
-            for key in filter(lambda key: _holds_segments(row[key]), row):
+            if nested := [key for key, value in row.items() if _holds_segments(value)]:
                 raise CorpusError(
-                    f"{key!r} holds transcribed segments, which are not read from inside a row; "
-                    "pass --text-column none to store whole files without text. "
+                    f"{nested[0]!r} holds transcribed segments, which are not read from inside a "
+                    "row; pass --text-column none to store whole files without text. "
                     f"Or {USE_AN_ITERABLE}"
                 )
 
@@ -200,9 +189,7 @@ class Rows:
             self._check_not_named("channel", row)
         elif (value := row[found.channel]) not in (None, ""):
             letter = str(value).strip().upper()
-            record.channels = (
-                "AB".index(letter) if letter in ("A", "B") else _whole_number(value, "channel"),
-            )
+            record.channels = (_whole_number({"A": 0, "B": 1}.get(letter, value), "channel"),)
 
     def _field(self, option: FieldOption, value: Any) -> FieldSource | None:
         """A cell holds a path, a path for each channel, numbers, or nothing."""

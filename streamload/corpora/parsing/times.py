@@ -1,7 +1,7 @@
 """The stretch of audio that a row describes. A time that is only half understood stops the run."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.parsing.columns import (
@@ -28,6 +28,11 @@ SAY_HOW_TO_CUT = (
 )
 
 
+class _Cell(NamedTuple):
+    column: str | None
+    value: Any
+
+
 class Times:
     """Reads the times of one file's rows.
 
@@ -46,26 +51,25 @@ class Times:
         """Set the record's stretch, and take the columns that gave it out of the row."""
         duration = row.pop(found.duration, None) if found.duration else None
         if not self._cuts:
-            record.stated_duration = self._claim(duration)
+            record.stated_duration = self._stated(duration)
             return
         start_column, end_column, unit = found.start, found.end, self._unit
         if not (start_column or end_column or self._named.start or self._named.end):
-            self._check_strays(row, record.where, lacks_end=False)
-            record.stated_duration = self._claim(duration)
+            self._check_unused_times(row, record.where, lacks_end=False)
+            record.stated_duration = self._stated(duration)
             return
-        for part, named, column in (
-            ("start", self._named.start, start_column),
-            ("end", self._named.end, end_column),
-        ):
-            if named not in (None, NO_COLUMN) and column is None:
-                raise DataError(no_column(part, named, row))
+        if self._named.start not in (None, NO_COLUMN) and start_column is None:
+            raise DataError(no_column("start", self._named.start, row))
+        if self._named.end not in (None, NO_COLUMN) and end_column is None:
+            raise DataError(no_column("end", self._named.end, row))
         if start_column and not end_column and (stop := _speechbrain_stop(row, found, duration)):
             end_column, unit = stop, unit or "samples"
-        start, end = (
-            row.pop(column, None) if column else None for column in (start_column, end_column)
-        )
+        start = row.pop(start_column, None) if start_column else None
+        end = row.pop(end_column, None) if end_column else None
         has_length = end not in _EMPTY or duration not in _EMPTY
-        self._check_strays(row, record.where, lacks_end=start not in _EMPTY and not has_length)
+        self._check_unused_times(
+            row, record.where, lacks_end=start not in _EMPTY and not has_length
+        )
         if start_column:
             self._check_agrees("start", start_column, start not in _EMPTY, record.where)
         # NeMo writes a whole file as an offset of 0 with a duration of null.
@@ -74,22 +78,16 @@ class Times:
         if start not in _EMPTY and length_column and (has_length or not is_open):
             self._check_agrees("end", length_column, has_length, record.where)
         if start in _EMPTY and end in _EMPTY:
-            record.stated_duration = self._claim(duration)
+            record.stated_duration = self._stated(duration)
             return
         if not start_column and not self._named.end:
             raise CorpusError(f"{record.where}: {end_column!r} has no start; {SAY_HOW_TO_CUT}")
         if end in _EMPTY and duration not in _EMPTY:
             end_column, end = found.duration, duration
-        self._cut(record, (start_column, start), (end_column, end), unit)
+        self._cut(record, _Cell(start_column, start), _Cell(end_column, end), unit)
 
-    def _cut(
-        self,
-        record: Record,
-        start: tuple[str | None, Any],
-        end: tuple[str | None, Any],
-        unit: str | None,
-    ) -> None:
-        """`start` and `end` are each a column with its value. The end may be a length."""
+    def _cut(self, record: Record, start: _Cell, end: _Cell, unit: str | None) -> None:
+        """The end may be a length."""
         units = {
             unit or unit_in_name(name) or "s"
             for name, value in (start, end)
@@ -97,25 +95,25 @@ class Times:
         }
         if len(units) > 1 or "frames" in units:
             raise CorpusError(
-                f"{record.where}: the unit of {start[0]!r} and {end[0]!r} is not clear; "
+                f"{record.where}: the unit of {start.column!r} and {end.column!r} is not clear; "
                 "give it with --time-unit, which takes s, ms or samples"
             )
         unit = units.pop()
-        self._notes.roles.setdefault(
-            "stretch", f"{start[0] or 0} to {end[0] or 'the end'}, in {unit}"
-        )
+        stretch = f"{start.column or 0} to {end.column or 'the end'}, in {unit}"
+        self._notes.roles.setdefault("stretch", stretch)
         scale = 1000 if unit == "ms" else 1
         record.in_samples = unit == "samples"
-        record.start = (
-            parse_seconds(start[1], "start", self._decimal_comma) / scale if start[0] else 0.0
-        )
-        if end[0] and end[1] not in _EMPTY:
-            is_length = _is_length(end[0])
-            value = parse_seconds(end[1], "duration" if is_length else "end", self._decimal_comma)
-            if is_length and not unit_in_name(end[0]) and 0 < value < _SHORTEST.get(unit, 0):
+        if start.column:
+            record.start = parse_seconds(start.value, "start", self._decimal_comma) / scale
+        if end.column and end.value not in _EMPTY:
+            is_length = _is_length(end.column)
+            value = parse_seconds(
+                end.value, "duration" if is_length else "end", self._decimal_comma
+            )
+            if is_length and not unit_in_name(end.column) and 0 < value < _SHORTEST.get(unit, 0):
                 raise CorpusError(
-                    f"{record.where}: the {end[0]} {value:g} seems to be in seconds, but the start "
-                    f"is in {unit}; give both in one unit. Or {USE_AN_ITERABLE}"
+                    f"{record.where}: the {end.column} {value:g} seems to be in seconds, but the "
+                    f"start is in {unit}; give both in one unit. Or {USE_AN_ITERABLE}"
                 )
             # NeMo's duration of 0, Kaldi's end of -1 and SpeechBrain's stop at the start all mean
             # that the file is used to its end.
@@ -127,7 +125,7 @@ class Times:
         check_span(record.start, record.end)
         record.stated_duration = None if record.end is None else record.end - record.start
 
-    def _check_strays(self, row: dict[str, Any], where: str, lacks_end: bool) -> None:
+    def _check_unused_times(self, row: dict[str, Any], where: str, lacks_end: bool) -> None:
         if self._named.start and not lacks_end:  # the user has chosen among the times
             return
         for name in _time_like(tuple(row), lacks_end):
@@ -157,15 +155,15 @@ class Times:
         if other == where:
             raise CorpusError(f"{self._without_value[part]}: {problem}")
 
-    def _claim(self, duration: Any) -> float | None:
+    def _stated(self, duration: Any) -> float | None:
         """A duration that cuts nothing is only a hint, so a faulty one is no reason to stop."""
+        if duration is None:
+            return None
         try:
-            claimed = (
-                0 if duration is None else parse_seconds(duration, "duration", self._decimal_comma)
-            )
+            seconds = parse_seconds(duration, "duration", self._decimal_comma)
         except DataError:
             return None
-        return claimed if claimed > 0 else None
+        return seconds if seconds > 0 else None
 
 
 def is_time(value: Any) -> bool:
@@ -180,17 +178,16 @@ def _speechbrain_stop(row: dict[str, Any], found: Columns, duration: Any) -> str
     column = find("stop", row)
     if not column or fold(found.start or "") != "start" or not found.duration or not found.id:
         return None
-    start, stop = (
-        str(row[name or ""]).strip().removesuffix(".0") for name in (found.start, column)
-    )
+    start = str(row[found.start or ""]).strip().removesuffix(".0")
+    stop = str(row[column]).strip().removesuffix(".0")
     if not start.isdecimal() or not stop.isdecimal():
         return None
-    if (
-        is_time(duration)
-        and abs(int(stop) - int(start) - 1000 * parse_seconds(duration, "duration", True)) < 10
-    ):
-        return None  # they count milliseconds
-    return column if start == stop or int(stop) - int(start) >= _FEWEST_SAMPLES else None
+    length = int(stop) - int(start)
+    if is_time(duration):
+        milliseconds = 1000 * parse_seconds(duration, "duration", decimal_comma=True)
+        if abs(length - milliseconds) < 10:
+            return None
+    return column if start == stop or length >= _FEWEST_SAMPLES else None
 
 
 @lru_cache(maxsize=1024)

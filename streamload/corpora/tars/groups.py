@@ -87,9 +87,11 @@ class Grouper:
         key, _, suffix = base.rpartition(".")
         if self._dotted:  # the user's suffixes have two words, and so may any other
             named = next((s for s in self._dotted if base.lower().endswith(s)), None)
-            first_word = _DOT_AND_WORD.search(base)
-            at = len(base) - len(named) if named else first_word.start() if first_word else len(key)
-            key, suffix = base[:at], base[at + 1 :]
+            if named:
+                key = base[: -len(named)]
+            elif first_word := _DOT_AND_WORD.search(base):
+                key = base[: first_word.start()]
+            suffix = base[len(key) + 1 :]
         is_hidden = base[:1] == "." or (name.startswith("__") and name.split("/")[0].endswith("__"))
         if not key or not suffix or is_hidden:
             return "", ""
@@ -130,7 +132,7 @@ class Grouper:
             suffixes = [f"{word}.{next(iter(g.members))}" for word, g in zip(words, apart)]
             has_audio = any(suffix in AUDIO_SUFFIXES for suffix in joined.members)
             advice = [] if has_audio else [f"--audio-column {suffixes[0]}"]
-            advice += [f"--field {word}" for word in words[not has_audio :]]
+            advice += [f"--field {word}" for word in (words if has_audio else words[1:])]
             raise DataError(
                 f"{self._tar}: {', '.join(f'{stem}.{suffix}' for suffix in suffixes[:4])} may "
                 f"belong to the sample {stem!r}. If so, convert or index with {' '.join(advice)}; "
@@ -148,11 +150,8 @@ class Grouper:
         suffix = self._split(name)[1]
         if self.is_label(suffix) and not self.is_audio(suffix):
             return size <= MAX_LINE_BYTES
-        if (
-            size <= MAX_LINE_BYTES
-            and not is_data(suffix)
-            and may_hold_labels(name.rpartition("/")[2])
-        ):
+        is_small_text = size <= MAX_LINE_BYTES and not is_data(suffix)
+        if is_small_text and may_hold_labels(name.rpartition("/")[2]):
             return True
         is_named = any(is_source(option, name.lower().partition(".")[2]) for option in self._fields)
         return self._with_data and (self.is_audio(suffix) or is_data(suffix) or is_named)

@@ -62,13 +62,10 @@ def nemo_samples(
             raise DataError(
                 f"{tar}: {member.name} is stored twice, or is also a repeat of another member"
             )
-        alike = [
-            name
-            for name in dict.fromkeys(names_by_stem.get(_stem(member.name), ()))
-            if name in waiting
-        ]
+        with_its_stem = dict.fromkeys(names_by_stem.get(_stem(member.name), ()))
+        alike = [name for name in with_its_stem if name in waiting]
         exact = [name for name in alike if _REPEAT.sub("", name) == member.name]
-        names = exact or alike or [name for name in [member.name] if name in waiting]
+        names = exact or alike or ([member.name] if member.name in waiting else [])
         served.update(names)
         if not names:
             options.notes.unused["members without a row in NeMo's manifest"] += 1
@@ -78,13 +75,8 @@ def nemo_samples(
                     row.setdefault("offset", 0)
                 yield rows.record(row, where, (Blob.in_tar(tar, member),), name), member.data
     for name, left in waiting.items():
-        for where, _ in left:
-            yield (
-                unusable(
-                    name, where, f"{tar} has no member {name}; is the manifest from another set?"
-                ),
-                b"",
-            )
+        problem = f"{tar} has no member {name}; is the manifest from another set?"
+        yield from ((unusable(name, where, problem), b"") for where, _ in left)
 
 
 def _stem(name: str) -> str:

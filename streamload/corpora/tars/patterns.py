@@ -55,12 +55,9 @@ def expand_braces(pattern: str) -> list[str]:
     if os.path.exists(pattern):
         return [pattern]
     parts = _SEPARATOR.split(_NEMO_RANGE.sub(r"{\1}", pattern))
+    expanded = (name for part in parts for name in braceexpand(part, escape=False))
     try:
-        names = list(
-            islice(
-                (name for part in parts for name in braceexpand(part, escape=False)), _MAX_TARS + 1
-            )
-        )
+        names = list(islice(expanded, _MAX_TARS + 1))
     except ValueError:
         raise DataError(f"the braces in {Location(pattern)} do not match") from None
     if len(names) > _MAX_TARS:

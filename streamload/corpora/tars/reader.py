@@ -7,21 +7,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from msgspec import ValidationError, convert
+from msgspec import ValidationError, convert, structs
 
 from streamload.corpora.formats.own_sets import record_of
-from streamload.corpora.options import ReadOptions
+from streamload.corpora.options import USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.parsing.further_fields import PICKLES, from_file
 from streamload.corpora.parsing.paths import Paths, warn_of_splits
 from streamload.corpora.parsing.rows import Rows, unusable
 from streamload.corpora.parsing.text import decode_text, parse_object, without_span
 from streamload.corpora.record import Blob, Record, StoredFeatures
-from streamload.corpora.tars.cues import cue_segments, with_cues_set_aside
 from streamload.corpora.tars.groups import Group, Grouper, is_data, is_source
 from streamload.corpora.tars.nemo import nemo_labels, nemo_samples
 from streamload.corpora.tars.patterns import expand, is_tar
 from streamload.corpora.tars.unused_members import UnusedMembers
-from streamload.errors import DataError
+from streamload.errors import CorpusError, DataError
 from streamload.limits import MAX_LINE_BYTES
 from streamload.shards.format import manifest
 from streamload.shards.format.fields import AUDIO, FEATURES, check_field_name
@@ -31,7 +30,7 @@ from streamload.storage.tar import Member, members
 
 _NOT_SAMPLES = {"readme", "license", "licence", "metadata"}
 _TABLE = re.compile(r"(\.trans|transcripts?|prompts)\.txt$", re.IGNORECASE)  # no sample's own text
-_KEY = "__key__"
+_KEY, _CUES = "__key__", "transcript_cues"
 
 Scanned = tuple[Record, dict[str, bytes]]  # with the bytes of each field that is a member
 
@@ -55,15 +54,14 @@ def read_tars(source: Location, options: ReadOptions) -> Iterator[Record]:
 
 def _samples(tar: Location, options: ReadOptions, with_data: bool) -> Iterator[Scanned]:
     if (labels := nemo_labels(tar)) is None:
-        yield from _Reader(tar, options, with_data).samples()
+        yield from _TarReader(tar, options, with_data).samples()
         return
     stored = members(tar, lambda name, size: with_data)
-    yield from (
-        (record, {AUDIO: data}) for record, data in nemo_samples(tar, stored, labels, options)
-    )
+    for record, data in nemo_samples(tar, stored, labels, options):
+        yield record, {AUDIO: data}
 
 
-class _Reader:
+class _TarReader:
     def __init__(self, tar: Location, options: ReadOptions, with_data: bool) -> None:
         self._tar, self._options = tar, options
         self._as_written = not (options.id_column or options.text_column)
@@ -78,7 +76,7 @@ class _Reader:
             if scanned := self._sample(group):
                 found, (record, data) = True, scanned
                 self._unused.note_sample(group.key, bool(record.text))
-                yield from ((segment, data) for segment in cue_segments(record))
+                yield from ((segment, data) for segment in _cue_segments(record))
             else:
                 for member in group.members.values():
                     other = member.name
@@ -110,11 +108,10 @@ class _Reader:
             return None
         where = f"{self._tar}:{(audio or list(group.members.values())[-1]).name}"
         try:
-            record = self._record(group, where, audio, rest, bool(fields))
+            record = self._record(group, where, audio, rest, has_fields=bool(fields))
             for option, member in fields.items():
-                record.fields[option.name] = from_file(
-                    option, [Blob.in_tar(self._tar, member)], member.name
-                )
+                blob = Blob.in_tar(self._tar, member)
+                record.fields[option.name] = from_file(option, [blob], member.name)
         except DataError as error:
             record = unusable(group.key, where, error)
         data = {option.name: member.data for option, member in fields.items()}
@@ -150,10 +147,8 @@ class _Reader:
                 "(pack with tar --sort=name), an unusual audio suffix is named with "
                 "--audio-column, and arrays with --field"
             )
-        for member in filter(lambda member: member.link, group.members.values()):
-            raise DataError(
-                f"{member.name} is a link; pack with tar --dereference --hard-dereference"
-            )
+        if links := [member.name for member in group.members.values() if member.link]:
+            raise DataError(f"{links[0]} is a link; pack with tar --dereference --hard-dereference")
         for option in own_fields or ():
             check_field_name(option.name)
             if not any(is_source(option, suffix) for suffix in group.members):
@@ -169,7 +164,10 @@ class _Reader:
                 return record
         if not self._options.id_column:
             row[_KEY] = group.key
-        record = self._rows.record(with_cues_set_aside(row), where, blobs, group.key)
+        cues = row.get("transcript")
+        if type(cues) is list and all(type(cue) is dict and "start" in cue for cue in cues):
+            row[_CUES], row["transcript"] = cues, ""  # `_cue_segments` finds them in meta
+        record = self._rows.record(row, where, blobs, group.key)
         record.features = features
         return record
 
@@ -177,9 +175,8 @@ class _Reader:
         member = stored.get("llc") or stored.get("npy")
         if member is None or not (info := self._features):
             return None
-        return StoredFeatures(
-            Blob.in_tar(self._tar, member), "own", info.frame_shift, info.settings
-        )
+        blob = Blob.in_tar(self._tar, member)
+        return StoredFeatures(blob, "own", info.frame_shift, info.settings)
 
     def _labels(self, stored: dict[str, Member]) -> dict[str, Any]:
         row: dict[str, Any] = {}
@@ -187,10 +184,8 @@ class _Reader:
             if not self._grouper.is_label(suffix):
                 continue
             if member.size > MAX_LINE_BYTES:
-                raise DataError(
-                    f"{member.name} is larger than the limit of {MAX_LINE_BYTES >> 20} MB for "
-                    "labels"
-                )
+                limit = MAX_LINE_BYTES >> 20
+                raise DataError(f"{member.name} is larger than the limit of {limit} MB for labels")
             if suffix.endswith("json"):
                 row = parse_object(decode_text(member.data)) | row
             else:
@@ -198,3 +193,30 @@ class _Reader:
                 name = suffix if is_named else suffix.removesuffix(".txt")
                 row[name] = without_span(decode_text(member.data))
         return row
+
+
+def _cue_segments(record: Record) -> Iterator[Record]:
+    """The record, or a segment for each of its subtitles, which YODAS times in milliseconds."""
+    if not (cues := record.meta.pop(_CUES, None)):
+        yield record
+        return
+    times = [cue[key] for cue in cues for key in ("start", "end", "duration") if key in cue]
+    if any(type(time) is not int for time in times) or (max(times) < 1000 and any(times)):
+        raise CorpusError(
+            f"{record.where}: the transcript lists cues whose times are not clearly whole "
+            f"milliseconds; {USE_AN_ITERABLE}"
+        )
+    next_starts = [*(cue["start"] for cue in cues[1:]), None]
+    for number, (cue, next_start) in enumerate(zip(cues, next_starts)):
+        start = cue.pop("start")
+        end = start + cue.pop("duration") if "duration" in cue else cue.pop("end", next_start)
+        has_length = end is None or 0 <= start < end
+        yield structs.replace(
+            record,
+            id=f"{record.id}#{number}",
+            text=str(cue.pop("text", None) or ""),
+            meta=record.meta | cue,
+            start=start / 1000,
+            end=None if end is None else end / 1000,
+            problem=None if has_length else f"cue {number} has no length; mend its times",
+        )

@@ -37,11 +37,8 @@ class UnusedMembers:
 
     def note_unused(self, member: Member, suffix_in_sample: str = "") -> None:
         name = member.name.rpartition("/")[2]
-        suffix = suffix_of(name)
-        self._options.notes.unused[
-            f".{suffix} members" if suffix else "members without a suffix"
-        ] += 1
-        if suffix_in_sample and suffix in ANNOTATIONS:
+        self._options.notes.count_unused_file(name, "members")
+        if suffix_in_sample and suffix_of(name) in ANNOTATIONS:
             self._beside = suffix_in_sample
         elif not suffix_in_sample and may_hold_labels(name):
             self._tables.append(member._replace(data=member.data[:_KEPT_BYTES]))
