@@ -293,6 +293,7 @@ def test_a_write_that_finds_no_room_names_its_file(tmp_path):
     [
         ("text", 'utt0000 he said "no", twice\n'),
         ("a.tsv", 'utt0000\t"he said ""no"", twice"\t\n\t\t\n'),
+        ("a.tsv", 'utt0000\t" he said ""no"", twice "\n'),
         ("a.tsv", 'Corrections\nNote\tID\tText\nchecked\tutt0000\the said "no", twice\n'),
         ("a.csv", 'id,text\nutt0000,"he said ""no"", twice"\n'),
         ("a.csv", 'text,id\nsome words,a\nmore words,b\n"he said ""no"", twice",utt0000\n'),

@@ -58,7 +58,7 @@ def split_line(line: str, delimiter: str, skip_spaces: bool = True) -> list[str]
 
 def unquote(cell: str, only_if_doubled: bool = True) -> str:
     found = _QUOTED.fullmatch(cell) if '""' in cell or not only_if_doubled else None
-    return found[1].replace('""', '"') if found else cell
+    return found[1].replace('""', '"').strip() if found else cell
 
 
 def opens_quote(cell: str) -> bool:
