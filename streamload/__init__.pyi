@@ -13,10 +13,10 @@ from .distributed.join import join as join
 from .distributed.lockstep import lockstep as lockstep
 from .errors import DataError as DataError
 from .errors import StorageError as StorageError
-from .loading.batch_helpers import position_ids as position_ids
 from .loading.dataset import ShardDataset as ShardDataset
 from .loading.feature_stats import feature_stats as feature_stats
 from .loading.loader import Loader as Loader
+from .loading.position_ids import position_ids as position_ids
 from .pipeline.labels import speaker_targets as speaker_targets
 from .pipeline.sources.mix import Mix as Mix
 from .pipeline.transforms.audio import AddNoise as AddNoise

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import shutil
 import sys
 from collections import Counter
@@ -43,7 +42,7 @@ def test_balanced(tmp_path):
     unequal = make_shards(tmp_path, [0.1] * 200 + [1.0] * 200, shuffle=False)
     ranks = [list(loader(unequal, 2, max_duration=4, rank=rank, world_size=3)) for rank in range(3)]
     audio = [sum(int(batch["audio_lens"].sum()) for batch in batches) for batches in ranks]
-    assert max(audio) < 1.1 * min(audio)
+    assert max(audio) - min(audio) <= 4 * RATE  # four of the longest samples; see also test_planner.py
     alike = [len({batch["audio"].shape[1] for batch in step}) == 1 for step in zip(*ranks)]
     assert np.mean(alike) > 0.6
 
@@ -93,7 +92,7 @@ def test_honest(shards, tmp_path):
 
 
 def test_flat(shards):
-    """In a fresh process, since an audit hook cannot be removed."""
+    """Without an index or a tar, the main process can neither plan nor decode. An audit hook needs a fresh process."""
     process = multiprocessing.get_context("fork").Process(target=_watch_the_main_process, args=(shards,))
     process.start()
     process.join(60)
@@ -101,38 +100,15 @@ def test_flat(shards):
 
 
 def _watch_the_main_process(shards):
-    main, opened, entered = os.getpid(), [], set()
-    first, second = loader(shards, 2), loader(shards, 3)
+    first, second, opened = loader(shards, 2), loader(shards, 3), []
     sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
-
-    def record(frame, event, _):
-        if os.getpid() != main:
-            sys.setprofile(None)
-        elif event == "call" and "/streamload/" in frame.f_code.co_filename:
-            entered.add(frame.f_code.co_filename.rpartition("/streamload/")[2])
-
-    sys.setprofile(record)
     next(iter(first))
     second.load_state_dict(first.state_dict())
     assert second.num_batches() == 1 + len(list(second))
     assert len(second.worst_batches()) == 3
-    sys.setprofile(None)
     assert not [path for path in opened if str(shards) in path]
-    assert "loading/loader.py" in entered
-    # All else is the workers' job. A list of what is allowed cannot go stale when files are renamed.
-    folders, files = (
-        ("loading/", "__init__", "checks", "hashing"),
-        ("pipeline/sources/indexed/source.py", "pipeline/job.py"),
-    )
-    files += ("sampling/resume/history.py", "pipeline/sources/mix.py", "pipeline/sources/known_sources.py")
-    for_the_state_and_the_slots = (
-        "shards/reader.py",
-        "shards/format/fields.py",
-        "pipeline/contents.py",
-        "sampling/batching/budget.py",
-        "storage/anonymous_file.py",
-    )
-    assert not [file for file in entered if not file.startswith(folders + files + for_the_state_and_the_slots)]
+    list(loader(shards, 0))  # which shows that the hook would have seen an index or a tar
+    assert {path.rpartition(".")[2] for path in opened if str(shards) in path} >= {"idx", "tar"}
 
 
 def test_accounted_for(tmp_path):

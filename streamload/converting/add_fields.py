@@ -27,7 +27,7 @@ from streamload.corpora.formats.iterable import record_of_dict
 from streamload.corpora.parsing.paths import Paths
 from streamload.errors import DataError
 from streamload.hashing import digest
-from streamload.shards.field_choice import Request, choose_fields
+from streamload.shards.field_choice import FieldOptions, choose_fields
 from streamload.shards.format.fields import AUDIO, AudioField, Field, StoredField, add_field
 from streamload.shards.format.index import Entry, Index
 from streamload.shards.format.labels import Label, encode_label
@@ -85,7 +85,7 @@ def add_fields(
     source = SetReader(Location.of(shards, storage_options))
     folder = Location.of(out, storage_options)
     names = load if load is None or isinstance(load, str) else tuple(load)
-    request = Request(load=names, sample_rate=sample_rate, channel=channel)
+    request = FieldOptions(load=names, sample_rate=sample_rate, channel=channel)
     check_part(part, finish)
     numbers = shards_of_part(part, len(source))
     for tar in (tar.location for shard in source.shards() for tar in shard.added):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from streamload.errors import DataError
-from streamload.shards.format.fields import ABSENT, Field
+from streamload.shards.columns import Placement, column_of
+from streamload.shards.format.fields import Field
 from streamload.shards.format.labels import Label
 from streamload.shards.reader import REPAIR, ShardReader
 from streamload.units import MICROS
@@ -43,18 +44,10 @@ def _by_length(weights: np.ndarray, budget: float) -> list[list[int]]:
 
 
 def _decode(shard: ShardReader, fields: Sequence[Field], row: int) -> list[np.ndarray]:
-    values = []
-    for field in fields:
-        payload, stretch = shard.index.payload(field.name, row), ABSENT
-        if payload.size:
-            stretch = field.whole(payload.start, payload.frames, payload.rate, payload.channels)
-        values.append(np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype))
-        try:
-            if payload.size:
-                field.decode_into([shard.read(field.name, payload)], stretch, values[-1])
-        except DataError as error:
-            raise DataError(f"{shard.name_sample(row)}: {error}; {REPAIR}") from None
-    return values
+    try:
+        return [shard.decode(field, row) for field in fields]
+    except DataError as error:
+        raise DataError(f"{shard.name_sample(row)}: {error}; {REPAIR}") from None
 
 
 def _collate(
@@ -67,10 +60,9 @@ def _collate(
         "text": [label.text for label in labels],
         "meta": [dict(label.meta) for label in labels],
     }
+    placement = Placement.padded(len(samples))
     for field, arrays in zip(fields, zip(*samples)):
-        padded = np.zeros((len(arrays), *np.max([array.shape for array in arrays], 0)), field.dtype)
-        for room, array in zip(padded, arrays):
-            room[tuple(map(slice, array.shape))] = array
-        batch[field.name] = torch.from_numpy(padded)
-        batch[f"{field.name}_lens"] = torch.tensor(list(map(field.length_of, arrays)))
+        allocate = partial(np.empty, dtype=field.dtype)
+        column = column_of(arrays, placement, allocate, by_channel=field.by_channel)
+        batch |= {key: torch.from_numpy(array) for key, array in column.finish(field.name).items()}
     return batch

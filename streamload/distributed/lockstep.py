@@ -142,7 +142,7 @@ class lockstep:
             **options,
             "mix": asdict(mix),
             "epoch": job.epoch,
-            "history": job.history,
+            "history": (job.history, job.planner),
             "until": "first" if self._until_first else "last",
             "world_size": layout.ranks,
             "num_workers": layout.workers,
@@ -229,11 +229,11 @@ class _Offer:
 
 def _count_left_over(current: Pass, undelivered: Batch) -> None:
     """Go through the rest of a pass that another rank has ended."""
-    delivered = current.tally["samples"] - batch_sums(undelivered)["items"]
+    delivered = current.counters["samples"] - batch_sums(undelivered)["items"]
     for _ in current:
         pass
-    current.tally["left_over"] = current.tally["samples"] - delivered
-    current.tally["samples"] = delivered
+    current.counters["left_over"] = current.counters["samples"] - delivered
+    current.counters["samples"] = delivered
 
 
 def batch_sums(batch: Batch) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """Making one batch of a run again, in the calling process."""
 
 import contextlib
-import itertools
 import random
 import warnings
 from collections.abc import Iterator
@@ -10,25 +9,25 @@ import numpy as np
 import torch
 
 from streamload.loading.state.progress import Progress
-from streamload.pipeline.job import Batch, Message
+from streamload.pipeline.job import Batch, Job, Message, without_replayed
 from streamload.pipeline.sources.source import Pipeline
 from streamload.pipeline.worker import work
 from streamload.sampling.layout import Layout
 
 
-def batch_again(pipeline: Pipeline, place: Progress, rank: int) -> Batch:
-    """The first batch from a place. The workers take their turns here, one after another."""
-    job, layout = place.job(rank, "again"), place.reached[-1].layout
+def remake_batch(pipeline: Pipeline, job: Job) -> Batch:
+    """A job's first batch. The workers take their turns here, one after another."""
+    rank, layout = job.rank, job.stages[-1].layout
     if not 0 <= rank < layout.ranks:
         raise ValueError(f"the run had {layout.ranks} ranks at that step, so it has no rank {rank}")
-    pipeline.source.before_job(job)
     with _global_generators_kept(), contextlib.ExitStack() as stack:
         workers = [work(pipeline, job, number) for number in range(layout.workers)]
         in_turn = _in_turn([stack.enter_context(contextlib.closing(one)) for one in workers])
-        for message in itertools.islice(in_turn, pipeline.source.batches_to_replay(job), None):
+        if message := next(without_replayed(in_turn), None):
             return message.value
+    step = sum(stage.steps for stage in job.stages)
     raise ValueError(
-        f"rank {rank} has no step {place.step} in epoch {place.epoch}: its share had ended, so it "
+        f"rank {rank} has no step {step} in epoch {job.epoch}: its share had ended, so it "
         "got a filler from lockstep, or waited in join"
     )
 
@@ -36,9 +35,9 @@ def batch_again(pipeline: Pipeline, place: Progress, rank: int) -> Batch:
 def check_goes_on_unchanged(saved: Progress, layout: Layout) -> None:
     """A state cannot tell what a run changed when it was resumed from that state."""
     remedy = "if the run made this change at that state, pass a state that it saved afterwards"
-    if saved.history.mixes(saved.reached)[-1] != saved.mix:
+    if saved.place.mix != saved.run.mix:
         raise ValueError(f"the dataset's mix is not the state's; {remedy}")
-    old = saved.reached[-1].layout
+    old = saved.place.stages[-1].layout
     is_for_debugging = layout.ranks * layout.workers == 1 and layout.budget == old.budget
     if layout != old and not is_for_debugging:
         warnings.warn(f"this is the batch of {old}, not of {layout}; {remedy}", stacklevel=3)

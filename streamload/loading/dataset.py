@@ -19,7 +19,7 @@ from streamload.loading.ranks import check_not_split_again, detect_rank
 from streamload.loading.state.saved import Fingerprint, to_json
 from streamload.loading.workers import watchdog
 from streamload.pipeline.contents import Contents
-from streamload.pipeline.job import Batch, Job, Tally
+from streamload.pipeline.job import Batch, Counters, Job
 from streamload.pipeline.options import NO_LIMIT, Options, Reading, Sampling
 from streamload.pipeline.sources.opening import SourceLike, open_source
 from streamload.pipeline.sources.source import Pipeline
@@ -27,7 +27,7 @@ from streamload.pipeline.transforms.audio import AudioTransform, Gain, SpeedPert
 from streamload.pipeline.worker import work
 from streamload.sampling.layout import Layout
 from streamload.sampling.order.cuts import Chunks
-from streamload.shards.field_choice import Request
+from streamload.shards.field_choice import FieldOptions
 from streamload.shards.format.fields import AUDIO, CORE_FIELDS
 from streamload.units import MICROS
 
@@ -184,7 +184,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             cost=cost,
         )
         changers = [one for one in transforms if isinstance(one, AudioTransform)]
-        request = Request(
+        request = FieldOptions(
             load=(load or None) if load is None or isinstance(load, str) else tuple(load),
             sample_rate=sample_rate,
             channel=channel,
@@ -241,14 +241,12 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         job = self.pipeline.first_job(int(self.shared_epoch[0]), layout, rank)
         if info:
             watchdog.start()
-        if not info or info.id == 0:
-            self.pipeline.source.before_job(job)
         return self._batches(job, info.id if info else 0)
 
     def _batches(self, job: Job, worker: int) -> Iterator[Batch]:
-        tally = Tally()
+        counters = Counters()
         for message in work(self.pipeline, job, worker):
-            tally.receive(message, self.pipeline.options.reading.max_skips)
+            counters.receive(message, self.pipeline.options.reading.max_skips)
             if message.kind == "batch":
                 yield message.value
 
@@ -300,7 +298,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         if len(names) != 1 or names[0] not in CORE_FIELDS:  # the keys above tell those two apart
             within_epoch["load"] = {field.name: field.rate for field in contents.fields}
         identity = {"data": source.fingerprint(), "seed": sampling.seed}
-        return Fingerprint(identity, to_json(within_epoch), source.roster, source.mix)
+        return Fingerprint(identity, to_json(within_epoch), source.known_sources, source.mix)
 
 
 def check_epoch(epoch: int) -> int:

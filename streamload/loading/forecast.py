@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamload.loading.dataset import ShardDataset
-from streamload.pipeline.job import Tally
+from streamload.pipeline.job import Counters
 from streamload.sampling import quality
 from streamload.sampling.layout import Layout
 from streamload.sampling.order.items import LENGTH, NO_ITEMS
@@ -22,7 +22,7 @@ def plan_epoch(dataset: ShardDataset, ranks: int, workers: int, epoch: int) -> P
     source, options = dataset.pipeline
     layout = Layout(ranks, workers, options.sampling.budget, options.sampling.buffer_mb)
     job = dataset.pipeline.first_job(epoch, layout, rank=0)
-    with contextlib.closing(source.open(options, job, 0, Tally())) as feed:
+    with contextlib.closing(source.open(options, job, 0, Counters())) as feed:
         return feed.plan()
 
 
@@ -32,20 +32,18 @@ def forecast(dataset: ShardDataset, ranks: int, workers: int, epoch: int = 0) ->
     except TypeError as error:  # for a command, the wrong kind of source is a bad value
         raise ValueError(error) from None
     budget, contents = plan.layout.budget, dataset.pipeline.options.contents
-    totals = Tally()
+    totals = Counters()
 
     def lengths_of(rank: int) -> Iterator[np.ndarray]:
         for _, items in plan.all_steps(rank):
             items = NO_ITEMS if items is None else items
             lengths = items[:, LENGTH]
-            room = (
-                lengths.sum() if budget.pack else len(items) * budget.width(lengths.max(initial=0))
-            )
+            room = budget.padded(lengths).sum()
             totals["largest"] = max(totals["largest"], room / MICROS)
-            totals.add(weight=float(budget.weigh(items, lengths).sum()), batches=len(items) > 0)
+            totals.add(weight=float(budget.weigh(items, lengths).sum()), batches=min(len(items), 1))
             yield lengths / MICROS
 
-    facts = quality.measure(map(lengths_of, range(ranks)), budget)
+    facts = quality.epoch_quality(map(lengths_of, range(ranks)), budget)
     if budget.pack:
         facts["fill"] = totals["weight"] / (totals["batches"] * budget.weight)
     share = totals["weight"] / (ranks * plan.layout.workers)

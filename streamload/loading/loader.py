@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from streamload.checks import check_positive
-from streamload.loading.batch_at import batch_again, check_goes_on_unchanged
+from streamload.loading.batch_at import check_goes_on_unchanged, remake_batch
 from streamload.loading.dataset import ShardDataset, check_epoch
-from streamload.loading.epoch_pass import Pass, Shared
-from streamload.loading.state.progress import Progress
-from streamload.loading.state.saved import describe_steering
-from streamload.loading.stats import report
+from streamload.loading.epoch_pass import Pass
+from streamload.loading.state.matching import describe_steering
+from streamload.loading.state.progress import Progress, Run
+from streamload.loading.stats import StarvationWarning, report
 from streamload.loading.workers.pool import WorkerOptions, Workers
-from streamload.pipeline.job import Batch, Job, Tally, Want
+from streamload.pipeline.job import Batch, Counters, Job, Want
 
 _log = logging.getLogger("streamload")
 
@@ -71,30 +71,30 @@ class Loader:
             timeout=timeout,
         )
         self._workers = Workers(dataset.pipeline, self._how)
-        self._shared = Shared(
-            Progress.at_first(dataset.pipeline.source.roster, dataset.pipeline.source.mix)
-        )
+        source = dataset.pipeline.source
+        self._progress = Progress(Run(source.known_sources, source.mix))
+        self._starvation = StarvationWarning()
         self._pass: weakref.ref[Pass] | None = None
-        self._tally = Tally()
+        self._counters = Counters()
         self._counted: tuple[Job, int] | None = None
         self._dataset_epoch = [0, 0]  # `dataset.shared_epoch` as it was last seen
 
     @property
     def epoch(self) -> int:
         """The epoch in progress, or the next one between passes."""
-        return self._shared.progress.epoch
+        return self._progress.place.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Naming the epoch of a loaded state keeps its place."""
         self._dataset_epoch = self.dataset.shared_epoch.tolist()
-        progress = self._shared.progress.set_epoch(check_epoch(epoch))
-        if progress.epoch != self.epoch:
+        before = self.epoch
+        self._progress.set_epoch(check_epoch(epoch))
+        if self.epoch != before:
             self._end_pass()
-        self._shared.progress = progress
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered, as small JSON. One rank's copy resumes all."""
-        return self._shared.progress.to_state(self.dataset.state_fingerprint())
+        return self._progress.to_state(self.dataset.state_fingerprint())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Have the next pass carry on from a saved place, on any number of ranks and workers.
@@ -102,20 +102,21 @@ class Loader:
         The weights and sources of a `Mix` may differ from the saved ones. Each change is logged.
         """
         progress = Progress.from_state(saved, self.dataset.state_fingerprint())
-        saved_mix = progress.history.mixes(progress.reached)[-1]
-        for change in describe_steering(saved_mix, progress.mix, progress.roster):
+        place, run = progress.place, progress.run
+        for change in describe_steering(place.mix, run.mix, run.known_sources):
             _log.warning(
-                "the mix changes at epoch %d, step %d: %s", progress.epoch, progress.step, change
+                "the mix changes at epoch %d, step %d: %s", place.epoch, place.step, change
             )
-        if not self._how.count and progress.reached and progress.reached[-1].layout.workers > 1:
+        saved_workers = place.stages[-1].layout.workers if place.stages else 1
+        if saved_workers > 1 and not self._how.count:
             warnings.warn(
-                f"the state was saved with {progress.reached[-1].layout.workers} workers, so with "
+                f"the state was saved with {saved_workers} workers, so with "
                 "num_workers=0 the rest of the epoch comes in other batches; to see a batch of the "
                 "saved run again, call batch_at(state, rank=..., step=...)",
                 stacklevel=2,
             )
         self._end_pass()
-        self._shared.progress = progress
+        self._progress = progress
 
     def batch_at(
         self, saved: Mapping[str, Any], *, rank: int | None = None, step: int | None = None
@@ -132,28 +133,29 @@ class Loader:
         """
         progress = Progress.from_state(saved, self.dataset.state_fingerprint())
         own_rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
-        if not progress.reached:
-            progress = progress.begin(layout)
+        if not progress.place.stages:
+            progress.begin(layout)
         if step is not None and not (int(step) == step >= 0):
             raise ValueError(f"step must be a whole number from 0, not {step!r}")
-        place = progress.rewound_to(progress.step if step is None else int(step))
-        if place.step >= progress.step > 0:
+        place = progress.place.rewound_to(progress.place.step if step is None else int(step))
+        if place.step >= progress.place.step > 0:
             check_goes_on_unchanged(progress, layout)
-        return batch_again(self.dataset.pipeline, place, own_rank if rank is None else int(rank))
+        job = progress.run.job(place, own_rank if rank is None else int(rank), "remake")
+        return remake_batch(self.dataset.pipeline, job)
 
     def num_batches(self) -> int:
         """This rank's exact number of steps in the current epoch, with any from before a resume."""
         if self.dataset.pipeline.source.mix.endless:
             raise TypeError("an endless Mix has no number of batches")
         self._follow_dataset()
-        job, _ = self._next_job("count")
+        job = self._next_job("count")
         if not self._counted or self._counted[0] != job:
             self._counted = job, self._ask(job)
         return sum(stage.steps for stage in job.stages[:-1]) + self._counted[1]
 
     def worst_batches(self) -> dict[str, Batch]:
         """Real batches for an out-of-memory check: "longest", "most_items" and "most_tokens"."""
-        return self._ask(self._next_job("worst")[0])
+        return self._ask(self._next_job("worst"))
 
     def stats(self) -> dict[str, float]:
         """What this rank's current or last pass delivered, and where its time went.
@@ -162,8 +164,8 @@ class Loader:
         is under `plan_seconds`, `read_seconds`, `decode_seconds` and so on. For a `Mix`,
         `audio_seconds/<name>` is the time delivered from each source.
         """
-        names = [known.name for known in self.dataset.pipeline.source.roster if known.name]
-        return report(self._tally, names)
+        names = [known.name for known in self.dataset.pipeline.source.known_sources if known.name]
+        return report(self._counters, names)
 
     def __iter__(self) -> Iterator[Batch]:
         with contextlib.closing(self.start_pass()) as current:
@@ -176,10 +178,10 @@ class Loader:
         """Internal, for `lockstep`. With `filler`, workers end by sending one."""
         self._end_pass()
         self._follow_dataset()
-        is_empty = self._shared.progress.next_pass_is_empty
-        job, self._shared.progress = self._next_job("batches", filler)
-        current = Pass(self._workers, job, self._shared, is_empty)
-        self._pass, self._tally = weakref.ref(current), current.tally
+        is_empty, job = self._progress.next_pass_is_empty, self._next_job("batches", filler)
+        self._progress.begin(job.stages[-1].layout)
+        current = Pass(self._workers, job, self._progress, self._starvation, is_empty)
+        self._pass, self._counters = weakref.ref(current), current.counters
         return current
 
     def _follow_dataset(self) -> None:
@@ -187,21 +189,17 @@ class Loader:
         seen, (epoch, calls) = self._dataset_epoch, self.dataset.shared_epoch.tolist()
         self._dataset_epoch = [epoch, calls]
         # Some trainers call set_epoch(0) after a resume, which must not undo the resume.
-        if epoch != seen[0] or (calls != seen[1] and not self._shared.progress.just_loaded):
+        if epoch != seen[0] or (calls != seen[1] and not self._progress.just_loaded):
             self.set_epoch(epoch)
 
     def _end_pass(self) -> None:
         if self._pass and (current := self._pass()):
             current.close()
 
-    def _next_job(self, want: Want, filler: bool = False) -> tuple[Job, Progress]:
-        """A job from where the next pass would begin, and the progress if that pass does begin."""
-        source = self.dataset.pipeline.source
+    def _next_job(self, want: Want, filler: bool = False) -> Job:
+        """A job from where the next pass would begin."""
         rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
-        begun = self._shared.progress.begin(layout, carry_on=source.mix.endless)
-        job = begun.job(rank, want, filler)
-        source.before_job(job)
-        return job, begun
+        return self._progress.run.job(self._progress.next_start(layout), rank, want, filler)
 
     def _ask(self, job: Job) -> Any:
         how = dataclasses.replace(self._how, count=min(self._how.count, 1), persistent=False)

@@ -25,8 +25,9 @@ _CONFLICTS = (
 def make_budget(drop_last: bool, **limits: float | None) -> Budget:
     check_positive(**limits)
     given = {name: value for name, value in limits.items() if value is not None}
-    for name in (name for name in ("batch_size", "pack") if given.get(name, 0) % 1):
-        raise ValueError(f"{name} must be a whole number, not {given[name]!r}")
+    for name in ("batch_size", "pack"):
+        if given.get(name, 0) % 1:
+            raise ValueError(f"{name} must be a whole number, not {given[name]!r}")
     for first, second, remedy in _CONFLICTS:
         if first in given and second in given:
             raise ValueError(f"{first} and {second} exclude each other: {remedy}")
@@ -46,8 +47,11 @@ def fit_to_fields(sampling: Sampling, contents: Contents) -> Sampling:
     """Settle the cost of a sample in a pack, and the grid that crops and chunks are cut on."""
     aligned = [field for field in contents.fields if field.aligned]
     timed = {"crop": sampling.crop, "chunks": sampling.chunks, "pad_to": sampling.budget.pad_to}
-    for option in (option for option, value in timed.items() if value and not aligned):
-        raise ValueError(f"{option} works on audio and on arrays with a rate, and none is loaded")
+    for option, value in timed.items():
+        if value and not aligned:
+            raise ValueError(
+                f"{option} works on audio and on arrays with a rate, and none is loaded"
+            )
 
     rates = [field.rate for field in aligned if isinstance(field, ArrayField) and field.rate]
     grid, crop = frame_grid(rates) if sampling.cut_seconds else None, sampling.crop

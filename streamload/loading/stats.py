@@ -1,8 +1,9 @@
 """Where a pass's time went, and what it delivered."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 
-from streamload.pipeline.job import Tally
+from streamload.pipeline.job import Counters
 
 STAGES = ("plan", "read", "decode", "features", "transforms")
 _COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "dropped", "left_over")
@@ -18,17 +19,17 @@ _CAUSES = {
 }
 
 
-def report(tally: Tally, sources: Iterable[str] = ()) -> dict[str, float]:
-    padded, elapsed = tally["padded_seconds"], tally["elapsed_seconds"]
+def report(counters: Counters, sources: Iterable[str] = ()) -> dict[str, float]:
+    padded, elapsed = counters["padded_seconds"], counters["elapsed_seconds"]
     return {
-        **{name: int(tally[name]) for name in _COUNTS},
-        "audio_seconds": float(tally["audio_seconds"]),
-        **{key: float(tally[key]) for key in (f"audio_seconds/{name}" for name in sources)},
-        "padding": 1 - tally["audio_seconds"] / padded if padded else 0.0,
-        "first_batch_seconds": float(tally["first_batch_seconds"]),
-        "wait_seconds": float(tally["wait_seconds"]),
-        "wait_share": tally["wait_seconds"] / elapsed if elapsed else 0.0,
-        **{f"{stage}_seconds": float(tally[f"{stage}_seconds"]) for stage in STAGES},
+        **{name: int(counters[name]) for name in _COUNTS},
+        "audio_seconds": float(counters["audio_seconds"]),
+        **{key: float(counters[key]) for key in (f"audio_seconds/{name}" for name in sources)},
+        "padding": 1 - counters["audio_seconds"] / padded if padded else 0.0,
+        "first_batch_seconds": float(counters["first_batch_seconds"]),
+        "wait_seconds": float(counters["wait_seconds"]),
+        "wait_share": counters["wait_seconds"] / elapsed if elapsed else 0.0,
+        **{f"{stage}_seconds": float(counters[f"{stage}_seconds"]) for stage in STAGES},
     }
 
 
@@ -40,7 +41,18 @@ def bottleneck(stats: Mapping[str, float]) -> tuple[str, str]:
     return stage, f"the workers spend {share:.0%} of their time {_CAUSES[stage]}"
 
 
-def is_starved(tally: Tally) -> bool:
-    return tally["batches"] >= 20 and tally["wait_seconds"] > max(
-        2.0, 0.2 * tally["elapsed_seconds"]
-    )
+class StarvationWarning:
+    """Warns once if the training loop spends much of its time waiting for batches."""
+
+    _has_warned = False
+
+    def check(self, counters: Counters) -> None:
+        tolerable = max(2.0, 0.2 * counters["elapsed_seconds"])
+        if self._has_warned or counters["batches"] < 20 or counters["wait_seconds"] <= tolerable:
+            return
+        self._has_warned, stats = True, report(counters)
+        warnings.warn(
+            f"the training loop waits for data {stats['wait_share']:.0%} of its time: "
+            f"{bottleneck(stats)[1]}",
+            stacklevel=4,
+        )

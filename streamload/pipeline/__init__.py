@@ -1,1 +1,1 @@
-"""What a worker does: plan, read, decode, transform, extract, collate. Start at work.py."""
+"""What a worker does: plan, read, decode, transform, extract, collate. Start at worker.py."""

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from streamload.pipeline.columns import Column, PackedColumn, PaddedColumn, counts, offsets
 from streamload.pipeline.contents import Contents
-from streamload.pipeline.job import Batch, Tally
+from streamload.pipeline.job import Batch, Counters
 from streamload.pipeline.options import Options
 from streamload.pipeline.selection.lengths import chunk_steps
 from streamload.pipeline.spec import BatchSpec
-from streamload.shards.format.fields import AUDIO, Field, Stretch
+from streamload.shards.columns import Column, column_of
+from streamload.shards.format.fields import ABSENT, AUDIO, Field, Stretch
 from streamload.units import MICROS
 
 Shape = tuple[tuple[int, ...], str]  # with a dtype
@@ -25,54 +25,64 @@ def allocate_fresh(shapes: Sequence[Shape]) -> list[np.ndarray]:
 
 
 class Collator:
-    """Builds one batch. Its arrays exist from the start, so that samples are decoded into them."""
+    """Builds one batch. Its arrays exist from the start, so that samples are decoded into them.
+
+    A sample's `number` is its place in the `BatchSpec`.
+    """
 
     def __init__(self, spec: BatchSpec, options: Options, allocate: Allocate) -> None:
-        self._spec, self._contents, self._sampling = spec, options.contents, options.sampling
+        self._spec, self._contents = spec, options.contents
         self._fields = self._contents.delivered(spec.fields)
         self.widths = _fixed_widths(spec, options)
-        placed = [field for field in self._fields if not self._contents.is_padded_late(field)]
-        arrays = allocate([(self._shape(field), field.dtype) for field in placed])
-        self.columns = {f.name: self._column(f, array) for f, array in zip(placed, arrays)}
-        self._rest: list[dict[str, Any]] = []  # of each sample, all that has no column
-        self._sources: list[str | None] = []
+        self.columns = self._make_columns(allocate)
+        self._rest: dict[int, dict[str, Any]] = {}  # of each sample, all that has no column
 
-    def room_to_decode(self, field: Field, stretch: Stretch) -> np.ndarray:
+    def room_to_decode(self, number: int, field: Field, stretch: Stretch) -> np.ndarray:
         """The field's place, unless it is not part of the batch, or transforms might keep it."""
         if field.name in self.columns and not self._contents.transforms:
-            return self.columns[field.name].place(stretch.length, stretch.channels)
+            return self.columns[field.name].room(number, stretch.length, stretch.channels)
         return np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype)
 
-    def add(self, sample: dict[str, Any], source: str | None) -> None:
+    def add(self, number: int, sample: dict[str, Any]) -> None:
         for name, column in self.columns.items():
-            column.put(sample.pop(name))
-        self._rest.append(sample)
-        self._sources.append(source)
+            column.put(number, sample.pop(name))
+        self._rest[number] = sample
 
-    def finish(self, tally: Tally) -> Batch | None:
+    def finish(self, counters: Counters) -> Batch | None:
         """The batch of the samples that were added, if there are any."""
         if not self._rest:
             return None
         batch: Batch = {}
-        added = (name for sample in self._rest for name in sample)
+        added = (name for sample in self._rest.values() for name in sample)
         for name in dict.fromkeys([*added, *self._contents.stacked]):
-            batch |= self._collate_late(name, [sample.get(name) for sample in self._rest])
-        for column in self.columns.values():
-            batch |= column.finish()
-        self._count(batch, tally)
+            batch |= self._collate_late(name, [sample.get(name) for sample in self._rest.values()])
+        for field in self._fields:
+            if column := self.columns.get(field.name):
+                batch |= _tensors(column, field.name)
+                if field.by_channel and len(field.channel_counts) != 1:
+                    batch[f"{field.name}_channels"] = torch.tensor(column.channels)
+        self._count(batch, counters)
         return batch
 
-    def _shape(self, field: Field) -> tuple[int, ...]:
-        lengths, channels = _planned(field, self._spec, self._contents)
-        if self._sampling.budget.pack:
-            return field.shape_of(sum(lengths), channels)
-        width = max([self.widths.get(field.name, 0), *lengths])
-        return len(self._spec.samples), *field.shape_of(width, channels)
-
-    def _column(self, field: Field, array: np.ndarray) -> Column:
-        if self._sampling.budget.pack:
-            return PackedColumn(field, array)
-        return PaddedColumn(field, array, keeps_width=field.name in self.widths)
+    def _make_columns(self, allocate: Allocate) -> dict[str, Column]:
+        fields = [field for field in self._fields if not self._contents.is_padded_late(field)]
+        planned = [_planned(field, self._spec, self._contents) for field in fields]
+        shapes = []
+        for field, (lengths, channels) in zip(fields, planned):
+            rows, fullest = self._spec.placement.extent(lengths)
+            width = max(self.widths.get(field.name, 0), fullest)
+            shapes.append(((rows, *field.shape_of(width, channels)), field.dtype))
+        return {
+            field.name: Column(
+                array,
+                self._spec.placement,
+                lengths,
+                padding=field.padding,
+                by_channel=field.by_channel,
+                keeps_width=field.name in self.widths,
+            )
+            for field, (lengths, _), array in zip(fields, planned, allocate(shapes))
+        }
 
     def _collate_late(self, name: str, values: list[Any]) -> Batch:
         """Labels, and what transforms made: a list, except that arrays become one tensor."""
@@ -81,30 +91,33 @@ class Collator:
         if not all(isinstance(value, np.ndarray | torch.Tensor) and value.ndim for value in values):
             return {name: values}
         tensors = _alike(list(map(_tensor, values)))
-        lengths = list(map(len, values))
-        if self._sampling.budget.pack:
-            joined = {name: torch.cat(tensors), f"{name}_offsets": offsets(lengths)}
-            return joined | {f"{name}_lens": counts(lengths)}
-        width = max([self.widths.get(name, 0), *lengths])
-        shape = len(tensors), width, *tensors[0].shape[1:]
-        padded = tensors[0].new_full(shape, self._contents.padding.get(name, 0))
-        for row, tensor in zip(padded, tensors):
-            row[: len(tensor)] = tensor
-        return {name: padded, f"{name}_lens": counts(lengths)}
+        column = column_of(
+            tensors,
+            self._spec.placement.only(list(self._rest)),
+            tensors[0].new_empty,
+            width=self.widths.get(name, 0),
+            padding=self._contents.padding.get(name, 0),
+        )
+        return _tensors(column, name)
 
-    def _count(self, batch: Batch, tally: Tally) -> None:
-        count = len(self._rest)
-        seconds, width = np.zeros(count), 0.0  # of each sample's longest aligned field
+    def _count(self, batch: Batch, counters: Counters) -> None:
+        seconds = np.zeros(len(self._rest))  # of each sample's longest aligned field
+        padded = 0.0
         for field in self._fields:
             if field.aligned and field.rate and f"{field.name}_lens" in batch:
                 seconds = np.maximum(seconds, batch[f"{field.name}_lens"].numpy() / field.rate)
-                if not self._sampling.budget.pack:
-                    width = max(width, field.length_of(batch[field.name][0]) / field.rate)
+                array = batch[field.name]
+                rows = array if self._spec.placement.has_row_axis else array[None]
+                padded = max(padded, len(rows) * field.length_of(rows[0]) / field.rate)
         total = float(seconds.sum())
-        tally.add(samples=count, audio_seconds=total, padded_seconds=count * width or total)
-        if self._sources[0]:
-            for source, duration in zip(self._sources, seconds.tolist()):
-                tally[f"audio_seconds/{source}"] += duration
+        counters.add(samples=len(seconds), audio_seconds=total, padded_seconds=max(padded, total))
+        for number, duration in zip(self._rest, seconds.tolist()):
+            if source := self._spec.samples[number].source:
+                counters[f"audio_seconds/{source}"] += duration
+
+
+def _tensors(column: Column, name: str) -> Batch:
+    return {key: torch.as_tensor(array).contiguous() for key, array in column.finish(name).items()}
 
 
 def _fixed_widths(spec: BatchSpec, options: Options) -> dict[str, int]:
@@ -131,18 +144,17 @@ def planned_seconds(spec: BatchSpec, contents: Contents) -> float:
 
 
 def _planned(field: Field, spec: BatchSpec, contents: Contents) -> tuple[list[int], int]:
-    """A field's lengths in the samples that have it, and its greatest number of channels."""
+    """A field's length in each sample, and its greatest number of channels."""
     if contents.extractor and field is contents.extracted:
         audio = next(field for field in spec.fields if field.name == AUDIO)
-        samples, channels = _planned(audio, spec, contents)
-        if not (rate := spec.audio_rate):
-            return [0], channels
-        return (
-            contents.extractor.num_frames(np.array(samples), rate) * np.sign(samples)
-        ).tolist(), channels
-    stretches = [s.stretches[field.name] for s in spec.samples if field.name in s.stretches]
+        lengths, channels = _planned(audio, spec, contents)
+        if not (rate := spec.audio_rate):  # none of the samples could be read
+            return lengths, channels
+        frames = contents.extractor.num_frames(np.array(lengths, np.int64), rate)
+        return np.where(lengths, frames, 0).tolist(), channels
+    stretches = [sample.stretches.get(field.name, ABSENT) for sample in spec.samples]
     channels = max([1, *field.channel_counts, *(stretch.channels for stretch in stretches)])
-    return [stretch.length for stretch in stretches] or [0], channels
+    return [stretch.length for stretch in stretches], channels
 
 
 def _stack(name: str, values: list[Any]) -> torch.Tensor:
@@ -159,11 +171,9 @@ def _stack(name: str, values: list[Any]) -> torch.Tensor:
 
 def _tensor(values: np.ndarray | torch.Tensor) -> torch.Tensor:
     """torch has no negative strides, such as those of a reversed array."""
-    return (
-        values
-        if isinstance(values, torch.Tensor)
-        else torch.as_tensor(np.ascontiguousarray(values))
-    )
+    if isinstance(values, torch.Tensor):
+        return values
+    return torch.as_tensor(np.ascontiguousarray(values))
 
 
 def _alike(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

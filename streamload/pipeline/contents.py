@@ -34,11 +34,11 @@ class Contents:
     ) -> "Contents":
         """Give each field its padding, which its dtype must be able to hold."""
         known = {field.name for field in fields} | ({FEATURES} if rest["extractor"] else set())
-        for name in () if rest["transforms"] else padding.keys() - known:
-            raise ValueError(f"padding names {name!r}, which is not a loaded field")
-        if rest["extractor"] or any(
-            f.name == FEATURES and np.dtype(f.dtype).kind == "f" for f in fields
-        ):
+        unknown = padding.keys() - known
+        if unknown and not rest["transforms"]:
+            raise ValueError(f"padding names {min(unknown)!r}, which is not a loaded field")
+        loads_features = any(f.name == FEATURES and np.dtype(f.dtype).kind == "f" for f in fields)
+        if rest["extractor"] or loads_features:
             padding = {FEATURES: feature_padding} | padding
         fields = tuple(replace(f, padding=_as_dtype(padding.get(f.name, 0), f)) for f in fields)
         return cls(fields=fields, padding=padding, **rest)

@@ -1,19 +1,24 @@
 """What the training process asks of a worker, and what the worker sends back."""
 
+import warnings
+from collections.abc import Iterable, Iterator
 from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from streamload.errors import DataError
-from streamload.pipeline.sources.known_sources import Roster
+from streamload.pipeline.sources.known_sources import KnownSources
+from streamload.sampling.plan import Planner
 from streamload.sampling.resume.history import History, Origin, Stage
+from streamload.sampling.resume.version1 import AnyPlanner
 
 Batch = dict[str, Any]
-Want = Literal["batches", "again", "count", "worst"]  # "again" is for `Loader.batch_at`
+Want = Literal["batches", "remake", "count", "worst"]  # "remake" is for `Loader.batch_at`
+Kind = Literal["batch", "replayed", "end"]  # "replayed" stands for a batch that will be dropped
 
 
-class Job(msgspec.Struct):
+class Job(msgspec.Struct, kw_only=True):
     epoch: int
     stages: tuple[Stage, ...]  # the last is the current one
     rank: int
@@ -21,7 +26,8 @@ class Job(msgspec.Struct):
     filler: bool = False  # whether to send a filler after the last batch
     filter_hash: int | None = None  # what `keep` and `count_tokens` answered before a resume
     history: History = History()
-    roster: Roster = ()  # gives the sources the numbers that the history uses
+    known_sources: KnownSources = ()  # gives the sources the numbers that the history uses
+    planner: AnyPlanner = Planner()
 
     @property
     def is_resume(self) -> bool:
@@ -29,17 +35,38 @@ class Job(msgspec.Struct):
         return bool(self.history.past) or any(stage.steps for stage in self.stages)
 
 
+class Report(NamedTuple):
+    """What a worker knows once it has opened its feed."""
+
+    filter_hash: int | None = None  # of what `keep`, `count_tokens` and `cost` answer
+    next_origin: Origin | None = None  # all that later epochs need of this one
+    # A feed that cannot start at the job's place gives so many of the rank's steps again.
+    replayed_steps: int = 0
+    warning: str = ""
+
+
 class Message(NamedTuple):
-    kind: Literal["batch", "replayed", "end"]
+    kind: Kind
     value: Any  # the batch; at the end, the job's answer or the filler
-    amounts: dict[str, float]  # what the worker has counted since its last message
+    counts: dict[str, float]  # what the worker has counted since its last message
     rate: int | None = None  # of the batch's `audio`, which all workers must agree on
-    filter_hash: int | None = None
     last_skip: str = ""  # the error of the sample that the worker skipped last
-    next_origin: Origin | None = None  # all that later epochs need of this one; sent once
+    report: Report | None = None  # in the worker's first message
 
 
-class Tally(dict[str, float]):
+def without_replayed(messages: Iterable[Message]) -> Iterator[Message]:
+    """A rank's messages, in the order of its steps, from the job's place on."""
+    replayed = dropped = 0
+    for message in messages:
+        if message.report:
+            replayed = message.report.replayed_steps
+        if message.kind != "end" and dropped < replayed:
+            dropped += 1
+        else:
+            yield message
+
+
+class Counters(dict[str, float]):
     """Counts and seconds, gathered in a worker and added up where its messages arrive."""
 
     _mark = 0.0
@@ -52,7 +79,9 @@ class Tally(dict[str, float]):
             self[name] += amount
 
     def receive(self, message: Message, max_skips: int | None) -> None:
-        self.add(**message.amounts)
+        if message.report and message.report.warning:
+            warnings.warn(message.report.warning, stacklevel=1)
+        self.add(**message.counts)
         if self["skipped"] > (max_skips or 0):
             raise DataError(
                 f"more than max_skips={max_skips} samples were damaged in one epoch; the last was "

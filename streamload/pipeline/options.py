@@ -41,7 +41,7 @@ class Sampling:
     @property
     def needs_probe(self) -> bool:
         """Whether the manifest is not enough to tell what a shard weighs, or what functions say."""
-        return bool(self.filters or self.needs_labels or self.crop or self.budget.pack)
+        return bool(self.filters or self.needs_labels or self.crop or self.cost)
 
     @property
     def cut_seconds(self) -> float | None:

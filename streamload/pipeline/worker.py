@@ -22,14 +22,13 @@ from torch.utils.data import get_worker_info
 from streamload.audio.features.extractor import Extractor
 from streamload.errors import DataError
 from streamload.pipeline.collate import Allocate, Collator, allocate_fresh, planned_seconds
-from streamload.pipeline.columns import PaddedColumn
-from streamload.pipeline.job import Batch, Job, Message, Tally
+from streamload.pipeline.job import Batch, Counters, Job, Kind, Message, Report
 from streamload.pipeline.labels import labels_of
 from streamload.pipeline.sources.source import Pipeline
-from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
-from streamload.pipeline.transforms.runner import Transformer
+from streamload.pipeline.spec import BatchSpec
+from streamload.pipeline.transforms.runner import TransformRunner
+from streamload.shards.fetcher import StoredSample
 from streamload.shards.format.fields import ABSENT, AUDIO, FEATURES
-from streamload.shards.reader import name_sample
 from streamload.units import MICROS
 
 FILLER_ID = "<filler>"
@@ -56,8 +55,7 @@ def work(
             yield from worker.batches()
             if job.filler and number == 0:
                 answer = worker.filler(0)
-        amounts, origin = worker.tally.drain(), feed.next_origin
-        yield Message("end", answer, amounts, filter_hash=feed.filter_hash, next_origin=origin)
+        yield worker.message("end", answer)
 
 
 @functools.cache  # once in a process, since what is frozen is never freed
@@ -69,23 +67,25 @@ def _freeze_inherited_objects() -> None:
 class _Worker:
     def __init__(self, pipeline: Pipeline, job: Job, number: int, allocate: Allocate) -> None:
         self._options, self._allocate = pipeline.options, allocate
-        self._transformer = Transformer(pipeline.options, job)
-        self._fillers: dict[int, tuple[BatchSpec, Stored | DataError]] = {}  # by batch group
-        self.tally, self._last_skip = Tally(), ""
-        self.tally.lap(None)
-        self.feed = pipeline.source.open(pipeline.options, job, number, self.tally)
+        self._transforms = TransformRunner(pipeline.options, job)
+        self._fillers: dict[int, tuple[BatchSpec, StoredSample | DataError]] = {}  # by batch group
+        self.counters, self._last_skip = Counters(), ""
+        self.counters.lap(None)
+        self.feed = pipeline.source.open(pipeline.options, job, number, self.counters)
+        self._report: Report | None = self.feed.report
+
+    def message(self, kind: Kind, value: Any, rate: int | None = None) -> Message:
+        report, self._report = self._report, None
+        counts = {} if kind == "replayed" else self.counters.drain()
+        return Message(kind, value, counts, rate=rate, last_skip=self._last_skip, report=report)
 
     def batches(self) -> Generator[Message, None, None]:
-        feed, origin = self.feed, self.feed.next_origin
-        for spec in feed.specs():  # 1. plan
+        for spec in self.feed.specs():  # 1. plan
             if spec is None:
-                yield Message("replayed", None, {})
+                yield self.message("replayed", None)
             else:
-                batch, amounts = self.batch(spec), self.tally.drain()
-                news = spec.audio_rate, feed.filter_hash, self._last_skip, origin
-                yield Message("batch", batch, amounts, *news)
-                origin = None
-            self.tally.lap(None)  # the worker was idle until the loader asked for more
+                yield self.message("batch", self.batch(spec), spec.audio_rate)
+            self.counters.lap(None)  # the worker was idle until the loader asked for more
 
     def batch(self, spec: BatchSpec) -> Batch:
         """The batch without its damaged samples, or a filler if none is left."""
@@ -93,62 +93,59 @@ class _Worker:
         return self._make(spec, stored, is_filler=False) or self.filler(spec.group)
 
     def _make(
-        self, spec: BatchSpec, stored: Iterable[Stored | DataError], is_filler: bool
+        self, spec: BatchSpec, stored: Iterable[StoredSample | DataError], is_filler: bool
     ) -> Batch | None:
-        contents, transformer = self._options.contents, self._transformer
-        tally = Tally() if is_filler else self.tally
+        contents, transforms = self._options.contents, self._transforms
+        counters = Counters() if is_filler else self.counters
         collator = Collator(spec, self._options, self._allocate)
-        transformer.start_batch(spec)
-        for planned, read in zip(spec.samples, stored):
-            tally.lap("read")
+        transforms.start_batch(spec)
+        for number, read in enumerate(stored):
+            counters.lap("read")
             try:
-                sample = self._decode(spec, planned, read, collator)  # 3. decode
+                if isinstance(read, DataError):
+                    raise read
+                sample = self._decode(spec, number, read, collator)  # 3. decode
             except DataError as error:
                 if not is_filler:
                     self._skip(error)
                 continue
-            tally.lap("decode")
+            counters.lap("decode")
 
             if contents.transforms:  # 4. transform
-                sample = transformer.sample(sample, spec, planned)
-                tally.lap("transforms")
+                sample = transforms.sample(sample, spec, number, read.name)
+                counters.lap("transforms")
 
             if contents.extractor:  # 5. extract
-                self._extract(contents.extractor, sample, spec, planned, collator)
-                tally.lap("features")
+                self._extract(contents.extractor, sample, spec, number, collator)
+                counters.lap("features")
 
-            collator.add(sample, planned.source)  # 6. collate
+            collator.add(number, sample)  # 6. collate
 
-        if not (batch := collator.finish(tally)):
+        if not (batch := collator.finish(counters)):
             return None
         if is_filler:
             batch["id"] = [FILLER_ID] * len(batch["id"])
         if contents.batch_transforms:
-            batch = transformer.batch(batch | {"filler": is_filler}, spec)
-            tally.lap("transforms")
+            batch = transforms.batch(batch | {"filler": is_filler}, spec)
+            counters.lap("transforms")
         batch["filler"] = is_filler
         return batch
 
     def _decode(
-        self,
-        spec: BatchSpec,
-        planned: SampleSpec,
-        read: Stored | DataError,
-        collator: Collator,
+        self, spec: BatchSpec, number: int, read: StoredSample, collator: Collator
     ) -> dict[str, Any]:
-        if isinstance(read, DataError):
-            raise read
+        planned = spec.samples[number]
         sample = labels_of(read.label, planned, self._options.sampling)
         for field in spec.fields:
             stretch = planned.stretches.get(field.name, ABSENT)
-            sample[field.name] = out = collator.room_to_decode(field, stretch)
+            sample[field.name] = out = collator.room_to_decode(number, field, stretch)
             try:
                 if stretch is not ABSENT:
                     field.decode_into(read.payloads[field.name], stretch, out)
             except DataError as error:
                 raise DataError(
-                    f"{name_sample(planned.tar, planned.row, read.label)}: its {field.name}: "
-                    f"{error}; mend or convert it again, or pass on_error='skip'"
+                    f"{read.name}: its {field.name}: {error}; "
+                    "mend or convert it again, or pass on_error='skip'"
                 ) from None
         return sample
 
@@ -157,7 +154,7 @@ class _Worker:
         extractor: Extractor,
         sample: dict[str, Any],
         spec: BatchSpec,
-        planned: SampleSpec,
+        number: int,
         collator: Collator,
     ) -> None:
         audio = sample[AUDIO] if self._options.contents.keeps_audio else sample.pop(AUDIO)
@@ -165,44 +162,34 @@ class _Worker:
         rate = spec.audio_rate or 0
         column = collator.columns[FEATURES]
         frames = int(extractor.num_frames(channels.shape[1], rate)) if audio.size else 0
-        sample[FEATURES] = features = column.place(frames, len(channels))
+        sample[FEATURES] = features = column.room(number, frames, len(channels))
         if self._options.sampling.budget.pad_to and extractor.pads_with_silence:
-            assert isinstance(column, PaddedColumn)
-            rows = column.whole_row(len(channels))
+            rows = column.whole_row(number, len(channels))
             for out, channel in zip(rows if audio.ndim == 2 else [rows], channels):
                 extractor.compute_padded_into(out, channel, collator.widths[AUDIO])
             return
-        rng = self._transformer.generator("dither", planned) if extractor.is_random else None
+        planned = spec.samples[number]
+        rng = self._transforms.generator("dither", planned) if extractor.is_random else None
         for out, channel in zip(features if audio.ndim == 2 else [features], channels):
             extractor.compute_into(out, channel, rate, rng)
 
     def _skip(self, error: DataError) -> None:
         if self._options.reading.max_skips is None:
             raise error
-        self.tally["skipped"] += 1
+        self.counters["skipped"] += 1
         self._last_skip = str(error)
         _log.warning("skipped %s", error)
 
     def filler(self, group: int) -> Batch:
         """A real sample, so that any loss stays finite."""
-        known = self._fillers.get(group)
+        known, budget = self._fillers.get(group), self._options.sampling.budget
         candidates = ((spec, next(self.feed.read(spec))) for spec in self.feed.filler_specs(group))
         for spec, read in [known] if known else candidates:
-            count = self._copies_in_filler(spec)
-            if batch := self._make(
-                spec._replace(samples=spec.samples * count), [read] * count, True
-            ):
+            count = budget.filler_size(planned_seconds(spec, self._options.contents) * MICROS)
+            copies = BatchSpec.of(spec.fields, spec.samples * count, budget)
+            if batch := self._make(copies, [read] * count, is_filler=True):
                 self._fillers[group] = spec, read
                 return batch
         raise DataError(
             "no sample can be read to stand in for a missing batch; run `streamload verify`"
         )
-
-    def _copies_in_filler(self, spec: BatchSpec) -> int:
-        """Two if they fit, for batch norms. Under `batch_size`, a filler has that size too."""
-        budget = self._options.sampling.budget
-        if budget.batch_size or budget.pack:
-            return budget.batch_size or 1
-        seconds = budget.width(planned_seconds(spec, self._options.contents) * MICROS) / MICROS
-        fits_twice = 0 < 2 * seconds <= (budget.max_duration or 0) and budget.max_items != 1
-        return 2 if fits_twice and not budget.max_tokens else 1

@@ -15,11 +15,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+import msgspec
 import numpy as np
 
-from streamload.sampling.layout import PlanData, WindowSize
+from streamload.sampling.layout import Layout, PlanData, WindowSize, planned_layout
 from streamload.sampling.order.epoch_order import (
     WHOLE,
     EpochOrder,
@@ -38,9 +39,9 @@ from streamload.sampling.resume.history import Stage
 from streamload.sampling.resume.leftovers import (
     Backlog,
     Backlogs,
-    Tail,
-    opened_piece,
-    unopened_pieces,
+    LaterEpochs,
+    unopened_ranges,
+    window_range,
 )
 from streamload.sampling.schedule import BySourceSchedule, MixedSchedule, Step
 
@@ -52,7 +53,7 @@ class Plan:
     """Its two kinds differ in where a worker's items come from."""
 
     def __init__(self, data: PlanData, epoch: int, stage: Stage) -> None:
-        self.data, self._epoch, self._stage = data, epoch, stage
+        self.data, self.epoch, self._stage = data, epoch, stage
         self.layout, self.groups = stage.layout, data.batch_groups
         self.window = WindowSize(data, self.layout)
         self.schedule = cache(self._make_schedule)
@@ -87,12 +88,12 @@ class Plan:
             items = np.concatenate([*(window.batches if window.begun else ()), window.held])
             for quota in quotas:
                 rest = self._rest(quota, rank, worker, epoch, low)
-                source_pass = min((p.layer.source_pass for p in rest.between(0, 1)), default=0)
+                source_pass = min((p.priority.source_pass for p in rest.between(0, 1)), default=0)
                 if window.begun:
                     rest = self._rest(quota, rank, worker, epoch, high)
                 own = items[items[:, SOURCE] == quota.number]
-                opened = opened_piece(own, self.layout.budget, source_pass)
-                left[quota.number] = Backlog([opened, *rest.pieces], rest.tail)
+                opened = window_range(own, self.layout.budget, source_pass)
+                left[quota.number] = Backlog([opened, *rest.ranges], rest.later)
         return left
 
     def forget(self) -> None:
@@ -142,11 +143,11 @@ class Plan:
 
     def _make_worker_windows(self, group: int, rank: int, worker: int) -> WorkerWindows:
         (lines, share), seed = self._share(group, rank, worker), self.data.seed
-        salt = () if seed is None else (seed, self._epoch)
+        salt = () if seed is None else (seed, self.epoch)
         return WorkerWindows(
             lines,
             partial(self._cuts, group, rank, worker),
-            epoch=self._epoch,
+            epoch=self.epoch,
             endless=self.data.endless,
             share=share,
             window_weight=self.window.weight_of(self.groups[group]),
@@ -179,15 +180,39 @@ class FreshPlan(Plan):
         self, quota: SourceQuota, rank: int, worker: int, epoch: int, low: Fraction
     ) -> Backlog:
         lines, share = self.lines_of(quota), self.layout.share(rank, worker)
-        tail = Tail(lines, quota.weight, epoch + 1, *share) if self.data.endless else None
-        return Backlog(unopened_pieces(lines(epoch, share), low), tail)
+        later = LaterEpochs(lines, quota.weight, epoch + 1, *share) if self.data.endless else None
+        return Backlog(unopened_ranges(lines(epoch, share), low), later)
+
+
+class Planner(msgspec.Struct, frozen=True, tag="current"):
+    """The choices that differ between state versions. A run keeps the planner it began with."""
+
+    # Whether a sample is planned as kept if the filters cannot read its labels. If not, that is an
+    # error, since a process that could read them would come to another plan.
+    keeps_damaged_labels: ClassVar[bool] = False
+
+    def layout(self, data: PlanData, real: Layout) -> Layout:
+        """The layout that a stage is planned for."""
+        return planned_layout(data, real)
+
+    def first_plan(self, data: PlanData, epoch: int, stage: Stage, is_steered: bool) -> Plan:
+        """The plan of an epoch's first stage."""
+        return FreshPlan(data, epoch, stage)
+
+    def next_plan(self, before: Plan, stage: Stage, is_steered: bool) -> Plan | None:
+        """The plan of a later stage, or None if that divides backlogs in the usual way."""
+        return None
+
+    def saved_after(self, stages: int) -> "Planner":
+        """This planner, as it is saved in a state that lists so many stages."""
+        return self
 
 
 class BacklogPlan(Plan):
     """Each worker has a backlog of each source, and goes through them side by side.
 
-    The stage's first epoch takes all their pieces, and in an endless run each later one takes an
-    epoch of their tails. Once such a run is steered, its backlogs no longer have the right ratio.
+    The stage's first epoch takes all their ranges, and in an endless run each later one takes an
+    epoch of what follows. Once such a run is steered, its backlogs no longer have the right ratio.
     With `by_quota`, every epoch then takes the worker's share of each source's quota.
     """
 
@@ -214,35 +239,39 @@ class BacklogPlan(Plan):
 
     def _share(self, group: int, rank: int, worker: int) -> tuple[Lines, Share]:
         def line(epoch: int) -> ItemRange:
-            return _BacklogLine([self._drawn(q, rank, worker, epoch) for q in self.groups[group]])
+            return _BacklogLine(
+                [self._epoch_part(q, rank, worker, epoch) for q in self.groups[group]]
+            )
 
         return line, WHOLE
 
     def _rest(
         self, quota: SourceQuota, rank: int, worker: int, epoch: int, low: Fraction
     ) -> Backlog:
-        drawn = self._drawn(quota, rank, worker, epoch)
-        return drawn.backlog.after(drawn.position(low))
+        part = self._epoch_part(quota, rank, worker, epoch)
+        return part.backlog.after(part.position(low))
 
     def _pass_ends(self, quota: SourceQuota, rank: int, worker: int, epoch: int) -> list[Fraction]:
-        return list(self._drawn(quota, rank, worker, epoch).pass_ends())
+        return list(self._epoch_part(quota, rank, worker, epoch).pass_ends())
 
     def _held_by(self, rank: int, worker: int) -> Backlogs:
         if (rank, worker) not in self._backlogs:
             self._backlogs[rank, worker] = self._backlogs_of(self, *self.layout.share(rank, worker))
         return self._backlogs[rank, worker]
 
-    def _drawn(self, quota: SourceQuota, rank: int, worker: int, epoch: int) -> "_Drawn":
-        backlog, nth = self._held_by(rank, worker)[quota.number], epoch - self._epoch
+    def _epoch_part(self, quota: SourceQuota, rank: int, worker: int, epoch: int) -> "_EpochPart":
+        backlog, nth = self._held_by(rank, worker)[quota.number], epoch - self.epoch
         if self._by_quota:
             weight = Fraction(quota.weight, self.layout.ranks * self.layout.workers)
-            return _Drawn(backlog, nth * weight, weight)
-        if nth and backlog.tail:
-            return _Drawn(backlog, backlog.size + (nth - 1) * backlog.tail.size, backlog.tail.size)
-        return _Drawn(backlog, 0, backlog.size)
+            return _EpochPart(backlog, nth * weight, weight)
+        if nth and backlog.later:
+            return _EpochPart(
+                backlog, backlog.size + (nth - 1) * backlog.later.size, backlog.later.size
+            )
+        return _EpochPart(backlog, 0, backlog.size)
 
 
-class _Drawn(NamedTuple):
+class _EpochPart(NamedTuple):
     """The part of a backlog that goes to one epoch."""
 
     backlog: Backlog
@@ -254,18 +283,18 @@ class _Drawn(NamedTuple):
 
     def pass_ends(self) -> Iterator[Fraction]:
         at, end = map(self.position, WHOLE)
-        for piece, following in itertools.pairwise(self.backlog.between(at, end)):
-            at += piece.end - piece.begin
-            if piece.layer.source_pass != following.layer.source_pass:
+        for pending, following in itertools.pairwise(self.backlog.between(at, end)):
+            at += pending.end - pending.begin
+            if pending.priority.source_pass != following.priority.source_pass:
                 yield Fraction(at - self.start) / self.weight
 
 
 class _BacklogLine(NamedTuple):
-    sources: Sequence[_Drawn]
+    sources: Sequence[_EpochPart]
 
     def weight(self, low: Fraction, high: Fraction) -> Fraction:
         return (high - low) * sum(source.weight for source in self.sources)
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
         parts = (s.backlog.between(s.position(low), s.position(high)) for s in self.sources)
-        return gather([piece.take() for pieces in parts for piece in pieces])
+        return gather([pending.take() for ranges in parts for pending in ranges])

@@ -15,15 +15,14 @@ from streamload.units import MICROS
 _ATTENTION_SECONDS = 30
 
 
-def measure(ranks: Iterable[Iterable[np.ndarray]], budget: Budget) -> dict[str, Any]:
+def epoch_quality(ranks: Iterable[Iterable[np.ndarray]], budget: Budget) -> dict[str, Any]:
     """Figures on an epoch, given the seconds of each item of each batch of each rank."""
     steps, audio, slowest = [], [], np.zeros(0)
     samples, padded, useful = 0, 0.0, 0.0
     for batches in ranks:
         costs, seconds = [], 0.0
         for lengths in batches:
-            longest = budget.width(lengths.max(initial=0) * MICROS) / MICROS
-            rows = lengths if budget.pack else np.full(len(lengths), longest)
+            rows = budget.padded(lengths * MICROS) / MICROS
             costs.append(_cost(rows).sum())
             samples, seconds = samples + len(lengths), seconds + lengths.sum()
             padded = padded + rows.sum()

@@ -103,7 +103,8 @@ class BySourceSchedule:
         real_batches = sum(left)
         while real_batches:
             turn, group = next(turns)
-            real_batches -= left[group] > 0
+            if left[group] > 0:
+                real_batches -= 1
             left[group] -= 1
             steps = turn * self._workers + worker + 1
         return steps
@@ -139,4 +140,4 @@ class BySourceSchedule:
 def _strict_turns(stage: Stage) -> tuple[list[int], int]:
     """The turns that each worker has had, and the one that is due, if none is ever passed over."""
     rounds, due = divmod(stage.steps, stage.layout.workers)
-    return [rounds + (worker < due) for worker in range(stage.layout.workers)], due
+    return [rounds + 1] * due + [rounds] * (stage.layout.workers - due), due

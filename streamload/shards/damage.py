@@ -61,7 +61,7 @@ def _faults(shard: ShardReader, tar: File, walk: "_Walk", decode: bool) -> Itera
         try:
             for name, payload in sorted(payloads.items(), key=lambda pair: pair[1].offset):
                 if payload.size and decode:
-                    shard.decode(name, row, walk.read)
+                    shard.decode(shard.as_stored(name, row), row, read=walk.read)
                 elif payload.size:
                     shard.read(name, payload, walk.read)
             if label is None and tar is shard.tar:

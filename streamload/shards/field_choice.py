@@ -24,7 +24,7 @@ from streamload.shards.reader import SetReader
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class FieldOptions:
     """The options that bear on fields, as the user gave them."""
 
     load: str | tuple[str, ...] | None
@@ -64,11 +64,14 @@ class Request:
         """The fields that a source chose, if the other options can work with them."""
         sounds = {field.name: field for field in fields if isinstance(field, AudioField)}
         for option, value in (("sample_rate", self.sample_rate), ("channel", self.channel)):
-            for name in value.keys() - sounds if isinstance(value, Mapping) else ():
-                raise ValueError(f"{option} names {name!r}, which is not a loaded audio field")
+            unknown = value.keys() - sounds if isinstance(value, Mapping) else None
+            if unknown:
+                raise ValueError(
+                    f"{option} names {min(unknown)!r}, which is not a loaded audio field"
+                )
         has_aligned_sound = any(field.aligned for field in sounds.values())
         has_what_they_need = AUDIO in sounds if self.needs_audio else has_aligned_sound
-        if (self.needs_audio or self.works_on_sound) and not has_what_they_need:
+        if self.works_on_sound and not has_what_they_need:
             raise ValueError("transforms of audio work on audio; add 'audio' to load=")
         arrays = [f.name for f in fields if isinstance(f, ArrayField) and f.aligned]
         if arrays and self.changes_speed:
@@ -80,7 +83,7 @@ class Request:
         return fields
 
 
-def choose_fields(sets: Sequence[SetReader], request: Request) -> tuple[Field, ...]:
+def choose_fields(sets: Sequence[SetReader], request: FieldOptions) -> tuple[Field, ...]:
     where = ", ".join(str(shards.location) for shards in sets)
     names = _names_to_load(sets, request)
     if FEATURES in names and any(s.features for s in sets):
@@ -105,7 +108,7 @@ def choose_fields(sets: Sequence[SetReader], request: Request) -> tuple[Field, .
     return tuple(_fit(field, sets, request, where) for field in fields.values())
 
 
-def _names_to_load(sets: Sequence[SetReader], request: Request) -> list[str]:
+def _names_to_load(sets: Sequence[SetReader], request: FieldOptions) -> list[str]:
     """With computed features, `audio` is loaded in the place of `features`."""
     if request.load is None:
         stored = list(dict.fromkeys(name for shards in sets for name in shards.fields))
@@ -124,7 +127,7 @@ def _names_to_load(sets: Sequence[SetReader], request: Request) -> list[str]:
 
 
 def _check_stored_features(
-    sets: Sequence[SetReader], request: Request, where: str, names: list[str]
+    sets: Sequence[SetReader], request: FieldOptions, where: str, names: list[str]
 ) -> None:
     with_speech = [s for s in sets if AUDIO in s.fields or FEATURES in s.fields]
     info = with_speech[0].features
@@ -142,7 +145,7 @@ def _check_stored_features(
         )
 
 
-def _fit(field: Field, sets: Sequence[SetReader], request: Request, where: str) -> Field:
+def _fit(field: Field, sets: Sequence[SetReader], request: FieldOptions, where: str) -> Field:
     """An audio field with its rate and channels settled."""
     if not isinstance(field, AudioField):
         return field
@@ -156,7 +159,7 @@ def _fit(field: Field, sets: Sequence[SetReader], request: Request, where: str) 
     return replace(field, rate=field.rate or max(rates), channel_counts=tuple(sorted(counts)))
 
 
-def audio_field(field: AudioField, request: Request) -> AudioField:
+def audio_field(field: AudioField, request: FieldOptions) -> AudioField:
     """The field with the rate and channel that the user asked for, if any."""
     rate, channel = (
         _for_field(value, field.name) for value in (request.sample_rate, request.channel)

@@ -7,6 +7,7 @@ import numpy as np
 
 from streamload.errors import DataError
 from streamload.hashing import digest
+from streamload.shards.index_cache import IndexCache
 from streamload.shards.reader import SetReader, ShardReader
 from streamload.shards.survey import Sample
 
@@ -22,7 +23,7 @@ class Lookup:
     def __init__(self, *sets: SetReader) -> None:
         self._shards = [(shards, number) for shards in sets for number in range(len(shards))]
         self._firsts = np.cumsum([0, *(count for s in sets for count in s.totals["samples"])])
-        self._recent: dict[int, ShardReader] = {}  # whose indexes stay in memory
+        self._open = IndexCache[ShardReader](_OPEN_SHARDS)
 
     def find(self, sample_id: str) -> Sample | None:
         return next(
@@ -46,10 +47,7 @@ class Lookup:
 
     def _shard(self, at: int) -> ShardReader:
         shards, number = self._shards[at]
-        self._recent[at] = self._recent.pop(at) if at in self._recent else shards.shard(number)
-        if len(self._recent) > _OPEN_SHARDS:
-            del self._recent[next(iter(self._recent))]
-        return self._recent[at]
+        return self._open.get(at) or self._open.add(at, shards.shard(number))
 
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:

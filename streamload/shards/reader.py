@@ -2,21 +2,21 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from streamload.audio.codecs.arrays import decode_array_into
-from streamload.audio.codecs.decode import decode_into
 from streamload.audio.codecs.seeking import excerpt
 from streamload.errors import DataError
 from streamload.shards.format import manifest
-from streamload.shards.format.fields import AudioField, Field
+from streamload.shards.format.fields import ABSENT, AudioField, Field, Stretch
 from streamload.shards.format.index import LABELS, Index, Payload, head_size
 from streamload.shards.format.labels import Label, decode_label
 from streamload.shards.format.seek_tables import (
     LONG_MEMBER,
+    Excerpt,
     SeekTable,
     SeekTables,
     decode_tables,
@@ -27,6 +27,8 @@ from streamload.storage.location import Location
 from streamload.storage.prefetch.ranges import File, Span
 
 REPAIR = "restore the file or convert the corpus again; `streamload verify` lists all damage"
+
+_ATTEMPTS = 3  # at reading an index or its labels, since one bad reply must not end a run
 
 Read = Callable[[Span], bytes | None]  # gives None if the file is missing
 
@@ -92,6 +94,24 @@ def read_now(span: Span) -> bytes | None:
         return None
 
 
+class FieldRead(msgspec.Struct, gc=False):
+    """The bytes to read for one field of one row, or for its labels."""
+
+    row: int
+    name: str
+    payload: Payload
+    excerpt: Excerpt | None = None  # if only a part of the payload is read
+
+    @property
+    def pieces(self) -> Sequence[Payload]:
+        """Each has a CRC of its own, and they lie end to end."""
+        return self.excerpt.blocks if self.excerpt else (self.payload,)
+
+    def join(self, pieces: list[bytes]) -> bytes:
+        """What a decoder takes, given the bytes of the pieces."""
+        return excerpt(self.excerpt.head, pieces) if self.excerpt else pieces[0]
+
+
 class ShardReader:
     """One tar and its index, which is read on first use. It is cheap to send to another process."""
 
@@ -121,19 +141,24 @@ class ShardReader:
         return self._index
 
     def _read_index(self) -> Index:
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._read_index_once()
+            except DataError as error:
+                fault = str(error)
+        raise DataError(
+            f"{self.tar.location}, samples 0 to {self.entry.samples - 1}: "
+            f"the index {self.index_file.location} {fault}; {REPAIR}"
+        )
+
+    def _read_index_once(self) -> Index:
         samples, further = self.entry.samples, list(self.entry.fields)
-        try:
-            if (head := read_now((self.index_file, 0, head_size(samples, len(further))))) is None:
-                raise DataError("is missing")
-            index = Index.decode(head, samples, further, self.entry.index_crc)
-            if index.rows["micros"].sum() != self.entry.micros:
-                raise DataError("does not last as long as the manifest says")
-            return index
-        except DataError as error:
-            raise DataError(
-                f"{self.tar.location}, samples 0 to {samples - 1}: "
-                f"the index {self.index_file.location} {error}; {REPAIR}"
-            ) from None
+        if (head := read_now((self.index_file, 0, head_size(samples, len(further))))) is None:
+            raise DataError("is missing")
+        index = Index.decode(head, samples, further, self.entry.index_crc)
+        if index.rows["micros"].sum() != self.entry.micros:
+            raise DataError("does not last as long as the manifest says")
+        return index
 
     def span(self, name: str, payload: Payload) -> Span:
         return self._files.get(name, self.tar), payload.offset, payload.size
@@ -152,21 +177,25 @@ class ShardReader:
             )
         return data
 
-    def read_stretch(
-        self, name: str, payload: Payload, start: int, frames: int
-    ) -> tuple[bytes, int]:
-        """A file with these frames of a member, and the place of the first in it."""
-        self.learn_seek_table(name, payload)
-        if not (table := self.seek_table(payload)):
-            return self.read(name, payload), start
-        head, blocks, start = table.excerpt(payload, start, frames)
-        first = blocks[0].offset
-        data = read_now((self.file_of(name), first, sum(block.size for block in blocks)))
+    def locate(
+        self, field: Field, row: int, stretch: Stretch, is_cut: bool
+    ) -> tuple[list[FieldRead], Stretch]:
+        """The reads for a stretch that starts in a row, and that stretch within their bytes.
 
-        def from_data(span: Span) -> bytes | None:
-            return data and data[span[1] - first : span[1] - first + span[2]]
-
-        return excerpt(head, [self.read(name, block, from_data) for block in blocks]), start
+        Of a long member that `is_cut`, or that rows share, only the needed blocks are read.
+        """
+        payload = self.index.payload(field.name, row)
+        reads = [FieldRead(row, field.name, payload)]
+        for later in range(row + 1, row + len(stretch.parts)):
+            reads.append(FieldRead(later, field.name, self.index.payload(field.name, later)))
+        if not (is_cut or payload.start) or not (isinstance(field, AudioField) or stretch.is_cut):
+            return reads, stretch
+        parts = []
+        for read, (start, frames) in zip(reads, stretch.parts):
+            if table := self.seek_table(read.payload):
+                read.excerpt = table.excerpt(read.payload, start, frames)
+            parts.append((read.excerpt.start if read.excerpt else start, frames))
+        return reads, msgspec.structs.replace(stretch, parts=parts)
 
     def stored_seek_tables(self) -> SeekTables:
         """Those that follow the labels in the index. Damage is an error."""
@@ -206,31 +235,55 @@ class ShardReader:
         first = places["offset"].item(0)
         begins = places["offset"] - first
         ends = begins + places["size"]
-        data = self.index_file.location.read(first, ends.item(-1))
-        lines = [data[begin:end] for begin, end in zip(begins.tolist(), ends.tolist())]
-        found, expected = list(map(crc32, lines)), places["crc"].tolist()
-        if found == expected:
-            return list(map(decode_label, lines))
+        for _ in range(_ATTEMPTS):
+            data = read_now((self.index_file, first, ends.item(-1))) or b""
+            lines = [data[begin:end] for begin, end in zip(begins.tolist(), ends.tolist())]
+            found, expected = list(map(crc32, lines)), places["crc"].tolist()
+            if found == expected:
+                return list(map(decode_label, lines))
         return [decode_label(x) if a == b else None for x, a, b in zip(lines, found, expected)]
 
     def whole_labels(self) -> list[Label]:
         """The labels of every row. Damage is an error."""
         labels = self.labels()
-        for row in (row for row, label in enumerate(labels) if label is None):
-            raise DataError(f"{self.name_sample(row)}: its labels are damaged; {REPAIR}")
+        if None in labels:
+            sample = self.name_sample(labels.index(None))
+            raise DataError(f"{sample}: its labels are damaged; {REPAIR}")
         return list(filter(None, labels))
 
-    def decode(self, name: str, row: int, read: Read = read_now) -> np.ndarray:
-        """A whole field of one sample as it is stored. Audio is (frames, channels)."""
-        field, payload = self.fields[name], self.index.payload(name, row)
-        data = self.read(name, payload, read)
-        if isinstance(field, AudioField):
-            values = np.empty((payload.frames, payload.channels), np.float32)
-            decode_into(data, payload.start, values)
-        else:
-            values = np.empty((payload.frames, *field.shape), field.dtype)
-            decode_array_into(data, values)
+    def as_stored(self, name: str, row: int) -> Field:
+        """A field as it decodes without any change. Audio is (channels, frames)."""
+        if not isinstance(field := self.fields[name], AudioField):
+            return field
+        return msgspec.structs.replace(
+            field, rate=self.index.payload(name, row).rate, channel="all"
+        )
+
+    def decode(
+        self, field: Field, row: int, part: tuple[int, int] | None = None, read: Read = read_now
+    ) -> np.ndarray:
+        """Read and decode one field of one sample, or the `part` (first frame, frames) of audio."""
+        payload = self.index.payload(field.name, row)
+        if not payload.size:
+            return np.empty(field.shape_of(ABSENT.length, ABSENT.channels), field.dtype)
+        first, frames = part or (0, payload.frames)
+        stretch = field.whole(payload.start + first, frames, payload.rate, payload.channels)
+        wanted = FieldRead(row, field.name, payload)
+        if part:
+            self.learn_seek_table(field.name, payload, read)
+            (wanted,), stretch = self.locate(field, row, stretch, is_cut=True)
+        values = np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype)
+        field.decode_into([self._read_at_once(wanted, read)], stretch, values)
         return values
+
+    def _read_at_once(self, wanted: FieldRead, read: Read) -> bytes:
+        first, size = wanted.pieces[0].offset, sum(piece.size for piece in wanted.pieces)
+        data = read((self.file_of(wanted.name), first, size))
+
+        def from_data(span: Span) -> bytes | None:
+            return data and data[span[1] - first : span[1] - first + span[2]]
+
+        return wanted.join([self.read(wanted.name, piece, from_data) for piece in wanted.pieces])
 
     def name_sample(self, row: int) -> str:
         return name_sample(self.tar.location, row, self.labels(slice(row, row + 1))[0])

@@ -60,6 +60,6 @@ class ShardSet:
         for name, stored in sample.fields().items():
             decoded[name] = values = sample.load(name)
             if isinstance(self._set.fields[name], AudioField):
-                decoded[name] = values[:, 0] if values.shape[1] == 1 else values.T.copy()
+                decoded[name] = values[:, 0] if values.shape[1] == 1 else values.T
                 rates[name] = stored["rate"]
         return decoded | {"sample_rate": rates.get(AUDIO), "sample_rates": rates}

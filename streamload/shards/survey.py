@@ -50,7 +50,9 @@ class Sample(NamedTuple):
         try:
             if not self.shard.index.payload(name, self.row).size:
                 raise DataError(f"the sample has no {name}")
-            return self.shard.decode(name, self.row)
+            field = self.shard.as_stored(name, self.row)
+            values = self.shard.decode(field, self.row)
+            return values.T if field.by_channel else values
         except DataError as error:
             raise DataError(f"{self.shard.name_sample(self.row)}: {error}") from None
 

@@ -10,10 +10,11 @@ import pytest
 import torch
 from support.planner import Synthetic, asr_like, plan_of, run, seen
 from support.sets import ROOT, ids, imprint, lengths, loader, make_shards
+from support.states import as_version_2
 
 import streamload
 from streamload import DataError, Mix
-from streamload.pipeline.sources.indexed import catalog
+from streamload.pipeline.sources.indexed import set_items
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import Layout, PlanData
 from streamload.sampling.resume.history import Stage
@@ -86,7 +87,7 @@ def _nested(depth):
 def test_an_impossible_state_is_refused_on_loading(shards, path, value):
     running = loader(shards)
     next(iter(running))
-    inner = state = running.state_dict()
+    inner = state = as_version_2(running.state_dict())  # which has no checksum
     for key in path[:-1]:
         inner = inner[key]
     inner[path[-1]] = value
@@ -106,8 +107,8 @@ def test_an_impossible_manifest_is_refused_on_opening(tmp_path, change):
 
 @pytest.mark.parametrize("damaged", [0, 1], ids=["probed", "not probed"])
 def test_a_damaged_label_cannot_change_what_keep_said(shards, tmp_path, monkeypatch, damaged):
-    monkeypatch.setattr(catalog, "PROBES", 1)
-    monkeypatch.setattr(catalog, "_PROBED_SAMPLES", 1)
+    monkeypatch.setattr(set_items, "PROBES", 1)
+    monkeypatch.setattr(set_items, "_PROBED_SAMPLES", 1)
     copy, options = (
         shutil.copytree(shards, tmp_path / "copy"),
         {"keep": lambda s: s["text"] != "word", "on_error": "skip"},

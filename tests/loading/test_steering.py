@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 from support.planner import keys, random_layout, random_source
 from support.sets import ROOT, ids, imprint, lengths, loader, make_shards
+from support.states import as_version_2
 
 from streamload import DataError, Mix
 from streamload.loading.state.progress import Progress
+from streamload.loading.state.progress import Run as RunSettings
 from streamload.loading.state.saved import Fingerprint
+from streamload.pipeline.job import Report
 from streamload.pipeline.sources.known_sources import KnownSource
 from streamload.pipeline.sources.mix import quotas_of
 from streamload.sampling.layout import PlanData
@@ -79,7 +82,7 @@ def test_new_weights_take_effect_and_no_source_is_rewound(sets, steps, by_source
         assert share(run.leg({"a": 0.3, "b": 0.7}, **how), "a") == pytest.approx(0.3, abs=0.04)
         run.assert_no_early_repeats()
     assert len({name for name in run.names if name[0] == "a"}) == 300
-    assert not run.state["history"].get("past")  # all is paid, so the history is gone
+    assert not as_version_2(run.state)["history"].get("past")  # all is paid, so the history is gone
 
 
 @pytest.mark.parametrize("endless", [False, True])
@@ -167,7 +170,7 @@ def test_a_state_of_version_1_is_steered_too(sets):
     run.leg({"a": 0.8, "b": 0.2})
     run.leg({"a": 0.8, "b": 0.2}, 3)
     released = json.loads((ROOT / "tests/fixtures/v1/state.json").read_text())
-    run.state = {key: run.state[key] for key in released} | {"version": 1}
+    run.state = {key: as_version_2(run.state)[key] for key in released} | {"version": 1}
     run.state["options"]["mix"] = [[0.8, 0.2], 1.0, 12 / 3600, run.state["options"].pop("endless"), False]
     with pytest.raises(DataError, match="first load this state of an earlier release"):
         run.leg({"a": 1, "c": 1})
@@ -257,7 +260,7 @@ def test_any_history_of_mixes_and_layouts_gives_each_source_pass_by_pass(seed, e
     """On the planner alone. A source's samples must differ by at most one delivery once all are drawn evenly."""
     rng = np.random.default_rng(seed)
     sources = [random_source(rng, number, 5, 60) for number in range(3)]
-    roster = tuple(KnownSource(str(number)) for number in range(3))
+    known = tuple(KnownSource(str(number)) for number in range(3))
 
     def data_of(mix):
         active = [sources[number] for number in mix.active]
@@ -266,11 +269,12 @@ def test_any_history_of_mixes_and_layouts_gives_each_source_pass_by_pass(seed, e
         return PlanData(quotas, seed or None, endless, mix.by_source)
 
     def leg(state, mix, layout, steps):
-        dataset = Fingerprint({"data": ""}, {}, roster, mix)
-        progress = Progress.from_state(state, dataset) if state else Progress.at_first(roster, mix)
-        progress, origins, longest = progress.begin(layout), set(), 0
+        dataset = Fingerprint({"data": ""}, {}, known, mix)
+        progress = Progress.from_state(state, dataset) if state else Progress(RunSettings(known, mix))
+        progress.begin(layout)
+        place, origins, longest = progress.place, set(), 0
         for rank in range(layout.ranks):
-            plan, origin = replay(progress.history, progress.epoch, progress.reached, rank, data_of)
+            plan, origin = replay(progress.run.planner, place.history, place.epoch, place.stages, rank, data_of)
             taken = list(itertools.islice(plan.all_steps(rank), steps))
             delivered.update(key := keys(taken))
             assert {source for source, _, _ in key} <= set(mix.active)
@@ -278,8 +282,10 @@ def test_any_history_of_mixes_and_layouts_gives_each_source_pass_by_pass(seed, e
             origins.add(origin)
         assert len(origins) == 1
         for _ in range(longest):
-            progress = progress.advance()
-        return (progress if longest == steps else progress.told(None, *origins).finish()).to_state(dataset)
+            progress.step(Report())
+        if longest != steps:
+            progress.finish(Report(None, *origins))
+        return as_version_2(progress.to_state(dataset))
 
     state, delivered, hours = None, Counter(), min(source.weights.sum() for source in sources) / 3600e6
     for _ in range(4 if endless else 8):

@@ -8,7 +8,7 @@ from support.sets import RATE, ids, lengths, loader, make_shards
 
 import streamload
 from streamload import Mix
-from streamload.pipeline.sources.indexed import catalog
+from streamload.pipeline.sources.indexed import set_items
 from streamload.shards.format import fields
 
 
@@ -112,7 +112,7 @@ def test_rejected_samples_are_counted_and_never_decoded(shards, monkeypatch):
 
 @pytest.mark.parametrize("shard_size", [2, 0.1], ids=["few shards", "many shards"])
 def test_ranks_stay_balanced_under_duration_limits(tmp_path, shard_size, monkeypatch):
-    monkeypatch.setattr(catalog, "_PROBED_SAMPLES", 0)  # as in a large corpus, most weights are estimates
+    monkeypatch.setattr(set_items, "_PROBED_SAMPLES", 0)  # as in a large corpus, most weights are estimates
     ordered = make_shards(tmp_path, sorted(lengths(1000, 0.05, 0.6)), shuffle=False, shard_size=shard_size)
     ranks = [loader(ordered, rank=rank, world_size=4, shuffle=False, max_sample_duration=0.4) for rank in range(4)]
     assert len(ids(itertools.chain(*ranks))) == sum(seconds <= 0.4 for seconds in lengths(1000, 0.05, 0.6))
@@ -124,8 +124,8 @@ def test_ranks_stay_balanced_under_duration_limits(tmp_path, shard_size, monkeyp
 
 
 def test_a_very_strict_filter_finds_its_sample_or_says_that_there_is_none(shards, large, monkeypatch):
-    monkeypatch.setattr(catalog, "_PROBED_SAMPLES", 0)
-    monkeypatch.setattr(catalog, "PROBES", 2)
+    monkeypatch.setattr(set_items, "_PROBED_SAMPLES", 0)
+    monkeypatch.setattr(set_items, "PROBES", 2)
     assert ids(loader(large, keep=lambda sample: sample["id"] == "utt1234")) == ["utt1234"]
     with pytest.raises(streamload.DataError, match=r"no sample of .*large"):
         list(loader(Mix({large: 1, shards: 1}), keep=lambda sample: sample["duration"] > 0.5))

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from support.planner import (
     Synthetic,
     asr_like,
-    costs,
     counts,
     keys,
     plan_of,
@@ -63,6 +62,13 @@ def test_balanced_by_audio_time_not_by_shard_count(seed):
     ranks = run(PlanData([source.quota()], seed), [Stage(Layout(4, 2, Budget(200), 1000), 0)])
     assert np.ptp([seconds(steps) for steps in ranks]) < 0.01 * seconds(ranks[0])
     assert np.ptp([len(steps) for steps in ranks]) <= 4
+
+
+@pytest.mark.parametrize(("samples", "ranks", "workers"), [(3000, 2, 1), (20_000, 4, 2), (120_000, 8, 8)])
+def test_balanced_to_within_a_few_samples_however_large_the_corpus(samples, ranks, workers):
+    data = PlanData([asr_like(samples, samples // 1000).quota()], 0)
+    totals = [seconds(steps) for steps in run(data, [Stage(Layout(ranks, workers, Budget(600), 2000), 0)])]
+    assert np.ptp(totals) <= 6 * 30  # the longest sample has 30 s
 
 
 def test_balanced_ranks_meet_batches_of_like_length_with_little_padding():
@@ -206,7 +212,7 @@ def test_every_shape_is_once_bounded_counted_and_resumable(kind, seed):
 
 def test_packs_are_full_and_hold_long_and_short_samples():
     source = asr_like(30_000, 10)
-    budget = Budget(None, pack=round(20 * np.mean(costs(np.concatenate(source.rows)["micros"]))))
+    budget = Budget(None, pack=round(20 * np.mean(np.concatenate(source.rows)["feature_frames"])))
     ranks = run(PlanData([source.filled_as(budget).quota()], 0), [Stage(Layout(2, 2, budget, 1000), 0)])
     packs = [items[:, COST] for _, items in itertools.chain(*ranks)]
     assert np.mean([pack.sum() for pack in packs]) > 0.995 * budget.pack

@@ -210,15 +210,16 @@ def test_noise_is_read_by_the_stretch_and_is_the_same_whatever_is_kept(with_tabl
     assert drawn == draws(without_tables, range(10)) == draws(without_tables, range(9, -1, -1))
 
 
-def test_kept_responses_are_bounded_and_change_nothing(shards, monkeypatch):
+def test_kept_responses_save_requests_and_change_nothing(shards, monkeypatch):
     def run():
-        reverb = streamload.Reverb(shards, p=1)
-        return [imprint(batch) for batch in loader(shards, transforms=[reverb])], len(reverb._bank._rooms)
+        with web_server(shards) as server:
+            reverb = streamload.Reverb(server.url, p=1)
+            return [imprint(batch) for batch in loader(shards, transforms=[reverb])], server.sent
 
-    all_kept = run()
+    batches, sent = run()
     monkeypatch.setattr(sound_bank, "_KEPT_ROOM_BYTES", 200_000)
-    few_kept = run()
-    assert few_kept[0] == all_kept[0] and 0 < few_kept[1] <= 5 < all_kept[1]
+    batches_with_few_kept, sent_with_few_kept = run()
+    assert batches_with_few_kept == batches and sent_with_few_kept > 1.3 * sent
 
 
 @pytest.mark.parametrize("channels", [(), (3,)])

@@ -5,34 +5,50 @@ from collections import Counter
 
 import numpy as np
 
-from streamload.audio.resample import resampled_length
+from streamload.pipeline.contents import Contents
+from streamload.pipeline.options import NO_LIMIT, Options, Sampling
+from streamload.pipeline.selection.items import items_of, select
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import Layout
-from streamload.sampling.order.cuts import Clock
 from streamload.sampling.order.epoch_order import PlacedItems, SourceQuota
-from streamload.sampling.order.items import COST, FRAMES, LENGTH, ROW, SHARD, SOURCE, SPEED, make_items
+from streamload.sampling.order.items import LENGTH, ROW, SHARD, SOURCE
+from streamload.sampling.plan import Planner
 from streamload.sampling.resume.history import History, MixSettings, Origin
 from streamload.sampling.resume.replay import replay
+from streamload.sampling.resume.version1 import Version1Planner
 from streamload.shards.format import index
+from streamload.shards.format.fields import ArrayField, AudioField
 from streamload.units import to_micros
 
-
-def costs(micros):
-    return 1 + micros // 40_000
+_CONTENTS = Contents(
+    fields=(AudioField(name="audio", rate=16000), ArrayField(name="features", aligned=False)),
+    extractor=None,
+    keeps_audio=False,
+    padding={},
+    stacked=(),
+    transforms=(),
+    batch_transforms=(),
+)
+_PLAIN = {"shortest": 0, "longest": NO_LIMIT} | dict.fromkeys(["keep", "count_tokens", "chunks", "crop"])
 
 
 class Synthetic:
-    """A source with these durations in each shard."""
+    """A source with these durations in each shard. A sample costs 25 a second in a pack."""
 
     budget = Budget(1)
 
     def __init__(self, shards, number=0, speeds=(1.0,)):
-        self.number, self.speeds, self.rows, self.opened = number, np.array(speeds), [], set()
+        self.number, self.rows, self.opened = number, [], set()
+        sampling = Sampling(
+            budget=Budget(1e6), buffer_mb=1, shuffle=True, seed=number, speeds=speeds, cost="features", **_PLAIN
+        )
+        self.options = Options(sampling, _CONTENTS, None)
         for seconds in shards:
             rows = np.zeros(len(seconds), index.ROW)
             rows["frames"], rows["rate"] = np.asarray(seconds) * 16000, 16000
             rows["micros"] = to_micros(rows["frames"].astype(np.int64), 16000)
             rows["characters"] = 1 + np.arange(len(rows)) * 7919 % 97
+            rows["audio_size"], rows["features_size"], rows["feature_frames"] = 1, 1, 1 + rows["micros"] // 40_000
             self.rows.append(rows)
         self.weights = np.array([rows["micros"].sum() for rows in self.rows])
         self.samples = Counter((number, shard, row) for shard, rows in enumerate(self.rows) for row in range(len(rows)))
@@ -41,15 +57,10 @@ class Synthetic:
         tables = {}
         for shard, source_pass in wanted:
             self.opened.add(shard)
-            rows = self.rows[shard]
-            kept, seed = np.ones(len(rows), bool), (self.number, shard, source_pass)
-            clock = Clock(rows["frames"], rows["rate"], rows["follows"])
-            made = make_items(clock, rows["micros"], kept, rows["characters"], None, len(self.speeds), *seed)
-            items = made.items
-            samples = resampled_length(items[:, FRAMES], 16000 * self.speeds[items[:, SPEED]], 16000)
-            items[:, SOURCE], items[:, SHARD], items[:, LENGTH] = self.number, shard, to_micros(samples, 16000)
-            items[:, COST] = costs(items[:, LENGTH])
-            weights = self.budget.weigh(items, made.weights)
+            selection = select(index.Index(self.rows[shard], {}), (), self.options)
+            made = items_of(selection, self.options, str, shard, source_pass)
+            made.items[:, SOURCE], made.items[:, SHARD] = self.number, shard
+            weights = self.budget.weigh(made.items, made.weights)
             tables[shard, source_pass] = PlacedItems(made._replace(weights=weights), int(self.weights[shard]))
         return tables
 
@@ -79,8 +90,8 @@ def random_layout(rng, most_ranks=6):
 
 def plan_of(data, stages, epoch=0, rank=0, version=2):
     mix = MixSettings((1.0,) * len(data.quotas), endless=data.endless, one_source_per_batch=data.by_source)
-    history = History(Origin(mix=mix), version1_stages=len(stages), began_in_version1=version == 1)
-    return replay(history, epoch, tuple(stages), rank, lambda _: data).plan
+    planner = Version1Planner(epoch, len(stages)) if version == 1 else Planner()
+    return replay(planner, History(Origin(mix=mix)), epoch, tuple(stages), rank, lambda _: data).plan
 
 
 def run(data, stages, epoch=0, limit=None, version=2):

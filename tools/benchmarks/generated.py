@@ -8,6 +8,9 @@ import numpy as np
 
 import streamload
 from benchmarks import corpus
+from streamload.loading.state.progress import Progress
+from streamload.sampling.layout import Layout
+from streamload.sampling.resume.history import Stage
 from streamload.shards.format import manifest
 from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
@@ -69,3 +72,14 @@ def repeated(source, times):
         entries.append(entry)
     (out / manifest.NAME).write_bytes(manifest.encode_manifest(entries, None))
     return out
+
+
+def state_after(loader, legs):
+    """The state of a run that took each leg's steps on its ranks and workers, without running it."""
+    dataset = loader.dataset.state_fingerprint()
+    progress, sampling = Progress.from_state(loader.state_dict(), dataset), loader.dataset.pipeline.options.sampling
+    stages = [
+        Stage(Layout(ranks, workers, sampling.budget, sampling.buffer_mb), steps) for ranks, workers, steps in legs
+    ]
+    progress.place = msgspec.structs.replace(progress.place, stages=tuple(stages))
+    return progress.to_state(dataset)

@@ -104,7 +104,7 @@ def _lhotse(seconds, order):
 
 
 def _measure(epochs, seconds):
-    facts = quality.measure(([seconds[batch] for batch in rank] for rank in epochs[0]), Budget(BUDGET))
+    facts = quality.epoch_quality(([seconds[batch] for batch in rank] for rank in epochs[0]), Budget(BUDGET))
     batches, steps = list(itertools.chain(*epochs[0])), facts["steps"]
     later = np.zeros(len(seconds), int)
     for number, batch in enumerate(itertools.chain(*epochs[1])):

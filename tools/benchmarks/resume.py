@@ -5,7 +5,7 @@ import time
 
 import streamload
 from benchmarks.corpus import BUDGET
-from benchmarks.generated import many_sets, scaled
+from benchmarks.generated import many_sets, scaled, state_after
 from benchmarks.timing import interleaved, worker_peak_mb
 
 _WORKERS = 4
@@ -43,9 +43,7 @@ def _start(source, keep):
 def _resume(source, ranks, steps):
     """The state is that of a run which took so many steps on each number of ranks but the last."""
     loader = _loader(source, ranks[-1])
-    state = loader.state_dict()
-    state["stages"] = [[[count, _WORKERS, [BUDGET, None, None, None], 2000.0], steps] for count in ranks[:-1]]
-    loader.load_state_dict(state)
+    loader.load_state_dict(state_after(loader, [(count, _WORKERS, steps) for count in ranks[:-1]]))
     return _first_batches(loader)
 
 

@@ -4,7 +4,7 @@ import itertools
 import time
 
 from benchmarks.corpus import BUDGET
-from benchmarks.generated import scaled
+from benchmarks.generated import scaled, state_after
 from benchmarks.timing import interleaved, set_cached, worker_peak_mb
 
 _BATCHES = 200
@@ -52,9 +52,7 @@ def _resume(source, old_ranks, new_ranks, workers):
     began = time.perf_counter()
     steps = before.num_batches()
     counting = time.perf_counter() - began
-    next(iter(before))
-    state = before.state_dict()
-    state["step"] = state["stages"][0][1] = int(0.95 * steps)  # as if it had run so far
+    state = state_after(before, [(old_ranks, workers, int(0.95 * steps))])
     began = time.perf_counter()
     after = _loader(source, new_ranks, workers)
     after.load_state_dict(state)

@@ -1,1 +1,1 @@
-"""A loader's place in the data, and its saved form."""
+"""A loader's place in the data, and its saved form. Start at progress.py."""

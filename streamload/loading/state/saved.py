@@ -1,17 +1,43 @@
-"""The saved form of a loader's place, and the checks on reading it."""
+"""The saved form of a loader's place, in this version and the earlier ones.
 
+A state of version 3 is one text with a checksum, under "stages". Its shape is owed to
+`torch.distributed.checkpoint`, which loads exactly the keys that the loading process's own state
+has: it drops any other, and fails if the checkpoint lacks one. So the keys do not depend on the
+run, and they are those that every state of version 2 has, so that such checkpoints load too:
+
+    {"version": 3, "epoch": 2, "step": 40, "stages": '5c0fe2a1 {"epoch":2,"stages":[...], ...}',
+     "after_epoch": None, "identity": {"data": None, "seed": None}, ...}
+"""
+
+import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
-from streamload.pipeline.sources.known_sources import Roster, enrol
+from streamload.pipeline.sources.known_sources import KnownSources
+from streamload.sampling.plan import Planner
 from streamload.sampling.resume.history import Count, History, MixSettings, Origin, Stage
+from streamload.sampling.resume.version1 import AnyPlanner, Version1Planner
 
-VERSION = 2
+VERSION = 3
 _MOST_WORKERS = 1 << 20  # on all ranks together
+
+_OPTIONS = ["shuffle", "min_sample_duration", "max_sample_duration", "keep", "count_tokens"]
+_OPTIONS += ["speeds", "sample_rate", "features"]
+_OLD_KEYS: dict[str, Any] = {
+    "after_epoch": None,
+    "identity": {"data": None, "seed": None},
+    "options": dict.fromkeys(_OPTIONS),
+    "verdicts": None,
+}
+# Old states of a `Mix` need these, and those of a single set may lack them. They are left out only
+# while a single set has given no batch, which is when a checkpoint is loaded.
+_OLD_MIX_KEYS: dict[str, Any] = {"sources": None, "history": {"origin": None}}
 
 
 class Fingerprint(NamedTuple):
@@ -19,146 +45,145 @@ class Fingerprint(NamedTuple):
 
     identity: dict[str, Any]  # must be the same, except for `data` if some sources remain
     options: dict[str, Any]  # must be the same within an epoch
-    roster: Roster = ()
+    known_sources: KnownSources = ()
     mix: MixSettings = MixSettings()
 
 
-class State(msgspec.Struct, kw_only=True):
+class State(msgspec.Struct, kw_only=True, omit_defaults=True):
     """It is the same on every rank, so any rank's copy resumes them all."""
 
-    version: int = VERSION
     epoch: Count
-    step: int  # the sum of the stages' steps, for the user's benefit
     stages: tuple[Stage, ...]
     after_epoch: bool
     identity: dict[str, Any]
     options: dict[str, Any]
     filter_hash: int | None = msgspec.field(name="verdicts")
-    # Version 1 lacks these two.
-    roster: Roster = msgspec.field(name="sources", default=())
+    known_sources: KnownSources = msgspec.field(name="sources", default=())
     history: History = History()
+    planner: AnyPlanner = Planner()
+
+    @property
+    def step(self) -> int:
+        return sum(stage.steps for stage in self.stages)
 
 
 def to_json(value: Any) -> Any:
     """The value in plain lists, dicts and numbers, even where it holds numpy's."""
-    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=lambda number: number.item()))
+    return msgspec.json.decode(_encode(value))
 
 
-def read_state(saved: Mapping[str, Any], dataset: Fingerprint) -> tuple[State, MixSettings]:
-    """The state with the dataset's sources enrolled, and the dataset's mix in their numbers."""
-    try:
-        state = _parse(saved)
-        if state.version == 1:
-            state = _from_version_1(state, dataset)
-        _check_possible(state)
-        _check_same_run(state, dataset)
-    except (msgspec.ValidationError, RecursionError) as error:
-        raise DataError(
-            f"the loader state is damaged, or is not a state from Loader.state_dict(): {error}"
-        ) from None
-    if not dataset.roster:
-        return state, dataset.mix
-    roster, numbers = enrol(state.roster, dataset.roster)
-    weights = dict(zip(numbers, dataset.mix.weights))
-    mix = replace(dataset.mix, weights=tuple(map(weights.get, range(max(numbers) + 1))))
-    return replace(state, roster=roster), mix
+def write_state(state: State) -> dict[str, Any]:
+    is_mix = state.history.origin.mix != MixSettings()
+    has_begun = bool(state.stages) or state.after_epoch
+    old_keys = _OLD_KEYS | _OLD_MIX_KEYS if is_mix or has_begun else _OLD_KEYS
+    text = _with_checksum(_encode(state).decode())
+    own_keys = {"version": VERSION, "epoch": state.epoch, "step": state.step, "stages": text}
+    return own_keys | copy.deepcopy(old_keys)  # a checkpoint is loaded into them in place
 
 
-def describe_steering(old: MixSettings, new: MixSettings, roster: Roster) -> list[str]:
-    """A clause for each difference between two mixes."""
-
-    def weight(mix: MixSettings, source: int) -> str:
-        if (value := mix.weight_of(source)) is None:
-            return "not in the mix"
-        return "weighted by size" if mix.by_size else f"at weight {value:g}"
-
-    weights = (
-        (known.name or "the first source", weight(old, source), weight(new, source))
-        for source, known in enumerate(roster)
-    )
-    settings = [asdict(mix) | {"weights": None, "by_size": None} for mix in (old, new)]
-    changed = [f"{name} was {was} and is now {now}" for name, was, now in weights if was != now]
-    return changed + _changes(*settings)
-
-
-def _parse(saved: Mapping[str, Any]) -> State:
+def read_state(saved: Mapping[str, Any], dataset: Fingerprint) -> State:
     version = saved.get("version") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise DataError(
             f"the loader state has version {version}, and this release reads {VERSION}; "
             "upgrade streamload"
         )
-    if version not in (1, VERSION):
-        raise msgspec.ValidationError("it has no version")
-    return msgspec.convert(saved, State)
+    try:
+        if version not in (1, 2, VERSION):
+            raise msgspec.ValidationError("it has no version")
+        state = _read_version_3(saved) if version == VERSION else _read_older(saved, dataset)
+        if (saved.get("epoch"), saved.get("step")) != (state.epoch, state.step):
+            raise msgspec.ValidationError("its epoch and step do not match the rest of it")
+        _check_possible(state)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise DataError(
+            f"the loader state is damaged, or is not a state from Loader.state_dict(): {error}. "
+            "Load an intact copy, or leave the state out and start an epoch with set_epoch"
+        ) from None
+    return state
 
 
-def _from_version_1(state: State, dataset: Fingerprint) -> State:
-    """Version 1 has one fingerprint for all its sources, so they must still be the same."""
-    if changes := _changes(state.identity, dataset.identity):
-        remedy = ""
-        if state.identity.get("data") != dataset.identity["data"] and len(dataset.roster) > 1:
-            remedy = (
-                ". To add, remove or reorder sources, first load this state of an earlier release "
-                "with the sources that it had, and save it again"
-            )
-        raise _of_another_run(changes, remedy)
+def _encode(value: Any) -> bytes:
+    return msgspec.json.encode(value, enc_hook=lambda number: number.item())
+
+
+def _with_checksum(text: str) -> str:
+    return f"{crc32(text.encode()):08x} {text}"
+
+
+def _read_version_3(saved: Mapping[str, Any]) -> State:
+    text = str(saved.get("stages")).partition(" ")[2]
+    if saved.get("stages") != _with_checksum(text):
+        raise msgspec.ValidationError("it does not match its checksum, so it was edited or cut")
+    for key, unused in (_OLD_KEYS | _OLD_MIX_KEYS).items():
+        if (_OLD_MIX_KEYS | dict(saved)).get(key, "cut") != unused:
+            raise msgspec.ValidationError(f"its {key!r} was edited or cut")
+    return msgspec.json.decode(text, type=State)
+
+
+def _read_older(saved: Mapping[str, Any], dataset: Fingerprint) -> State:
+    state = msgspec.convert(saved, State)
+    state = replace(state, identity=to_json(state.identity), options=to_json(state.options))
+    if state.options.keys() == set(_OPTIONS):  # torch loaded it into the keys of a new state
+        _warn_of_lost_history(state)
+        state = replace(state, options=dataset.options | state.options)
+    if not state.known_sources and state.identity == dataset.identity:
+        state = replace(state, known_sources=dataset.known_sources)
+    if saved["version"] == 1:
+        return _from_version_1(state, len(dataset.known_sources))
+    history = saved.get("history", {})
+    if not history.get("began_in_version1"):
+        return state
+    first_epoch = state.history.past[0][0] if state.history.past else state.epoch
+    return replace(
+        state, planner=_version_1_planner(first_epoch, history.get("version1_stages", 0))
+    )
+
+
+def _warn_of_lost_history(state: State) -> None:
+    mix = state.history.origin.mix
+    if state.epoch and mix != MixSettings() and not mix.endless:
+        warnings.warn(
+            "this checkpoint of a Mix is from an earlier release, and torch.distributed.checkpoint "
+            "hands over only a part of it. That is enough unless the mix was changed in an earlier "
+            "epoch. If it was, convert the checkpoint with torch's dcp_to_torch_save, and pass the "
+            "loader's entry of that file to load_state_dict",
+            stacklevel=1,
+        )
+
+
+def _from_version_1(state: State, sources: int) -> State:
+    """Version 1 has the mix among its options."""
     options, mix = dict(state.options), MixSettings()
     if saved := msgspec.convert(options.pop("mix", None), tuple[Any, Any, Any, Any, Any] | None):
         weights, *rest = saved
-        by_size = [1.0] * len(dataset.roster)
-        mix = msgspec.convert([weights or by_size, weights is None, *rest], MixSettings)
-    # The stage that this resume may add is planned as version 1 would have planned it, too.
-    history = {"origin": Origin(mix=mix), "version1_stages": len(state.stages) + 1}
-    history["began_in_version1"] = True
+        mix = msgspec.convert([weights or [1.0] * sources, weights is None, *rest], MixSettings)
     return replace(
         state,
         options=options | {"endless": mix.endless},
-        roster=dataset.roster,
-        history=msgspec.convert(to_json(history), History),
+        history=History(Origin(mix=mix)),
+        # The stage that this resume may add is planned as version 1 would have planned it, too.
+        planner=_version_1_planner(state.epoch, len(state.stages) + 1),
     )
+
+
+def _version_1_planner(epoch: int, stages: Any) -> Version1Planner:
+    return msgspec.convert({"epoch": epoch, "stages": stages}, Version1Planner)
 
 
 def _check_possible(state: State) -> None:
     history, past_epochs = state.history, [epoch for epoch, _ in state.history.past]
     mixes = history.mixes(state.stages)
     layouts = [stage.layout for _, stage in history.stages_with(state.epoch, state.stages)]
+    sources = len(state.known_sources)
     faults = {
         "a stage has no steps": not all(stage.steps for stage in state.stages),
         "it has too many workers": any(a.ranks * a.workers > _MOST_WORKERS for a in layouts),
         "its epochs are out of order": past_epochs != sorted(set(past_epochs) - {state.epoch})
         or max(past_epochs, default=0) > state.epoch,
         "a mix has no sources": not all(mix.active for mix in mixes),
-        "a mix has unknown sources": any(len(m.weights) > max(len(state.roster), 1) for m in mixes),
+        "a mix has unknown sources": any(len(mix.weights) > sources > 0 for mix in mixes),
     }
-    for fault in filter(faults.__getitem__, faults):
-        raise msgspec.ValidationError(fault)
-
-
-def _check_same_run(state: State, dataset: Fingerprint) -> None:
-    identity = state.identity
-    known = {source.fingerprint for source in state.roster}
-    if any(source.fingerprint in known for source in dataset.roster):
-        identity = identity | {"data": dataset.identity["data"]}
-    if changes := _changes(identity, dataset.identity):
-        raise _of_another_run(changes)
-    if (state.stages or state.history.past) and (
-        changes := _changes(state.options, dataset.options)
-    ):
-        owing = (
-            ". These must stay while a source has yet to give samples that a change of the mix "
-            "passed over; an epoch without that source in the Mix ends this"
-        )
-        raise _of_another_run(changes, "" if state.stages else owing)
-
-
-def _of_another_run(changes: list[str], explanation: str = "") -> DataError:
-    return DataError(
-        f"the loader state belongs to another run: {'; '.join(changes)}{explanation}. Restore the "
-        "saved values, or leave the state out and call set_epoch to start an epoch afresh"
-    )
-
-
-def _changes(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    changed = [name for name in now | was if was.get(name) != now.get(name)]
-    return [f"{name} was {was.get(name)!r} and is now {now.get(name)!r}" for name in changed]
+    for fault, is_found in faults.items():
+        if is_found:
+            raise msgspec.ValidationError(fault)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple
 
 import numpy as np
 
@@ -34,10 +34,11 @@ from streamload.shards.reader import SetReader
 from streamload.units import MICROS
 
 
-class Selection(NamedTuple):
+@dataclass(frozen=True)
+class Selection:
     """An index with the answers of the filters, which are the same in every epoch."""
 
-    rows: Index
+    index: Index
     kept: np.ndarray
     tokens: np.ndarray
     labels: Sequence[Label | None]  # only if a cost function will want them
@@ -47,20 +48,14 @@ class Selection(NamedTuple):
 def select(
     index: Index, labels: Sequence[Label | None], options: Options, source: str | None = None
 ) -> Selection:
-    """Run the filters. Damaged labels stay in, to be reported when they are read."""
+    """Run the filters. Rows with damaged labels are kept."""
     sampling, micros, tokens = options.sampling, index.rows["micros"], index.rows["characters"]
     kept = (micros >= sampling.shortest) & (micros <= sampling.longest)
     if sampling.chunks:
         kept &= micros > 0
     if labels and (keep := sampling.keep):
-        views = views_of(
-            index,
-            labels,
-            np.arange(len(index)),
-            micros,
-            whole_lens(index, options.contents),
-            source,
-        )
+        every_row, lens = np.arange(len(index)), whole_lens(index, options.contents)
+        views = views_of(index, labels, every_row, micros, lens, source)
         kept &= [view is None or bool(keep(view)) for view in views]
     if labels and (count := sampling.count_tokens):
         tokens = np.array([count(label.text) if label else 0 for label in labels])
@@ -71,10 +66,11 @@ def items_of(
     selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int
 ) -> ShardItems:
     """The items of one pass over a selection."""
-    (index, kept, tokens, *_), sampling = selection, options.sampling
+    index, sampling = selection.index, options.sampling
     clock = clock_of(index, sampling)
     speeds = sampling.speeds
     seed = (sampling.seed, *seed)
+    kept, tokens = selection.kept, selection.tokens
     made = make_items(clock, index.weights, kept, tokens, sampling.chunks, len(speeds), *seed)
     if not len(items := made.items):
         return made
@@ -85,7 +81,7 @@ def items_of(
         cropped = np.minimum(made.weights, round(sampling.crop * MICROS))
         made = made._replace(weights=np.where(index.rows["micros"][rows], cropped, made.weights))
         items[:, LENGTH] = made.weights
-    measure(items, selection, options, name_row)
+    set_lengths_and_costs(items, selection, options, name_row)
     return made
 
 
@@ -106,17 +102,17 @@ def check_items(items: np.ndarray, sampling: Sampling, name_row: Callable[[int],
         )
 
 
-def measure(
+def set_lengths_and_costs(
     items: np.ndarray, selection: Selection, options: Options, name_row: Callable[[int], str]
 ) -> None:
     """Fill in each item's LENGTH and COST, as they are after its speed and its cut."""
-    index, cost, rows = selection.rows, options.sampling.cost, items[:, ROW]
+    index, cost, rows = selection.index, options.sampling.cost, items[:, ROW]
     lens = item_lens(items, index, options)
     items[:, LENGTH] = micros_in_batch(items, index, lens, options)
     if isinstance(cost, str):
         items[:, COST] = np.maximum(lens[cost], 1)
     elif cost:
-        micros = items[:, LENGTH] * (index.rows["micros"][rows] > 0)
+        micros = np.where(index.rows["micros"][rows], items[:, LENGTH], 0)
         views = views_of(
             index, selection.labels or [None] * len(index), rows, micros, lens, selection.source
         )

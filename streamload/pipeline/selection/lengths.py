@@ -41,10 +41,10 @@ def _lens(
             steps = field.length(payloads["frames"][rows].astype(np.int64), played)
         if field.aligned and cutting and cutting.crop:
             steps = np.minimum(steps, field.steps_in(cutting.crop))
-        lens[field.name] = steps * (payloads["size"][rows] > 0)
+        lens[field.name] = np.where(index.has(field.name)[rows], steps, 0)
         if field.name == AUDIO and contents.extractor:
             frames = contents.extractor.num_frames(lens[AUDIO], int(field.rate or 0))
-            lens[FEATURES] = frames * (lens[AUDIO] > 0)
+            lens[FEATURES] = np.where(lens[AUDIO], frames, 0)
     return lens
 
 
@@ -62,7 +62,7 @@ def micros_in_batch(items: np.ndarray, index: Index, lens: Lens, options: Option
         micros = field.micros(lens[field.name])
         if isinstance(field, ArrayField) and not sampling.cut_seconds:
             # Its frames may cover a little less than the audio did.
-            micros = np.maximum(micros, stored) * (micros > 0)
+            micros = np.where(micros, np.maximum(micros, stored), 0)
         lengths = np.maximum(lengths, micros)
     # Some features have a frame more than their audio. Under `pad_to`, that must not widen a batch.
     if contents.extracted and not sampling.budget.pad_to:
@@ -79,7 +79,7 @@ def shortest_aligned(index: Index, contents: Contents) -> np.ndarray:
     for field in (field for field in contents.fields if field.aligned):
         payloads = index.payloads(field.name)
         rate = field.rate if isinstance(field, ArrayField) else np.maximum(payloads["rate"], 1)
-        seconds = np.where(payloads["size"], payloads["frames"] / rate, np.inf)
+        seconds = np.where(index.has(field.name), payloads["frames"] / rate, np.inf)
         shortest = np.minimum(shortest, seconds)
     return np.where(np.isfinite(shortest), shortest, 0)
 

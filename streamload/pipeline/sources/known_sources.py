@@ -19,19 +19,21 @@ class KnownSource(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tr
     name: str | None = None  # as in `meta["source"]`
 
 
-Roster = tuple[KnownSource, ...]
+KnownSources = tuple[KnownSource, ...]
 
 
-def enrol(roster: Roster, sources: Sequence[KnownSource]) -> tuple[Roster, list[int]]:
-    """The roster with any new sources at its end, and the number of each of these sources."""
+def number_sources(
+    known_sources: KnownSources, sources: Sequence[KnownSource]
+) -> tuple[KnownSources, list[int]]:
+    """The known sources followed by any new ones, and the number of each of `sources`."""
     free = defaultdict(list)  # a mix may list the same data twice
-    for number, known in enumerate(roster):
+    for number, known in enumerate(known_sources):
         free[known.fingerprint].append(number)
-    enrolled, numbers = dict(enumerate(roster)), []
+    numbered, numbers = dict(enumerate(known_sources)), []
     for source in sources:
         same_data = free[source.fingerprint]
-        same_data.sort(key=lambda number: roster[number].name != source.name)
-        numbers.append(number := same_data.pop(0) if same_data else len(enrolled))
-        if source.location or number not in enrolled:
-            enrolled[number] = source
-    return tuple(enrolled.values()), numbers
+        same_data.sort(key=lambda number: known_sources[number].name != source.name)
+        numbers.append(number := same_data.pop(0) if same_data else len(numbered))
+        if source.location or number not in numbered:
+            numbered[number] = source
+    return tuple(numbered.values()), numbers

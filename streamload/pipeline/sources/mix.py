@@ -65,9 +65,14 @@ def settings_of(mix: Mix | None) -> MixSettings:
     """With the sources numbered as the mix lists them."""
     if mix is None:
         return MixSettings()
-    weights, by_size = tuple(mix.weights or [1.0] * len(mix.sources)), mix.weights is None
-    rest = mix.temperature, mix.hours, mix.endless, mix.one_source_per_batch
-    return MixSettings(weights, by_size, *rest)
+    return MixSettings(
+        weights=tuple(mix.weights or [1.0] * len(mix.sources)),
+        by_size=mix.weights is None,
+        temperature=mix.temperature,
+        hours=mix.hours,
+        endless=mix.endless,
+        one_source_per_batch=mix.one_source_per_batch,
+    )
 
 
 def quotas_of(mix: MixSettings, sizes: list[int], per_micro: float = 1) -> list[int]:

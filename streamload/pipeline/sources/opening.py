@@ -24,9 +24,9 @@ def open_source(source: SourceLike, storage_options: dict[str, Any] | None) -> S
         return SetReader(Location(absolute(name), remote))
 
     if isinstance(source, Mix):
-        for name in filter(_names_tars, source.sources):
+        if tars := next(filter(_names_tars, source.sources), None):
             raise DataError(
-                f"Mix needs indexed shards; run `streamload index` on {Location(name)} first"
+                f"Mix needs indexed shards; run `streamload index` on {Location(tars)} first"
             )
         return IndexedSource(list(map(open_set, source.sources)), source)
     if isinstance(source, str | os.PathLike):

@@ -8,25 +8,25 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from streamload.errors import DataError
-from streamload.pipeline.job import Job, Tally
+from streamload.pipeline.job import Counters, Job, Report
 from streamload.pipeline.options import Options, Sampling
-from streamload.pipeline.sources.known_sources import Roster
-from streamload.pipeline.spec import BatchSpec, Stored
+from streamload.pipeline.sources.known_sources import KnownSources
+from streamload.pipeline.spec import BatchSpec
 from streamload.sampling.layout import Layout
 from streamload.sampling.plan import Plan
 from streamload.sampling.resume.history import History, MixSettings, Origin, Stage
-from streamload.shards.field_choice import Request
+from streamload.shards.fetcher import StoredSample
+from streamload.shards.field_choice import FieldOptions
 from streamload.shards.format.fields import Field
 
 
 class Feed(Protocol):
-    filter_hash: int | None  # of what `keep` and `count_tokens` answer, where that can be checked
-    next_origin: Origin | None
+    report: Report
 
     def specs(self) -> Iterator[BatchSpec | None]:
         """The worker's batches from the job's place on. None is one from before that place."""
 
-    def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
+    def read(self, spec: BatchSpec) -> Iterator[StoredSample | DataError]:
         """Each sample, read only when it is asked for, so that it is decoded from a warm cache."""
 
     def filler_specs(self, group: int) -> Iterator[BatchSpec]:
@@ -42,28 +42,19 @@ class Feed(Protocol):
 
 
 class Source(Protocol):
-    mix: MixSettings  # with the sources numbered as in `roster`
-    roster: Roster  # empty if there is no index
+    mix: MixSettings  # with the sources numbered as in `known_sources`
+    known_sources: KnownSources  # empty if there is no index
 
     def fingerprint(self) -> str:
         """Tells this data from other data. A saved state must match it."""
 
-    def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
+    def choose_fields(self, request: FieldOptions, sampling: Sampling) -> tuple[Field, ...]:
         """The fields to load. Options that cannot work are refused here, before any worker runs."""
 
     def hours(self, options: Options) -> float | None:
         """An epoch's length, if it is known."""
 
-    def before_job(self, job: Job) -> None:
-        """Refuse a job that this source cannot do, or warn of one that it will do badly."""
-
-    def batches_to_replay(self, job: Job) -> int:
-        """How many of a job's first batches were already delivered, and must be dropped."""
-
-    def after_epoch(self, tally: Tally) -> None:
-        """Warn of what shows only once a rank has read its whole share."""
-
-    def open(self, options: Options, job: Job, worker: int, tally: Tally) -> Feed: ...
+    def open(self, options: Options, job: Job, worker: int, counters: Counters) -> Feed: ...
 
 
 class Pipeline(NamedTuple):
@@ -74,5 +65,10 @@ class Pipeline(NamedTuple):
 
     def first_job(self, epoch: int, layout: Layout, rank: int) -> Job:
         """The job of an epoch in a run without a history."""
-        history = History(Origin(mix=self.source.mix))
-        return Job(epoch, (Stage(layout, 0),), rank, history=history, roster=self.source.roster)
+        return Job(
+            epoch=epoch,
+            stages=(Stage(layout, 0),),
+            rank=rank,
+            history=History(Origin(mix=self.source.mix)),
+            known_sources=self.source.known_sources,
+        )

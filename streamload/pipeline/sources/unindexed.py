@@ -23,18 +23,19 @@ from streamload.corpora.options import ReadOptions
 from streamload.corpora.tars.reader import scan
 from streamload.errors import DataError
 from streamload.hashing import digest, permutation
-from streamload.pipeline.job import Job, Tally
+from streamload.pipeline.job import Counters, Job, Report
 from streamload.pipeline.options import Options, Sampling
-from streamload.pipeline.selection.items import check_items, items_of, nothing_left, select
+from streamload.pipeline.selection.items import check_items, items_of, select
 from streamload.pipeline.selection.lengths import stretch_of
-from streamload.pipeline.sources.known_sources import Roster
-from streamload.pipeline.spec import BatchSpec, SampleSpec, Stored
+from streamload.pipeline.sources.known_sources import KnownSources
+from streamload.pipeline.spec import BatchSpec, SampleSpec
 from streamload.sampling.batching.batchers import Batcher, LastBatcher, batcher_for
 from streamload.sampling.layout import WINDOW_BATCHES
 from streamload.sampling.order.items import KEY, NO_ITEMS, ROW, SPEED, START
 from streamload.sampling.order.step_order import leaving_order, worker_phase
-from streamload.sampling.resume.history import MixSettings, Origin
-from streamload.shards.field_choice import Request, audio_field, check_channels, mixed_rates
+from streamload.sampling.resume.history import MixSettings
+from streamload.shards.fetcher import StoredSample
+from streamload.shards.field_choice import FieldOptions, audio_field, check_channels, mixed_rates
 from streamload.shards.format.fields import AUDIO, FEATURES, AudioField, Field
 from streamload.shards.format.index import Entry, Index, Payload
 from streamload.shards.reader import name_sample
@@ -54,7 +55,7 @@ def _cannot_plan(*_: object) -> NoReturn:
 class UnindexedSource:
     """A `Source`."""
 
-    mix, roster = MixSettings(), Roster()
+    mix, known_sources = MixSettings(), KnownSources()
 
     def __init__(self, tars: list[Location]) -> None:
         self._tars = tars
@@ -68,11 +69,10 @@ class UnindexedSource:
         names = [f"{t.name} {t.size()}" if os.path.isfile(t.url) else str(t) for t in self._tars]
         return f"{len(names)} tars, {digest(*names):016x}"
 
-    def choose_fields(self, request: Request, sampling: Sampling) -> tuple[Field, ...]:
+    def choose_fields(self, request: FieldOptions, sampling: Sampling) -> tuple[Field, ...]:
         loaded = {request.load} if isinstance(request.load, str) else set(request.load or ())
-        if sampling.chunks or loaded - {AUDIO} - (
-            {FEATURES} if request.computes_features else set()
-        ):
+        available = {AUDIO, FEATURES} if request.computes_features else {AUDIO}
+        if sampling.chunks or loaded - available:
             raise DataError(
                 "chunks, stored features and further fields need an index; "
                 "run `streamload index` or `streamload convert`"
@@ -82,66 +82,49 @@ class UnindexedSource:
     def hours(self, options: Options) -> None:
         return None
 
-    def before_job(self, job: Job) -> None:
-        saved, layout = job.stages[0].layout, job.stages[-1].layout
-        if job.want in ("count", "worst"):
-            _cannot_plan()
-        if len(job.stages) > 1:
-            raise DataError(
-                f"tars without an index resume only as they were saved, with {saved}, "
-                f"not {layout}; "
-                "restore that, or run `streamload index` on them and start the epoch afresh"
-            )
-        if job.rank == 0 and len(self._tars) < (workers := layout.ranks * layout.workers):
-            warnings.warn(
-                f"{len(self._tars)} tars without an index cannot feed {workers} workers on "
-                f"{layout.ranks} ranks, so some get no data; run `streamload index` to split "
-                "inside tars, or use fewer workers",
-                stacklevel=4,
-            )
-
-    def batches_to_replay(self, job: Job) -> int:
-        return job.stages[-1].steps
-
-    def after_epoch(self, tally: Tally) -> None:
-        if tally["filtered"] and not tally["samples"]:
-            warnings.warn(nothing_left("this rank's tars"), stacklevel=4)
-
-    def open(self, options: Options, job: Job, worker: int, tally: Tally) -> "UnindexedFeed":
-        return UnindexedFeed(self._tars, options, job, worker, tally)
+    def open(self, options: Options, job: Job, worker: int, counters: Counters) -> "UnindexedFeed":
+        return UnindexedFeed(self._tars, options, job, worker, counters)
 
 
 class _Sample(NamedTuple):
-    tar: Location
-    row: int
-    stored: Stored
+    stored: StoredSample
     audio: Payload
-
-    def name(self) -> str:
-        return name_sample(self.tar, self.row, self.stored.label)
 
 
 class _Window(NamedTuple):
     samples: list[_Sample]
-    faults: list[SampleSpec]  # whose handles are the errors
+    faults: list[SampleSpec]  # whose requests are the errors
     is_last: bool = False
 
 
 class UnindexedFeed:
     """A `Feed`."""
 
-    filter_hash: int | None = None
-    next_origin: Origin | None = None
     plan = worst_specs = _cannot_plan
 
     def __init__(
-        self, tars: Sequence[Location], options: Options, job: Job, worker: int, tally: Tally
+        self, tars: Sequence[Location], options: Options, job: Job, worker: int, counters: Counters
     ) -> None:
         self._tars, self._options, self._job = tars, options, job
-        self._worker, self._tally = worker, tally
+        self._worker, self._counters = worker, counters
         self._seed = (options.sampling.seed, job.epoch) if options.sampling.shuffle else (0, 0)
         self._resamples = options.contents.fields[0].rate is not None
         self._stop = threading.Event()
+        saved, layout = job.stages[0].layout, job.stages[-1].layout
+        if len(job.stages) > 1:
+            raise DataError(
+                f"tars without an index resume only as they were saved, with {saved}, "
+                f"not {layout}; "
+                "restore that, or run `streamload index` on them and start the epoch afresh"
+            )
+        workers, warning = layout.ranks * layout.workers, ""
+        if job.rank == worker == 0 and len(tars) < workers:
+            warning = (
+                f"{len(tars)} tars without an index cannot feed {workers} workers on "
+                f"{layout.ranks} ranks, so some get no data; run `streamload index` to split "
+                "inside tars, or use fewer workers"
+            )
+        self.report = Report(replayed_steps=job.stages[-1].steps, warning=warning)
 
     def close(self) -> None:
         self._stop.set()
@@ -153,38 +136,40 @@ class UnindexedFeed:
             order = permutation(len(self._tars), "shards", *self._seed)
         mine = order[self._job.rank :: layout.ranks][self._worker :: layout.workers]
         phase = worker_phase(self._worker, layout.workers, *self._seed)
-        # So many of this worker's turns were surely delivered. The loader drops any others.
+        # So many of this worker's turns were surely delivered, so they need no decoding.
         turn, replayed = 0, steps // layout.workers
         windows = _made_ahead(self._windows([self._tars[at] for at in mine]), self._stop)
         carried: list[_Sample] = []
         for number, (samples, faults, is_last) in enumerate(windows):
             samples[:0] = carried
             batcher, filtered = self._batch(samples, len(carried), number)
-            self._tally["filtered"] += 0 if turn < replayed else filtered
+            self._counters["filtered"] += 0 if turn < replayed else filtered
             batches = batcher.batches()
             carried = [samples[row] for row in batcher.over[:, ROW]]
             last = LastBatcher(batcher.over if is_last else NO_ITEMS, layout.budget)
-            self._tally["dropped"] += len(last.over)
+            self._counters["dropped"] += len(last.over)
             batches = [batches[at] for at in leaving_order(turn, len(batches), phase)]
-            for items in batches + last.batches() or ([NO_ITEMS] if faults else []):
+            batches += last.batches()
+            if faults and not batches:  # a filler then carries them
+                batches = [NO_ITEMS]
+            for items in batches:
                 spec = self._spec(items, samples, faults)._replace(key=(self._worker, turn))
-                self._tally.lap("read")
+                self._counters.lap("read")
                 yield None if turn < replayed else spec
                 turn, faults = turn + 1, []
             samples.clear()
 
-    def read(self, spec: BatchSpec) -> Iterator[Stored | DataError]:
-        return (sample.handle for sample in spec.samples)
+    def read(self, spec: BatchSpec) -> Iterator[StoredSample | DataError]:
+        return (sample.request for sample in spec.samples)
 
     def filler_specs(self, group: int) -> Iterator[BatchSpec]:
         for tar in self._tars:
             with contextlib.closing(_read_tar(tar)) as read:
                 for samples in ([sample] for sample in read if isinstance(sample, _Sample)):
                     batcher, _ = self._batch(samples, 0, 0)
-                    for items in (
-                        items for items in (*batcher.batches(), batcher.over) if len(items)
-                    ):
-                        yield self._spec(items, samples, [])
+                    for items in (*batcher.batches(), batcher.over):
+                        if len(items):
+                            yield self._spec(items, samples, [])
 
     def _windows(self, tars: Sequence[Location]) -> Generator[_Window, None, None]:
         sampling, window = self._options.sampling, _Window([], [])
@@ -228,8 +213,8 @@ class UnindexedFeed:
         ]
         selection = select(Index.of(entries), labels, self._options)
         seed = self._job.rank, self._worker, number, *self._seed
-        made = items_of(selection, self._options, lambda row: samples[row].name(), *seed)
-        check_items(made.items, sampling, lambda row: samples[row].name())
+        made = items_of(selection, self._options, lambda row: samples[row].stored.name, *seed)
+        check_items(made.items, sampling, lambda row: samples[row].stored.name)
         old, new = np.split(made.items, [carried])
         return batcher_for(new, old, sampling.budget, sampling.shuffle), len(made.filtered)
 
@@ -243,22 +228,27 @@ class UnindexedFeed:
             self._options = self._options._replace(contents=contents)
         for sample in samples:
             if not self._resamples and sample.audio.rate != field.rate:
-                raise mixed_rates(sample.name(), {sample.audio.rate, field.rate or 0})
+                raise mixed_rates(sample.stored.name, {sample.audio.rate, field.rate or 0})
             if sample.audio.channels > 1 and field.channel is None:
-                check_channels(sample.name(), {sample.audio.channels}, None)
+                check_channels(sample.stored.name, {sample.audio.channels}, None)
 
     def _spec(
         self, items: np.ndarray, samples: list[_Sample], faults: list[SampleSpec]
     ) -> BatchSpec:
         (field,), sampling, specs = self._options.contents.fields, self._options.sampling, []
         for item in items.tolist():
-            tar, row, stored, audio = samples[item[ROW]]
+            stored, audio = samples[item[ROW]]
             speed, start = sampling.speeds[item[SPEED]], item[START] / MICROS
-            stretches = {AUDIO: stretch_of(field, audio, start, sampling.crop, speed)}
-            seconds = min(audio.frames / audio.rate, (sampling.crop or np.inf) * speed)
-            key = self._worker, item[ROW], item[KEY]
-            specs.append(SampleSpec(tar, row, stored, stretches, start, seconds, speed, key))
-        return BatchSpec((field,), specs + faults)
+            planned = SampleSpec(
+                request=stored,
+                stretches={AUDIO: stretch_of(field, audio, start, sampling.crop, speed)},
+                start=start,
+                seconds=min(audio.frames / audio.rate, (sampling.crop or np.inf) * speed),
+                speed=speed,
+                key=(self._worker, item[ROW], item[KEY]),
+            )
+            specs.append(planned)
+        return BatchSpec.of((field,), specs + faults, sampling.budget)
 
 
 def _read_tar(tar: Location) -> Generator[_Sample | SampleSpec, None, None]:
@@ -285,10 +275,12 @@ def _read_tar(tar: Location) -> Generator[_Sample | SampleSpec, None, None]:
             where = name_sample(tar, row, label)
             cause = error.in_a_tar() if isinstance(error, UnknownCodec) else error
             fault = DataError(f"{where}: {cause}; mend the tar, or pass on_error='skip'")
-            yield SampleSpec(tar, row, fault, {})
+            yield SampleSpec(request=fault, stretches={})
             continue
-        audio = Payload(0, len(data), 0, last - first, first, rate, channels)
-        yield _Sample(tar, row, Stored(label, {AUDIO: [data]}), audio)
+        audio = Payload(
+            size=len(data), frames=last - first, start=first, rate=rate, channels=channels
+        )
+        yield _Sample(StoredSample(label, {AUDIO: [data]}, tar, row), audio)
 
 
 def _made_ahead(values: Generator[T, None, None], stop: threading.Event) -> Iterator[T]:

@@ -14,11 +14,11 @@ from streamload.pipeline.transforms.audio import Transform
 from streamload.shards.format.fields import CORE_FIELDS, AudioField, Field
 
 
-class Transformer:
+class TransformRunner:
     def __init__(self, options: Options, job: Job) -> None:
         self._contents, self._budget = options.contents, options.sampling.budget
         self._seed = options.sampling.seed, job.epoch, job.rank
-        self._seeds_globals = bool(torch.utils.data.get_worker_info()) or job.want == "again"
+        self._seeds_globals = bool(torch.utils.data.get_worker_info()) or job.want == "remake"
 
     def start_batch(self, spec: BatchSpec) -> None:
         """Seed the global generators too, but not those of a process that is training."""
@@ -33,11 +33,11 @@ class Transformer:
         return np.random.default_rng(digest(purpose, *self._seed, *planned.key))
 
     def sample(
-        self, sample: dict[str, Any], spec: BatchSpec, planned: SampleSpec
+        self, sample: dict[str, Any], spec: BatchSpec, number: int, where: str
     ) -> dict[str, Any]:
+        planned = spec.samples[number]
         shapes = {field.name: sample[field.name].shape for field in spec.fields}
         told = _about_fields(spec)
-        where = f"{planned.tar}, sample {planned.row} ({sample['id']!r})"
         rng, speed = self.generator("sample", planned), planned.speed
         sample = dict(
             _apply(self._contents.transforms, sample | told | {"speed": speed}, rng, where)
@@ -69,13 +69,14 @@ class Transformer:
         where = f"the batch of {batch['id'][0]!r}"
         batch = _apply(self._contents.batch_transforms, batch, rng, where)
         for field, planned in zip(fields, shapes):
-            result, time = batch.get(field.name), field.by_channel + (not self._budget.pack)
+            result = batch.get(field.name)
             if not planned or not torch.is_tensor(result):
                 continue
-            if result.shape[time + 1 :] != planned[time + 1 :]:  # its steps are no longer time
+            axes = (2 if field.by_channel else 1) + (1 if spec.placement.has_row_axis else 0)
+            if result.shape[axes:] != planned[axes:]:  # its steps are no longer time
                 continue
-            channels = planned[time - 1] if field.by_channel else 1
-            seconds = result.shape[: time + 1].numel() / channels / (field.rate or 1)
+            channels = planned[axes - 2] if field.by_channel else 1
+            seconds = result.shape[:axes].numel() / channels / (field.rate or 1)
             if result.numel() > planned.numel() and seconds > (self._budget.max_duration or np.inf):
                 raise ValueError(
                     f"batch_transforms grew {field.name} to {seconds:.1f} s, past max_duration; "

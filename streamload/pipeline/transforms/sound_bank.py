@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamload.audio.augment import Room
-from streamload.audio.codecs.decode import decode_into
 from streamload.audio.resample import resample
 from streamload.errors import DataError
 from streamload.shards.format.fields import AUDIO
+from streamload.shards.index_cache import IndexCache
 from streamload.shards.reader import REPAIR, SetReader, ShardReader
 from streamload.storage.location import Location
 
@@ -24,7 +24,7 @@ _KEPT_ROOM_BYTES = 32 << 20
 class _Draw(NamedTuple):
     shard: int
     row: int
-    start: int  # this and `frames` count in the stored member
+    start: int  # this and `frames` count in the stored sample
     frames: int
     channels: tuple[int, ...]  # the stored channel for each of the speech's
     shape: tuple[int, ...]  # of the speech, without time
@@ -47,7 +47,7 @@ class SoundBank:
                 f"{self._shards.location} stores no audio; convert it without --audio none"
             )
         self._edges = np.append(0, np.cumsum(self._shards.totals["samples"]))
-        self._open: dict[int, ShardReader] = {}
+        self._open = IndexCache[ShardReader](_KEPT_INDEXES)
         self._rooms: dict[_Draw, Room] = {}
         self._room_bytes = 0
 
@@ -77,27 +77,24 @@ class SoundBank:
         if not (frames := stored.frames):
             raise DataError(f"{shard.name_sample(row)} has no audio; drop it with `relabel`")
         count = frames if wanted is None else min(frames, -(-wanted * stored.rate // rate))
-        start = stored.start + int(rng.integers(frames - count + 1))
+        start = int(rng.integers(frames - count + 1))
         first, needed = int(rng.integers(stored.channels)), math.prod(shape)
-        first *= needed != stored.channels
+        if needed == stored.channels:
+            first = 0
         channels = tuple((first + n) % stored.channels for n in range(needed))
         return _Draw(number, row, start, count, channels, shape, rate)
 
     def _decode(self, draw: _Draw) -> np.ndarray:
         shard = self._shard(draw.shard)
-        stored = shard.index.payload(AUDIO, draw.row)
-        audio = np.empty((draw.frames, stored.channels), np.float32)
+        field = shard.as_stored(AUDIO, draw.row)
         try:
-            decode_into(*shard.read_stretch(AUDIO, stored, draw.start, draw.frames), audio)
+            audio = shard.decode(field, draw.row, (draw.start, draw.frames))
         except DataError as error:
             raise DataError(f"{shard.name_sample(draw.row)}: {error}; {REPAIR}") from None
-        if draw.channels != tuple(range(stored.channels)):
-            audio = audio.take(draw.channels, axis=1)
-        return resample(audio, stored.rate, draw.rate).T.reshape(*draw.shape, -1)
+        if draw.channels != tuple(range(len(audio))):
+            audio = audio.take(draw.channels, axis=0)
+        by_time = np.ascontiguousarray(audio.T)
+        return resample(by_time, field.rate or 0, draw.rate).T.reshape(*draw.shape, -1)
 
     def _shard(self, number: int) -> ShardReader:
-        if number not in self._open:
-            if len(self._open) >= _KEPT_INDEXES:
-                self._open.popitem()
-            self._open[number] = self._shards.shard(number)
-        return self._open[number]
+        return self._open.get(number) or self._open.add(number, self._shards.shard(number))

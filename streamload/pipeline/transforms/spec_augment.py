@@ -70,7 +70,8 @@ def each_sample(batch: dict[str, Any]) -> Iterator[np.ndarray]:
     for row, length in enumerate(batch["features_lens"].tolist()):
         room = features if is_packed else features[row]
         yield (np.moveaxis(room, 0, -1) if room.ndim == 3 else room)[start : start + length]
-        start += length * is_packed
+        if is_packed:
+            start += length
 
 
 def _warp(features: np.ndarray, reach: int, rng: np.random.Generator) -> None:

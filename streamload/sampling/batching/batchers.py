@@ -50,7 +50,8 @@ class LastBatcher:
     """Ends a worker's share with what was over, if anything, as one short batch."""
 
     def __init__(self, carried: np.ndarray, budget: Budget) -> None:
-        self._items, self.count = carried, int(len(carried) > 0 and not budget.drop_last)
+        self._items = carried
+        self.count = 1 if len(carried) and not budget.drop_last else 0
         self.over = carried if budget.drop_last else NO_ITEMS
 
     def batches(self) -> list[np.ndarray]:

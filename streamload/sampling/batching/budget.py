@@ -68,6 +68,19 @@ class Budget(msgspec.Struct, frozen=True, array_like=True):
         # Lengths are rounded up to a microsecond, which must not cost a whole step.
         return np.maximum(np.ceil((length - 0.999) / step), 1) * step
 
+    def padded(self, lengths: np.ndarray) -> np.ndarray:
+        """The microseconds that each item of a batch takes, with its padding."""
+        if self.pack:
+            return lengths
+        return np.full(len(lengths), self.width(lengths.max(initial=0)))
+
+    def filler_size(self, length: float) -> int:
+        """The copies of an item in a filler: `batch_size`, or two for batch norms if they fit."""
+        if self.batch_size or self.pack:
+            return self.batch_size or 1
+        fits_twice = 0 < 2 * self.width(length) / MICROS <= (self.max_duration or 0)
+        return 2 if fits_twice and self.max_items != 1 and not self.max_tokens else 1
+
     @property
     def longest_item(self) -> int:
         """The most microseconds that an item may last, if a batch is to hold it."""
@@ -88,5 +101,6 @@ class Budget(msgspec.Struct, frozen=True, array_like=True):
         cost = self.width(length)
         if self.quadratic_duration:
             cost = cost * (1 + cost / (self.quadratic_duration * MICROS))
-        room = self.micros + bool(self.pad_to)  # so that 3 x 0.1 s fits 0.3 s, despite rounding
+        # One more lets 3 x 0.1 s fit into 0.3 s, despite rounding.
+        room = self.micros + 1 if self.pad_to else self.micros
         return np.minimum(room / np.maximum(cost, 1), self.max_items or np.inf)

@@ -47,7 +47,8 @@ class Packer:
                 break
             leaving, joining = exchange
             self._order[[leaving, joining]] = self._order[[joining, leaving]]
-            end += leaving == end
+            if leaving == end:
+                end += 1
             gap = self._limits - self._sizes[self._order[begin:end]].sum(axis=0)
         return end
 

@@ -1,4 +1,4 @@
-"""Where the chunks of long recordings start.
+"""Where chunks and crops start. A crop is one stretch of a sample, and chunks are many.
 
 A recording is stored in parts, one to a row. A region is a run of kept rows whose audio continues
 from one to the next. Chunks may span rows, but never leave their region. For a region of 25 s:
@@ -20,6 +20,8 @@ import numpy as np
 from streamload.checks import check_positive
 from streamload.hashing import uniform
 from streamload.units import MICROS
+
+_COARSEST_GRID = Fraction(1, 10)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def place_chunks(
         step = np.maximum(np.rint(chunks.step * rate), np.ceil((clock.grid or 0) * rate))
         step = np.maximum(1, step.astype(np.int64))
         counts = 1 + -(-last_start // step)
-    counts *= usable
+    counts = np.where(usable, counts, 0)
 
     # One value for each chunk:
     region = np.repeat(np.arange(len(first_rows)), counts)
@@ -98,9 +100,6 @@ def place_chunks(
 def _on_grid(frames: np.ndarray, rate: np.ndarray, grid: float) -> np.ndarray:
     """The last place on the grid that rounds to no more than so many frames."""
     return np.rint(down_to_grid((frames + 0.49) / rate, grid) * rate).astype(np.int64)
-
-
-_COARSEST_GRID = Fraction(1, 10)
 
 
 def frame_grid(rates: Sequence[float]) -> float | None:

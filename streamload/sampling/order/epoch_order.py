@@ -61,7 +61,7 @@ class PlacedItems:
         return Taken(self.items[first:last], int(after - before))
 
 
-class Shards(Protocol):
+class WeightedShards(Protocol):
     """What the planner asks of a shard set."""
 
     @property
@@ -74,7 +74,7 @@ class Shards(Protocol):
 class SourceQuota(NamedTuple):
     """One source's part in every epoch."""
 
-    shards: Shards
+    shards: WeightedShards
     number: int  # of the source, in its mix
     weight: int  # in an epoch
     bytes_per_weight: float

@@ -83,7 +83,8 @@ class WorkerWindows:
         """The windows that are left after `skip` batches. Those before are counted at once."""
         skip, before = self.count(skip), self._batches_before
         first = bisect_left(before, skip)
-        return self._windows(first - (before[first] > skip), skip)
+        is_within_window = before[first] > skip
+        return self._windows(first - 1 if is_within_window else first, skip)
 
     def _windows(self, first: int, skip: int) -> Iterator[Window]:
         before = self._batches_before
@@ -150,7 +151,7 @@ class WorkerWindows:
         yield Interval(epoch, end, end)  # an empty window, for what is over at the end
 
 
-def dealt(windows: Iterable[Window], worker: int, workers: int) -> Iterator[Window]:
+def shared_in_turn(windows: Iterable[Window], worker: int, workers: int) -> Iterator[Window]:
     """Windows that several workers share, with the batches that fall to one of them in turn."""
     first = worker
     for window in windows:

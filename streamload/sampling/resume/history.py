@@ -6,7 +6,7 @@ The layout and the mix may change at any resume, so an epoch is a list of stages
     [Stage(Layout(8, ...), 500), Stage(Layout(6, ...), 20), Stage(Layout(6, ...), 70, new_mix)]
 
 When an epoch ends, its stages give way to a cursor for each source. They are kept only while a
-source still owes samples that they passed over; see `ledger.py`.
+source still owes samples that they passed over; see `source_cursors.py`.
 
 All of this is saved in states, mostly as arrays, so fields keep their order.
 """
@@ -75,12 +75,9 @@ class History(msgspec.Struct, frozen=True, omit_defaults=True):
     # The epochs since then in which the mix changed. All others ran under the mix before them.
     past: tuple[tuple[Count, tuple[Stage, ...]], ...] = ()
     steered: bool = False  # whether the mix changed before the origin
-    version1_stages: Annotated[int, msgspec.Meta(ge=0, le=256)] = 0  # the first so many
-    began_in_version1: bool = False  # then it is planned as in `version1.py` until it is steered
 
     def restarted_at(self, origin: Origin) -> "History":
-        steered = self.steered or bool(self.past)
-        return History(origin, steered=steered, began_in_version1=self.began_in_version1)
+        return History(origin, steered=self.steered or bool(self.past))
 
     def stages_with(self, epoch: int, stages: tuple[Stage, ...]) -> list[tuple[int, Stage]]:
         """Every stage with its epoch, given those of the current one."""

@@ -1,15 +1,15 @@
 r"""What workers have left of one source, and how other workers divide it.
 
 A worker leaves the undelivered items of the window that it was in, and the part of its share that
-it has not opened. These pieces lie in layers, two for each pass over the source, which are served
-in order. New workers get an equal part of each layer:
+it has not opened. These ranges are served by priority: pass by pass over the source, and within a
+pass, opened windows first. New workers get an equal part of each priority:
 
     two old workers      |#####xx.......|######xxxx....|      # delivered
                                                               x left of a window
     three new workers    |xx....|xx....|xx...|                . not yet opened
 
-Pieces refer to the first lines directly, so a backlog is no deeper after many changes than after
-one. In an endless run, the pieces are followed by a tail: the same share of every later epoch.
+Ranges refer to the first lines directly, so a backlog is no deeper after many changes than after
+one. In an endless run, the ranges are followed by the same share of every later epoch.
 """
 
 import itertools
@@ -34,7 +34,7 @@ from streamload.sampling.order.epoch_order import (
 from streamload.sampling.order.items import LENGTH, ShardItems
 
 
-class Layer(NamedTuple):
+class Priority(NamedTuple):
     source_pass: int
     is_unopened: bool  # within a pass, what is left of windows comes first
 
@@ -63,8 +63,8 @@ class LineSpan(NamedTuple):
     size: int
 
 
-class Piece(NamedTuple):
-    layer: Layer
+class PendingRange(NamedTuple):
+    priority: Priority
     span: LineSpan
     begin: int  # in the span's units
     end: int
@@ -75,25 +75,29 @@ class Piece(NamedTuple):
         return line.take(low + self.begin * unit, low + self.end * unit)
 
 
-def opened_piece(items: np.ndarray, budget: Budget, source_pass: int) -> Piece:
+def window_range(items: np.ndarray, budget: Budget, source_pass: int) -> PendingRange:
     line = Undelivered(items, budget)
     span = LineSpan(line, *WHOLE, int(line.weight(*WHOLE)))
-    return Piece(Layer(source_pass, False), span, 0, span.size)
+    return PendingRange(Priority(source_pass, is_unopened=False), span, 0, span.size)
 
 
-def unopened_pieces(line: SourceLine, low: Fraction = WHOLE[0], size: int = 0) -> list[Piece]:
-    """A line from `low` on, with a piece for each pass. It is measured, unless `size` is given."""
+def unopened_ranges(
+    line: SourceLine, low: Fraction = WHOLE[0], size: int = 0
+) -> list[PendingRange]:
+    """A line from `low` on, with a range for each pass. It is measured, unless `size` is given."""
     span = LineSpan(line, low, WHOLE[1], size or math.ceil(line.weight(low, WHOLE[1])))
     if not span.size:
         return []
     starts, numbers = zip(*line.passes())
     edges = [int(max(start - low, 0) / (1 - low) * span.size) for start in starts] + [span.size]
     return [
-        Piece(Layer(n, True), span, a, b) for n, a, b in zip(numbers, edges, edges[1:]) if a < b
+        PendingRange(Priority(number, is_unopened=True), span, begin, end)
+        for number, begin, end in zip(numbers, edges, edges[1:])
+        if begin < end
     ]
 
 
-class Tail(NamedTuple):
+class LaterEpochs(NamedTuple):
     """The share from `low` to `high` of every epoch, from the epoch `first` on."""
 
     line_of: Callable[[int, Share], SourceLine]
@@ -107,66 +111,70 @@ class Tail(NamedTuple):
         """Of one epoch."""
         return math.ceil((self.high - self.low) * self.weight)
 
-    def between(self, begin: int, end: int) -> list[Piece]:
-        size, pieces = self.size, []
-        for nth in range(begin // size, -(-end // size)) if begin < end else ():
+    def between(self, begin: int, end: int) -> list[PendingRange]:
+        if begin >= end:
+            return []
+        size, ranges = self.size, []
+        for nth in range(begin // size, -(-end // size)):
             line = self.line_of(self.first + nth, (self.low, self.high))
-            epoch = Backlog(unopened_pieces(line, size=size))
-            pieces += epoch.between(max(begin - nth * size, 0), min(end - nth * size, size))
-        return pieces
+            epoch = Backlog(unopened_ranges(line, size=size))
+            ranges += epoch.between(max(begin - nth * size, 0), min(end - nth * size, size))
+        return ranges
 
 
 class Backlog:
-    """Pieces end to end, layer after layer. Positions are weights."""
+    """Ranges end to end, by priority. Positions are weights."""
 
-    def __init__(self, pieces: Iterable[Piece] = (), tail: Tail | None = None) -> None:
-        self.pieces = sorted((p for p in pieces if p.begin < p.end), key=attrgetter("layer"))
-        self._edges = list(itertools.accumulate((p.end - p.begin for p in self.pieces), initial=0))
-        self.size, self.tail = self._edges[-1], tail
+    def __init__(
+        self, ranges: Iterable[PendingRange] = (), later: LaterEpochs | None = None
+    ) -> None:
+        self.ranges = sorted((p for p in ranges if p.begin < p.end), key=attrgetter("priority"))
+        self._edges = list(itertools.accumulate((p.end - p.begin for p in self.ranges), initial=0))
+        self.size, self.later = self._edges[-1], later
 
-    def between(self, begin: int, end: int) -> list[Piece]:
-        pieces = []
-        for at in range(bisect_right(self._edges, begin) - 1, len(self.pieces)):
-            piece, left, right = self.pieces[at], self._edges[at], self._edges[at + 1]
+    def between(self, begin: int, end: int) -> list[PendingRange]:
+        ranges = []
+        for at in range(bisect_right(self._edges, begin) - 1, len(self.ranges)):
+            pending, left, right = self.ranges[at], self._edges[at], self._edges[at + 1]
             if left >= end:
                 break
-            first = piece.begin + max(begin - left, 0)
-            last = piece.end - max(right - end, 0)
-            pieces.append(Piece(piece.layer, piece.span, first, last))
-        if self.tail and end > self.size:
-            pieces += self.tail.between(max(begin - self.size, 0), end - self.size)
-        return pieces
+            first = pending.begin + max(begin - left, 0)
+            last = pending.end - max(right - end, 0)
+            ranges.append(PendingRange(pending.priority, pending.span, first, last))
+        if self.later and end > self.size:
+            ranges += self.later.between(max(begin - self.size, 0), end - self.size)
+        return ranges
 
     def after(self, position: int) -> "Backlog":
         """What is left once all before `position` has been taken."""
-        if not self.tail or position <= self.size:
-            return Backlog(self.between(position, self.size), self.tail)
-        begun = -(-(position - self.size) // self.tail.size)  # epochs of the tail
-        pieces = self.between(position, self.size + begun * self.tail.size)
-        return Backlog(pieces, self.tail._replace(first=self.tail.first + begun))
+        if not self.later or position <= self.size:
+            return Backlog(self.between(position, self.size), self.later)
+        begun = -(-(position - self.size) // self.later.size)  # of the later epochs
+        ranges = self.between(position, self.size + begun * self.later.size)
+        return Backlog(ranges, self.later._replace(first=self.later.first + begun))
 
     def part(self, low: Fraction, high: Fraction) -> "Backlog":
-        """The same interval of each layer, and of the tail."""
-        pieces, begin = [], 0
-        for _, layer in itertools.groupby(self.pieces, attrgetter("layer")):
-            size = sum(piece.end - piece.begin for piece in layer)
-            pieces += self.between(begin + int(low * size), begin + int(high * size))
+        """The same interval of each priority, and of the later epochs."""
+        ranges, begin = [], 0
+        for _, alike in itertools.groupby(self.ranges, attrgetter("priority")):
+            size = sum(pending.end - pending.begin for pending in alike)
+            ranges += self.between(begin + int(low * size), begin + int(high * size))
             begin += size
-        if tail := self.tail:
-            width = tail.high - tail.low
-            tail = tail._replace(low=tail.low + low * width, high=tail.low + high * width)
-        return Backlog(pieces, tail)
+        if later := self.later:
+            width = later.high - later.low
+            later = later._replace(low=later.low + low * width, high=later.low + high * width)
+        return Backlog(ranges, later)
 
 
 def joined(neighbours: Sequence[Backlog]) -> Backlog:
-    """One backlog for adjacent shares. Its tail starts at the first epoch that none has begun."""
-    pieces = [piece for backlog in neighbours for piece in backlog.pieces]
-    if not (tails := [backlog.tail for backlog in neighbours if backlog.tail]):
-        return Backlog(pieces)
-    first = max(tail.first for tail in tails)
-    for tail in tails:
-        pieces += tail.between(0, (first - tail.first) * tail.size)
-    return Backlog(pieces, tails[0]._replace(first=first, high=tails[-1].high))
+    """One backlog for adjacent shares. Its later epochs are those that none has begun."""
+    ranges = [pending for backlog in neighbours for pending in backlog.ranges]
+    if not (all_later := [backlog.later for backlog in neighbours if backlog.later]):
+        return Backlog(ranges)
+    first = max(later.first for later in all_later)
+    for later in all_later:
+        ranges += later.between(0, (first - later.first) * later.size)
+    return Backlog(ranges, all_later[0]._replace(first=first, high=all_later[-1].high))
 
 
 Backlogs = dict[int, Backlog]  # by source

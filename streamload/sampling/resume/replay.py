@@ -15,13 +15,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from streamload.sampling.layout import PlanData, planned_layout
+from streamload.sampling.layout import PlanData
 from streamload.sampling.order.epoch_order import SourceQuota
-from streamload.sampling.plan import BacklogPlan, FreshPlan, Plan
+from streamload.sampling.plan import BacklogPlan, FreshPlan, Plan, Planner
 from streamload.sampling.resume.history import History, MixSettings, Origin, Stage
-from streamload.sampling.resume.leftovers import Backlog, Backlogs, Leftovers, Tail, rank_sets
-from streamload.sampling.resume.source_cursors import Draw, Ledger
-from streamload.sampling.resume.version1 import Version1Plan
+from streamload.sampling.resume.leftovers import (
+    Backlog,
+    Backlogs,
+    LaterEpochs,
+    Leftovers,
+    rank_sets,
+)
+from streamload.sampling.resume.source_cursors import RangesOf, SourceCursors
 
 _PACED_WINDOWS = 32
 
@@ -42,37 +47,33 @@ class _Entry(NamedTuple):
 
 
 def replay(
+    planner: Planner,
     history: History,
     epoch: int,
     stages: tuple[Stage, ...],
     rank: int,
     data_of: Callable[[MixSettings], PlanData],
 ) -> Replayed:
-    entries, ledger = _entries(history, epoch, stages), Ledger(history.origin)
+    entries, cursors = _entries(history, epoch, stages), SourceCursors(history.origin)
     mix, next_epoch = history.origin.mix, history.origin.epoch
     plan = None
-    for at, (entry, wanted) in enumerate(zip(entries, _wanted_leftovers(entries, rank))):
+    for entry, wanted in zip(entries, _wanted_leftovers(entries, rank)):
         data = data_of(entry.mix)
-        if not history.began_in_version1:
-            layout = planned_layout(data, entry.stage.layout)
-            entry = entry._replace(stage=replace(entry.stage, layout=layout))
-        goes_on_as_version1 = at < history.version1_stages and not entry.is_steered
-
+        stage = replace(entry.stage, layout=planner.layout(data, entry.stage.layout))
+        entry = entry._replace(stage=stage)
         if entry.opens_epoch:
-            ledger.end_epoch(mix)
+            cursors.end_epoch(mix)
             if entry.epoch != next_epoch:
-                ledger.skip(entry.epoch - next_epoch, data_of(mix))
-            plan = _open_epoch(entry, data, ledger, history.began_in_version1)
-        elif goes_on_as_version1 and isinstance(plan, Version1Plan):
-            so_far = [earlier.stage for earlier in entries[: at + 1]]
-            plan = Version1Plan(plan.data, entry.epoch, so_far)
+                cursors.skip(entry.epoch - next_epoch, data_of(mix))
+            plan = _open_epoch(entry, data, cursors, planner)
         else:
             assert plan
-            plan = _carry_on(entry, data, ledger, plan, _leftovers(plan, wanted))
+            own_way = planner.next_plan(plan, stage, entry.is_steered)
+            plan = own_way or _carry_on(entry, data, cursors, plan, _leftovers(plan, wanted))
         mix, next_epoch = entry.mix, entry.epoch + 1
     assert plan
-    ledger.end_epoch(mix)
-    return Replayed(plan, ledger.origin(next_epoch, mix))
+    cursors.end_epoch(mix)
+    return Replayed(plan, cursors.origin(next_epoch, mix))
 
 
 def _entries(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_Entry]:
@@ -111,29 +112,29 @@ def _leftovers(plan: Plan, sets: set[range]) -> Leftovers:
     return Leftovers(plan.layout.ranks, left)
 
 
-def _open_epoch(entry: _Entry, data: PlanData, ledger: Ledger, as_version1: bool) -> Plan:
+def _open_epoch(entry: _Entry, data: PlanData, cursors: SourceCursors, planner: Planner) -> Plan:
     if entry.is_steered and not data.endless:
-        backlogs_of = partial(_from_draws, ledger.draw_epoch(data))
+        backlogs_of = partial(_from_draws, cursors.draw_epoch(data))
         return BacklogPlan(data, entry.epoch, entry.stage, backlogs_of)
-    quotas = [q._replace(start=ledger.position(q) - entry.epoch * q.weight) for q in data.quotas]
+    quotas = [q._replace(start=cursors.position(q) - entry.epoch * q.weight) for q in data.quotas]
     for quota in quotas:
-        ledger.move(quota, quota.weight)
-    if as_version1 and not entry.is_steered:
-        return Version1Plan(data._replace(quotas=quotas), entry.epoch, [entry.stage])
-    return FreshPlan(data._replace(quotas=quotas), entry.epoch, entry.stage)
+        cursors.move(quota, quota.weight)
+    data = data._replace(quotas=quotas)
+    return planner.first_plan(data, entry.epoch, entry.stage, entry.is_steered)
 
 
-def _carry_on(entry: _Entry, data: PlanData, ledger: Ledger, old: Plan, left: Leftovers) -> Plan:
+def _carry_on(
+    entry: _Entry, data: PlanData, cursors: SourceCursors, old: Plan, left: Leftovers
+) -> Plan:
     if entry.stage.mix and not data.endless:
-        draws = ledger.steer(left, old.data, data)
+        draws = cursors.steer(left, old.data, data)
         return BacklogPlan(data, entry.epoch, entry.stage, partial(_from_draws, draws))
     # An endless run needs no debts: a source's backlog waits with the workers until it is wanted.
     newcomers = [q for q in data.quotas if data.endless and q.number not in left.sources]
-    newcomers = [quota._replace(start=ledger.position(quota)) for quota in newcomers]
+    newcomers = [quota._replace(start=cursors.position(quota)) for quota in newcomers]
     backlogs_of = partial(_from_leftovers, left, newcomers)
-    plan = BacklogPlan(
-        data, entry.epoch, entry.stage, backlogs_of, data.endless and entry.is_steered
-    )
+    by_quota = data.endless and entry.is_steered
+    plan = BacklogPlan(data, entry.epoch, entry.stage, backlogs_of, by_quota)
     if data.endless and data.by_source:  # the paces must hold for good, not for the leftovers
         fresh = FreshPlan(data, entry.epoch, entry.stage)
         plan.paces = fresh.measure_paces(_PACED_WINDOWS) if entry.stage.mix else old.paces
@@ -141,7 +142,7 @@ def _carry_on(entry: _Entry, data: PlanData, ledger: Ledger, old: Plan, left: Le
 
 
 def _from_draws(
-    draws: dict[int, list[Draw]], plan: Plan, low: Fraction, high: Fraction
+    draws: dict[int, list[RangesOf]], plan: Plan, low: Fraction, high: Fraction
 ) -> Backlogs:
     return {
         q.number: Backlog(p for draw in draws[q.number] for p in draw(low, high, plan.stripes(q)))
@@ -155,5 +156,6 @@ def _from_leftovers(
     sources = left.sources | {quota.number for quota in plan.data.quotas}
     backlogs = {source: left.share(source, low, high) for source in sources}
     for quota in newcomers:
-        backlogs[quota.number] = Backlog([], Tail(plan.lines_of(quota), quota.weight, 0, low, high))
+        later = LaterEpochs(plan.lines_of(quota), quota.weight, first=0, low=low, high=high)
+        backlogs[quota.number] = Backlog([], later)
     return backlogs

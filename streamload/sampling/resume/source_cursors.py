@@ -20,10 +20,10 @@ from typing import NamedTuple
 from streamload.sampling.layout import PlanData
 from streamload.sampling.order.epoch_order import SourceOrder, SourceQuota
 from streamload.sampling.resume.history import Cursor, MixSettings, Origin
-from streamload.sampling.resume.leftovers import Leftovers, Piece, unopened_pieces
+from streamload.sampling.resume.leftovers import Leftovers, PendingRange, unopened_ranges
 
-# Some of a source. It gives the pieces of any interval, with new data cut into so many stripes.
-Draw = Callable[[Fraction, Fraction, int], list[Piece]]
+# Some of a source. It gives the ranges of any interval, with new data cut into so many stripes.
+RangesOf = Callable[[Fraction, Fraction, int], list[PendingRange]]
 
 
 class _Debt(NamedTuple):
@@ -32,7 +32,7 @@ class _Debt(NamedTuple):
     paid: int = 0
 
 
-class Ledger:
+class SourceCursors:
     """It is changed in place as a history is replayed."""
 
     def __init__(self, origin: Origin) -> None:
@@ -47,7 +47,7 @@ class Ledger:
     def move(self, quota: SourceQuota, weight: int) -> None:
         self._cursors[quota.number] = Cursor(self.position(quota) + weight, quota.pass_size)
 
-    def draw(self, quota: SourceQuota, weight: int, seed: int | None) -> list[Draw]:
+    def draw(self, quota: SourceQuota, weight: int, seed: int | None) -> list[RangesOf]:
         """So much of a source: its debts first, and then from its cursor on."""
         draws, debts = [], self._debts[quota.number]
         while debts and weight:
@@ -65,7 +65,7 @@ class Ledger:
             self.move(quota, weight)
         return draws
 
-    def draw_epoch(self, data: PlanData) -> dict[int, list[Draw]]:
+    def draw_epoch(self, data: PlanData) -> dict[int, list[RangesOf]]:
         """Each source's quota.
 
         If epochs are to give each sample once, they must start with a pass. A source that a change
@@ -74,16 +74,20 @@ class Ledger:
         gives_each_once, draws = all(q.weight == q.pass_size for q in data.quotas), {}
         for quota in data.quotas:
             owed = sum(debt.size - debt.paid for debt in self._debts[quota.number])
-            open_pass = (owed + (-self.position(quota)) % quota.pass_size) * gives_each_once
-            draws[quota.number] = self.draw(quota, open_pass or quota.weight, data.seed)
+            open_pass = owed + (-self.position(quota)) % quota.pass_size
+            weight = open_pass if gives_each_once and open_pass else quota.weight
+            draws[quota.number] = self.draw(quota, weight, data.seed)
         return draws
 
-    def steer(self, leftovers: Leftovers, old: PlanData, new: PlanData) -> dict[int, list[Draw]]:
+    def steer(
+        self, leftovers: Leftovers, old: PlanData, new: PlanData
+    ) -> dict[int, list[RangesOf]]:
         """Change the mix within an epoch. The same share of the new epoch is left as of the old."""
         before = {quota.number: quota.weight for quota in old.quotas}
         left = {source: leftovers.expected_size(source) for source in before}
-        for source in filter(left.__getitem__, left):
-            self._debts[source].insert(0, _Debt(leftovers, left[source]))
+        for source, size in left.items():
+            if size:
+                self._debts[source].insert(0, _Debt(leftovers, size))
         share_left, draws = Fraction(sum(left.values()), sum(before.values())), {}
         for quota in new.quotas:
             is_unchanged = quota.weight == before.get(quota.number)
@@ -106,18 +110,18 @@ class Ledger:
                 self.move(quota, epochs * quota.weight)
 
     def origin(self, epoch: int, mix: MixSettings) -> Origin | None:
-        """This ledger as the start of an epoch, unless a source has debts."""
+        """These cursors as the start of an epoch, unless a source has debts."""
         if any(self._debts.values()):
             return None
         sources = range(max(self._cursors, default=-1) + 1)
         return Origin(epoch, mix, tuple(self._cursors[source] for source in sources))
 
 
-def _from_debt(leftovers: Leftovers, source: int, within: tuple[Fraction, Fraction]) -> Draw:
-    return lambda low, high, _: leftovers.share(source, low, high, within).pieces
+def _from_debt(leftovers: Leftovers, source: int, within: tuple[Fraction, Fraction]) -> RangesOf:
+    return lambda low, high, _: leftovers.share(source, low, high, within).ranges
 
 
-def _from_passes(quota: SourceQuota, seed: int | None) -> Draw:
-    return lambda low, high, stripes: unopened_pieces(
+def _from_passes(quota: SourceQuota, seed: int | None) -> RangesOf:
+    return lambda low, high, stripes: unopened_ranges(
         SourceOrder(quota, stripes, seed, 0, (low, high))
     )

@@ -15,11 +15,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
+import msgspec
 import numpy as np
 
-from streamload.sampling.layout import PlanData
+from streamload.sampling.layout import Layout, PlanData
 from streamload.sampling.order.epoch_order import (
     WHOLE,
     EpochOrder,
@@ -33,8 +34,8 @@ from streamload.sampling.order.epoch_order import (
 )
 from streamload.sampling.order.items import SOURCE
 from streamload.sampling.order.windows import Window
-from streamload.sampling.plan import FreshPlan, Lines
-from streamload.sampling.resume.history import Stage
+from streamload.sampling.plan import FreshPlan, Lines, Plan, Planner
+from streamload.sampling.resume.history import Count, Stage
 from streamload.sampling.resume.leftovers import Backlog, Undelivered
 
 _FRAMES_A_STAGE = 25  # on Python's stack
@@ -42,6 +43,35 @@ _FRAMES_A_STAGE = 25  # on Python's stack
 # to have equal remainders, as they started equal and ran the same steps. A worker thus replans only
 # a few old ranks, however many there were.
 _RANKS_MEASURED = 8
+
+
+class Version1Planner(Planner, frozen=True, tag="version 1"):
+    """It plans as version 1 did until the mix changes, and never lets workers share windows."""
+
+    # The first so many stages of this epoch divide what is left as described above. Later ones
+    # divide backlogs, which stay cheap however often the layout changes.
+    epoch: Count
+    stages: Annotated[int, msgspec.Meta(ge=0, le=256)]
+    keeps_damaged_labels: ClassVar[bool] = True
+
+    def layout(self, data: PlanData, real: Layout) -> Layout:
+        return real
+
+    def first_plan(self, data: PlanData, epoch: int, stage: Stage, is_steered: bool) -> Plan:
+        return FreshPlan(data, epoch, stage) if is_steered else Version1Plan(data, epoch, [stage])
+
+    def next_plan(self, before: Plan, stage: Stage, is_steered: bool) -> Plan | None:
+        if is_steered or not isinstance(before, Version1Plan):
+            return None
+        if before.epoch != self.epoch or len(before.stages) >= self.stages:
+            return None
+        return Version1Plan(before.data, before.epoch, [*before.stages, stage])
+
+    def saved_after(self, stages: int) -> Planner:
+        return Version1Planner(self.epoch, min(self.stages, stages))
+
+
+AnyPlanner = Planner | Version1Planner
 
 
 class Part(NamedTuple):
@@ -56,6 +86,7 @@ class Version1Plan(FreshPlan):
     def __init__(self, data: PlanData, epoch: int, stages: Sequence[Stage]) -> None:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 500 + _FRAMES_A_STAGE * len(stages)))
         super().__init__(data, epoch, stages[-1])
+        self.stages = stages
         self._before = Version1Plan(data, epoch, stages[:-1]) if len(stages) > 1 else None
         self._line = lru_cache(maxsize=2 * len(self.groups))(self._make_line)
         self._current_window = cache(self._find_current_window)
@@ -134,8 +165,8 @@ class _OneSource(NamedTuple):
 
     def take(self, low: Fraction, high: Fraction) -> Taken:
         items, filtered = self.line.take(*self._on_line(low, high))
-        counts_filtered = self.quota is self.group[0]
-        return Taken(items[items[:, SOURCE] == self.quota.number], filtered * counts_filtered)
+        own = items[items[:, SOURCE] == self.quota.number]
+        return Taken(own, filtered if self.quota is self.group[0] else 0)  # to count them once
 
     def _on_line(self, low: Fraction, high: Fraction) -> Share:
         begin, end = self.share

@@ -67,7 +67,7 @@ class Field(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         """The shape of one decoded sample."""
         return (channels, length, *self.shape) if self.by_channel else (length, *self.shape)
 
-    def length_of(self, values: np.ndarray) -> int:
+    def length_of(self, values: Any) -> int:
         return values.shape[1 if self.by_channel else 0]
 
     def whole(self, start: int, frames: int, rate: float, channels: int) -> Stretch:

@@ -120,6 +120,10 @@ class Index:
     def payload(self, name: str, row: int) -> Payload:
         return Payload(*self.payloads(name).item(row))
 
+    def has(self, name: str) -> np.ndarray:
+        """For every row, whether it has a field."""
+        return self.payloads(name)["size"] > 0
+
     def entry(self, row: int) -> Entry:
         payloads = {name: self.payload(name, row) for name in (*CORE_FIELDS, *self.further)}
         micros, characters, follows = self.rows[["micros", "characters", "follows"]].item(row)

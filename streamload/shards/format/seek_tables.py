@@ -41,7 +41,9 @@ class SeekTable(msgspec.Struct, frozen=True, array_like=True):
         first, stop = blocks["frame"].searchsorted(bounds).tolist()
         first = max(first - 1, 0)
         chosen = blocks[first : max(stop, first + 1) + 1].tolist()
-        ends = [offset for offset, _, _ in chosen[1:]] + [self.size] * (stop >= len(blocks))
+        ends = [offset for offset, _, _ in chosen[1:]]
+        if stop >= len(blocks):
+            ends.append(self.size)
         pieces = [
             Payload(payload.offset + offset, end - offset, crc)
             for (offset, _, crc), end in zip(chosen, ends)

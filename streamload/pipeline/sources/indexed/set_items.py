@@ -1,10 +1,8 @@
 """A shard set as the planner sees it. Only the indexes in use are in memory."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -22,9 +20,9 @@ from streamload.pipeline.selection.items import (
 from streamload.sampling.batching.budget import ITEM_WEIGHT
 from streamload.sampling.order.epoch_order import PlacedItems, ShardPass, SourceQuota
 from streamload.sampling.order.items import COST, ROW, SHARD, SOURCE, TOKENS, ShardItems
-from streamload.shards.format.fields import AUDIO
-from streamload.shards.format.index import Entry, Index, Payload
+from streamload.shards.fetcher import INDEX_THREADS
 from streamload.shards.format.labels import Label
+from streamload.shards.index_cache import IndexCache
 from streamload.shards.reader import REPAIR, SetReader, ShardReader, spread
 from streamload.units import MICROS
 
@@ -32,63 +30,64 @@ from streamload.units import MICROS
 # least PROBES shards and at most eight times as many.
 PROBES = 32
 _PROBED_SAMPLES = 200_000
-_NO_SKIP = "A resume cannot skip it, as it must replan what was delivered"
 
 
-class OpenShard(NamedTuple):
+@dataclasses.dataclass
+class OpenShard:
     reader: ShardReader
     selection: Selection
-    fault: DataError | None  # if the index is unreadable; its rows are then only stand-ins
 
 
-class _Loaded(NamedTuple):
-    reader: ShardReader
-    rows: Index
-    labels: Sequence[Label | None] = ()
-    fault: DataError | None = None
+@dataclasses.dataclass
+class InUse:
+    """The shards of a set's latest window, which the next is likely to need too."""
+
+    shards: dict[int, OpenShard] = dataclasses.field(default_factory=dict)
+    placed: dict[ShardPass, PlacedItems] = dataclasses.field(default_factory=dict)
 
 
-class Catalog:
-    """One source, with its number and its name in a mix.
+class SetItems:
+    """One set, with its number and its name in a mix.
 
-    While a resume is `replanning` delivered batches, damage that would change them is an error.
-    A source that no longer `is_in_use` is only replanned, so it need not fit today's batch limits.
+    Every process must come to the same plan, so damage to what is planned on is never skipped.
+    A set that `is_drawn_from` no more is only replanned, so it need not fit today's batch limits.
     """
 
     def __init__(
         self,
         shards: SetReader,
+        options: Options,
+        *,
         number: int,
         name: str | None,
-        options: Options,
-        replanning: bool,
-        is_in_use: bool,
-        on_use: Callable[["Catalog"], None],
+        is_drawn_from: bool,
+        keeps_damaged_labels: bool,
+        in_use: IndexCache[InUse],
     ) -> None:
-        self.shards, self._number, self._name = shards, number, name
-        self._options, self.replanning = options, replanning
-        self._on_use, self._is_in_use = on_use, is_in_use
+        self.shards, self._options, self._number, self._name = shards, options, number, name
+        self._is_drawn_from, self._keeps_damaged_labels = is_drawn_from, keeps_damaged_labels
+        # A remote index is dear to read again, so it does not compete with those of other sets.
+        self._in_use = IndexCache[InUse](1) if shards.location.is_remote else in_use
+        self._open = IndexCache[OpenShard]()  # those that a window still holds
         self._probed: set[int] = set()
         # What the functions said of the rows of probed shards, so that they need not run again.
         self._filter_answers: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
-        self.damaged_label: str | None = None  # in a probed shard
-        self._open: dict[int, OpenShard] = {}
-        # A window may still hold a shard that was dropped here. Its index is then not read again.
-        self._readers = WeakValueDictionary[int, ShardReader]()
-        self._placed: dict[ShardPass, PlacedItems] = {}
-        self.filter_crc = 0  # of what keep and count_tokens say of the probed shards
-        self.weights = micros = kept_micros(shards, options.sampling)
-        self.micros = int(micros.sum())  # of one pass over the source
-        if options.sampling.budget.batch_size:
-            whole = kept_micros(shards, dataclasses.replace(options.sampling, crop=None))
-            samples = shards.totals["samples"] * (whole / shards.totals["weight"])
-            self.weights = np.ceil(
-                micros if options.sampling.chunks else samples * ITEM_WEIGHT
-            ).astype(np.int64)
-        if options.sampling.needs_probe:
+        self.label_damage: DataError | None = None  # that was let pass, beyond the probed shards
+        self.filter_crc = 0  # of what the functions say of the probed shards
+        self._weigh_shards()
+
+    def _weigh_shards(self) -> None:
+        shards, sampling = self.shards, self._options.sampling
+        self.weights = micros = kept_micros(shards, sampling)
+        self.micros = int(micros.sum())  # of one pass over the set
+        if sampling.budget.batch_size and not sampling.chunks:
+            uncropped = kept_micros(shards, dataclasses.replace(sampling, crop=None))
+            samples = shards.totals["samples"] * (uncropped / shards.totals["weight"])
+            self.weights = np.ceil(samples * ITEM_WEIGHT).astype(np.int64)
+        if sampling.needs_probe:
             self._probe(micros)
         self.weights = np.maximum(self.weights, 1)
-        if options.sampling.budget.filled_by == "max_duration":
+        if sampling.budget.filled_by == "max_duration":
             self.micros = int(self.weights.sum())
 
     def quota(self, weight: int) -> SourceQuota:
@@ -104,58 +103,81 @@ class Catalog:
         items = int(totals["samples"].sum()) / micros
         if sampling.chunks:
             items = 1 / (sampling.chunks.duration * MICROS)
-        density = max(sum(loaded), 1) / micros / weight_per_micro, items / weight_per_micro
-        return SourceQuota(self, self._number, weight, *density)
+        return SourceQuota(
+            shards=self,
+            number=self._number,
+            weight=weight,
+            bytes_per_weight=max(sum(loaded), 1) / micros / weight_per_micro,
+            items_per_weight=items / weight_per_micro,
+        )
 
     def placed(self, wanted: Sequence[ShardPass]) -> dict[ShardPass, PlacedItems]:
         """The items of these shards. All other shards are dropped from memory."""
-        self._on_use(self)
-        self._open = self.open(number for number, _ in wanted)
-        self._placed = {key: self._placed.get(key) or self._place(*key) for key in wanted}
-        return self._placed
-
-    def drop_shards(self) -> None:
-        self._open, self._placed = {}, {}
+        used = self._in_use.get(self._number) or self._in_use.add(self._number, InUse())
+        used.shards = self.open(number for number, _ in wanted)
+        used.placed = {
+            key: used.placed.get(key) or self._place(used.shards[key[0]], *key) for key in wanted
+        }
+        return used.placed
 
     def open(self, numbers: Iterable[int]) -> dict[int, OpenShard]:
         """Remote indexes are fetched side by side. The user's filters run on this thread only."""
         found = {number: self._open.get(number) for number in numbers}
         missing = [number for number, shard in found.items() if shard is None]
-        if self.shards.location.is_remote and len(missing) > 1:
-            with ThreadPoolExecutor(PROBES) as pool:
-                found |= zip(missing, map(self._select, missing, pool.map(self._load, missing)))
-        else:
-            found |= {number: self._select(number, self._load(number)) for number in missing}
+        with ThreadPoolExecutor(INDEX_THREADS) as pool:
+            each = pool.map if self.shards.location.is_remote and len(missing) > 1 else map
+            for number, (reader, labels) in zip(missing, each(self._read, missing)):
+                shard = OpenShard(reader, self._select(number, reader, labels))
+                found[number] = self._open.add(number, shard)
         return {number: shard for number, shard in found.items() if shard}
 
-    def _select(self, number: int, loaded: _Loaded) -> OpenShard:
-        reader, index, labels, fault = loaded
-        if number in self._filter_answers and not fault:
+    def _read(self, number: int) -> tuple[ShardReader, Sequence[Label | None]]:
+        """A shard whose index has been read, and its labels if the user's functions need them."""
+        reader = self.shards.shard(number)
+        try:
+            reader.index  # noqa: B018
+        except DataError as error:
+            raise self._unskippable(str(error)) from None
+        needs_labels = self._options.sampling.needs_labels and number not in self._filter_answers
+        return reader, reader.labels() if needs_labels else ()
+
+    def _select(
+        self, number: int, reader: ShardReader, labels: Sequence[Label | None]
+    ) -> Selection:
+        index, sampling = reader.index, self._options.sampling
+        if number in self._filter_answers:
             bits, tokens = self._filter_answers[number]
             kept = np.unpackbits(bits, count=len(index)).view(bool)
             tokens = index.rows["characters"] if tokens is None else tokens
-            return OpenShard(reader, Selection(index, kept, tokens, (), self._name), None)
+            return Selection(index, kept, tokens, labels=(), source=self._name)
         if not all(labels):
-            self._note_damage(number, reader.name_sample(labels.index(None)))
+            self._on_damaged_label(number, reader.name_sample(labels.index(None)))
         selection = select(index, labels, self._options, self._name)
-        sampling = self._options.sampling
         if labels and number in self._probed and not callable(sampling.cost):
             tokens = selection.tokens.astype(np.int32) if sampling.count_tokens else None
             self._filter_answers[number] = np.packbits(selection.kept), tokens
-        return OpenShard(reader, selection, fault)
+        return selection
 
-    def _note_damage(self, number: int, sample: str) -> None:
-        """A damaged label is planned as kept. If the shard is probed, the hash shows that."""
-        if number in self._probed:
-            self.damaged_label = sample
-        elif self.replanning:
-            raise DataError(f"{sample}: its labels are damaged; {REPAIR}. {_NO_SKIP}")
+    def _on_damaged_label(self, number: int, sample: str) -> None:
+        error = self._unskippable(f"{sample}: its labels are damaged; {REPAIR}")
+        if not self._keeps_damaged_labels:
+            raise error
+        if number not in self._probed:  # in those, the filters' hash shows it
+            self.label_damage = error
+
+    def _unskippable(self, damage: str) -> DataError:
+        if self._options.reading.max_skips is None:
+            return DataError(damage)
+        return DataError(
+            f"{damage}. on_error='skip' cannot pass over this: the batches of all ranks are "
+            "planned on it, so healthy samples would be lost or repeated"
+        )
 
     def _probe(self, estimated_micros: np.ndarray) -> None:
         """Make the weights exact for some shards, or all of a small set, and scale the others."""
         estimates, exact = self.weights, dict[int, int]()
         budget, micros = self._options.sampling.budget, 0
-        checked = [ROW, TOKENS, COST] if budget.pack else [ROW, TOKENS]
+        checked = [ROW, TOKENS, COST] if self._options.sampling.cost else [ROW, TOKENS]
         candidates = np.flatnonzero(estimates)
         enough = _PROBED_SAMPLES // int(self.shards.totals["samples"].mean())
         first = spread(candidates, np.clip(enough, PROBES, 8 * PROBES))
@@ -177,35 +199,15 @@ class Catalog:
         self.weights[probed] = list(exact.values())
         self.micros = round(self.micros * (micros / int(estimated_micros[probed].sum())))
 
-    def _load(self, number: int) -> _Loaded:
-        reader = self._readers[number] = self._readers.get(number) or self.shards.shard(number)
-        try:
-            index = reader.index
-        except DataError as error:
-            if self._options.reading.max_skips is None:
-                raise
-            if self.replanning:
-                raise DataError(f"{error}. {_NO_SKIP}") from None
-            return _Loaded(reader, _stand_ins(reader), fault=error)
-        needs_labels = self._options.sampling.needs_labels and number not in self._filter_answers
-        return _Loaded(reader, index, reader.labels() if needs_labels else ())
-
-    def _place(self, number: int, source_pass: int) -> PlacedItems:
-        made = self._items(number, self._open[number], source_pass)
+    def _place(self, shard: OpenShard, number: int, source_pass: int) -> PlacedItems:
+        made = self._items(number, shard, source_pass)
         weights = self._options.sampling.budget.weigh(made.items, made.weights)
         return PlacedItems(made._replace(weights=weights), int(self.weights[number]))
 
     def _items(self, number: int, shard: OpenShard, source_pass: int) -> ShardItems:
-        seed = self._number, number, source_pass * self._options.sampling.shuffle
+        seed = self._number, number, source_pass if self._options.sampling.shuffle else 0
         made = items_of(shard.selection, self._options, shard.reader.name_sample, *seed)
-        if self._is_in_use:
+        if self._is_drawn_from:
             check_items(made.items, self._options.sampling, shard.reader.name_sample)
         made.items[:, SOURCE], made.items[:, SHARD] = self._number, number
         return made
-
-
-def _stand_ins(shard: ShardReader) -> Index:
-    """Rows of average length for a lost index, so that its samples are planned and then counted."""
-    micros, rate = shard.entry.weight // shard.entry.samples, max(shard.entry.rates, default=1)
-    audio = Payload(frames=max(micros * rate // MICROS, 1), rate=rate)
-    return Index.of([Entry(micros, 0, {AUDIO: audio})] * shard.entry.samples)

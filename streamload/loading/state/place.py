@@ -1,0 +1,95 @@
+"""`Place`: an epoch, and the steps taken in each of its stages. Every method returns a new value.
+
+>>> place = Place().begin(layout, mix).advance().advance()
+>>> place.epoch, place.step
+(0, 2)
+>>> place.finish().epoch
+1
+"""
+
+import msgspec
+from msgspec.structs import replace
+
+from streamload.pipeline.job import Report
+from streamload.sampling.layout import Layout
+from streamload.sampling.resume.history import History, MixSettings, Origin, Stage
+
+
+class Place(msgspec.Struct, frozen=True, kw_only=True):
+    epoch: int = 0
+    stages: tuple[Stage, ...] = ()
+    history: History = History()
+    after_epoch: bool = False  # whether this epoch was entered by finishing the one before
+    # These two come from the workers; see `Report`. They check the hash before they replan.
+    filter_hash: int | None = None
+    next_origin: Origin | None = None
+
+    @property
+    def step(self) -> int:
+        return sum(stage.steps for stage in self.stages)
+
+    @property
+    def mix(self) -> MixSettings:
+        """That of the last stage."""
+        return self.history.mixes(self.stages)[-1]
+
+    def without_empty_stages(self) -> "Place":
+        return replace(self, stages=tuple(stage for stage in self.stages if stage.steps))
+
+    def begin(self, layout: Layout, mix: MixSettings) -> "Place":
+        """Start a pass here. Another layout or mix than the last opens a new stage."""
+        stages, new_mix = self.stages, None if mix == self.mix else mix
+        if new_mix or not stages or stages[-1].layout != layout:
+            stages = (*stages, Stage(layout, 0, new_mix))
+        return replace(self, stages=stages, next_origin=None)
+
+    def with_worker_report(self, report: Report) -> "Place":
+        return replace(self, filter_hash=report.filter_hash, next_origin=report.next_origin)
+
+    def advance(self) -> "Place":
+        """One more batch was delivered."""
+        *earlier, stage = self.stages
+        return replace(self, stages=(*earlier, replace(stage, steps=stage.steps + 1)))
+
+    def finish(self) -> "Place":
+        """The epoch's last batch was delivered."""
+        return replace(self._start_of(self.epoch + 1, self._history_after()), after_epoch=True)
+
+    def in_epoch(self, epoch: int, mix: MixSettings) -> "Place":
+        """The start of another epoch, which is to run under `mix`."""
+        history = self.history
+        if mix.endless or epoch < history.origin.epoch:
+            return self._start_of(epoch, history.restarted_at(replace(history.origin, mix=mix)))
+        if epoch > self.epoch:
+            return self._start_of(epoch, self.without_empty_stages()._history_after())  # noqa: SLF001
+        past = tuple(entry for entry in history.past if entry[0] < epoch)
+        return Place(epoch=epoch, history=replace(history, past=past))
+
+    def rewound_to(self, step: int) -> "Place":
+        """The place before a step of this epoch. Its stage is the last, even without steps."""
+        *earlier, stage = self.stages
+        while earlier and step < sum(one.steps for one in earlier):
+            stage = earlier.pop()
+        stage = replace(stage, steps=step - sum(one.steps for one in earlier))
+        # The hash covers the sources of all stages, so it tells nothing of fewer.
+        filter_hash = None if any(one.mix for one in self.stages) else self.filter_hash
+        return replace(self, stages=(*earlier, stage), filter_hash=filter_hash)
+
+    def _start_of(self, epoch: int, history: History) -> "Place":
+        return Place(epoch=epoch, history=history, filter_hash=self.filter_hash)
+
+    def _history_after(self) -> History:
+        """The history once this epoch is over.
+
+        If the next epoch's origin is known, it replaces all. Otherwise this epoch's stages are
+        kept up to its last change of mix.
+        """
+        history, stages = self.history, self.stages
+        changes = [at for at, stage in enumerate(stages) if stage.mix]
+        if self.next_origin:
+            is_steered = history.steered or bool(changes)
+            return replace(history, steered=is_steered).restarted_at(self.next_origin)
+        if not changes:
+            return history
+        kept = *stages[: changes[-1]], replace(stages[changes[-1]], steps=0)
+        return replace(history, past=(*history.past, (self.epoch, kept)))

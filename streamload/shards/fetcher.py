@@ -1,0 +1,233 @@
+"""Fetching the stored bytes of samples ahead of need.
+
+Its callers name shards, rows, fields and stretches. Only this folder knows in which files and at
+which offsets those lie, and which of them one request can serve.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from streamload.errors import DataError
+from streamload.shards.format.fields import Field, Stretch
+from streamload.shards.format.index import LABELS, Index, Payload
+from streamload.shards.format.labels import Label, decode_label
+from streamload.shards.format.seek_tables import LONG_MEMBER
+from streamload.shards.reader import REPAIR, FieldRead, ShardReader, name_sample, read_now
+from streamload.storage.location import Location
+from streamload.storage.prefetch.cache import DiskCache
+from streamload.storage.prefetch.ranges import SMALL_GAP, File, Ranges, Span
+from streamload.storage.prefetch.read_ahead import ReadAhead
+
+INDEX_THREADS = 32  # that read remote indexes side by side
+_LARGE_GAP = 1 << 20  # long labels, and members of foreign tars that are no field
+_LEARNING_THREADS, _LEARNING_BYTES = 8, 128 << 20  # the most members that are read whole at once
+
+
+class StoredSample(msgspec.Struct, frozen=True, gc=False):
+    """One sample as it was read: checked, but not decoded."""
+
+    label: Label
+    payloads: dict[str, list[bytes]]  # for each field, the bytes of each part of its stretch
+    file: Location  # this and the row are for messages
+    row: int
+
+    @property
+    def name(self) -> str:
+        return name_sample(self.file, self.row, self.label)
+
+
+class SampleRequest(msgspec.Struct, gc=False):
+    """What must be read for one sample."""
+
+    shard: ShardReader
+    reads: list[FieldRead]
+    stretches: dict[str, Stretch]  # what to decode of the bytes that those give
+
+
+class Expected(NamedTuple):
+    """The coming samples of one shard."""
+
+    shard: ShardReader
+    rows: np.ndarray  # in order, and each as often as a sample touches it
+    requests: Iterable[SampleRequest]  # gone through only if rows are not enough to tell the bytes
+
+
+class Fetcher:
+    """One worker's reading.
+
+    Args:
+        fields: Those that are loaded.
+        cut_fields: The names of those that only stretches are taken from.
+        cuts_repeatedly: Whether a long member gives many stretches, so that it is worth reading
+            once for a seek table if the index has none.
+        ahead_bytes: How far reading may run ahead.
+        cache_dir, cache_mb: The local folder that keeps remote data, if any, and its size.
+    """
+
+    def __init__(
+        self,
+        fields: Sequence[Field],
+        *,
+        cut_fields: Collection[str],
+        cuts_repeatedly: bool,
+        ahead_bytes: float,
+        cache_dir: str | None,
+        cache_mb: float,
+    ) -> None:
+        self._fields = {field.name: field for field in fields}
+        self._cut_fields, self._cuts_repeatedly = cut_fields, cuts_repeatedly
+        self._cache = DiskCache(cache_dir, cache_mb * 1e6) if cache_dir else None
+        self._ahead = ReadAhead(ahead_bytes, self._cache)
+        self.start, self.close = self._ahead.start, self._ahead.close
+
+    def request(self, shard: ShardReader, row: int, stretches: dict[str, Stretch]) -> SampleRequest:
+        """These stretches of a row's fields. Further parts of a stretch lie in the next rows."""
+        index = shard.index
+        request = SampleRequest(shard, [FieldRead(row, LABELS, index.payload(LABELS, row))], {})
+        for name, stretch in stretches.items():
+            field, is_cut = self._fields[name], name in self._cut_fields
+            reads, request.stretches[name] = shard.locate(field, row, stretch, is_cut)
+            for read in reads:
+                if read.row != row:  # its speaker turns are needed too
+                    request.reads.append(
+                        FieldRead(read.row, LABELS, index.payload(LABELS, read.row))
+                    )
+                request.reads.append(read)
+        return request
+
+    def announce(self, expected: Sequence[Expected]) -> None:
+        """Have these samples read ahead. Each must then be fetched exactly once."""
+        excerpted = [self._excerpted(shard, rows) for shard, rows, _ in expected]
+        self._find_seek_tables([member for members in excerpted for member in members])
+        for (shard, rows, requests), members in zip(expected, excerpted):
+            self._ahead.expect(_ranges(shard.index_file, shard.index, [LABELS], rows), first=True)
+            for ranges in _ranges_of(shard, requests) if members else self._whole(shard, rows):
+                self._ahead.expect(ranges)
+
+    def fetch(self, requests: Sequence[SampleRequest]) -> Iterator[StoredSample | DataError]:
+        """Each sample, or its damage. It is read only when it is asked for."""
+        self._ahead.hurry(
+            request.shard.span(read.name, piece)
+            for request in requests
+            for read in request.reads
+            for piece in read.pieces
+        )
+        yield from map(self._fetch, requests)
+
+    def _fetch(self, request: SampleRequest) -> StoredSample | DataError:
+        shard, label, faults = request.shard, None, []
+        payloads: dict[str, list[bytes]] = {}
+        for read in request.reads:
+            pieces = []
+            for piece in read.pieces:  # even after a fault, as all were announced
+                try:
+                    pieces.append(shard.read(read.name, piece, self._ahead.read))
+                except DataError as error:
+                    self._ahead.distrust(shard.span(read.name, piece))
+                    where = name_sample(shard.tar.location, read.row, label)
+                    faults.append(DataError(f"{where}: {error}; {REPAIR}"))
+            if faults:
+                continue
+            if read.name == LABELS:
+                label = _with_more_turns(label, decode_label(pieces[0]))
+            else:
+                payloads.setdefault(read.name, []).append(read.join(pieces))
+        if faults or label is None:
+            return faults[0]
+        return StoredSample(label, payloads, shard.tar.location, request.reads[0].row)
+
+    def _whole(self, shard: ShardReader, rows: np.ndarray) -> Iterator[Ranges]:
+        """The loaded fields of these rows, in each tar that has some."""
+        for tar in (shard.tar, *shard.added):
+            held = [name for name in shard.fields if shard.file_of(name) is tar]
+            if names := [name for name in held if name in self._fields]:
+                ranges = _ranges(tar, shard.index, names, rows, holds_others=names != held)
+                if len(ranges.offsets):
+                    yield ranges
+
+    def _excerpted(self, shard: ShardReader, rows: np.ndarray) -> list["_Member"]:
+        """The long members of which these rows may need only a part."""
+        members = {}
+        for name in self._fields:
+            payloads = shard.index.payloads(name)
+            long = rows[payloads["size"][rows] >= LONG_MEMBER]
+            if name not in self._cut_fields:
+                long = long[payloads["start"][long] > 0]
+            for row in set(long.tolist()):
+                payload = shard.index.payload(name, row)
+                members[name, payload.offset] = _Member(shard, name, payload)
+        return list(members.values())
+
+    def _find_seek_tables(self, members: list["_Member"]) -> None:
+        """Read the tables of these members, and make those that an index lacks."""
+        if not members:
+            return
+        with ThreadPoolExecutor(INDEX_THREADS) as pool:
+            list(pool.map(ShardReader.seek_tables, {member.shard for member in members}))
+        if self._cuts_repeatedly:
+            fitting = _LEARNING_BYTES // max(member.payload.size for member in members)
+            with ThreadPoolExecutor(min(max(fitting, 1), _LEARNING_THREADS)) as pool:
+                list(pool.map(self._learn_seek_table, members))
+
+    def _learn_seek_table(self, member: "_Member") -> None:
+        member.shard.learn_seek_table(member.name, member.payload, self._read_unannounced)
+
+    def _read_unannounced(self, span: Span) -> bytes | None:
+        file, offset, size = span
+        if not self._cache or not file.location.is_remote:
+            return read_now(span)
+        try:
+            return self._cache.read_many(*file, [(offset, size)])[0]
+        except FileNotFoundError:
+            return None
+
+
+class _Member(NamedTuple):
+    shard: ShardReader
+    name: str
+    payload: Payload
+
+
+def _ranges_of(shard: ShardReader, requests: Iterable[SampleRequest]) -> Iterator[Ranges]:
+    """Exactly the pieces of fields that these requests read, in each file."""
+    places: dict[File, list[tuple[int, int]]] = defaultdict(list)
+    for request in requests:
+        for read in request.reads:
+            if read.name != LABELS:
+                places[shard.file_of(read.name)] += [(p.offset, p.size) for p in read.pieces]
+    for file, pairs in places.items():
+        offsets, sizes = np.array(sorted(pairs), np.int64).T
+        yield Ranges(file, offsets, sizes)
+
+
+def _ranges(
+    file: File, index: Index, names: list[str], rows: np.ndarray, holds_others: bool = False
+) -> Ranges:
+    """The payloads of some fields of some rows.
+
+    One request covers neighbouring rows with all that lies between them, unless that could be a
+    field that is not loaded.
+    """
+    offsets, sizes = (
+        np.array([index.payloads(name)[column][rows] for name in names], np.int64).ravel()
+        for column in ("offset", "size")
+    )
+    present = sizes.nonzero()[0]
+    order = present[offsets[present].argsort(kind="stable")]
+    if holds_others:
+        return Ranges(file, offsets[order], sizes[order])
+    are_neighbours = np.diff(rows[order % len(rows)]) <= 1
+    return Ranges(
+        file, offsets[order], sizes[order], np.where(are_neighbours, _LARGE_GAP, SMALL_GAP)
+    )
+
+
+def _with_more_turns(label: Label | None, later: Label) -> Label:
+    if label and label.turns is not None:
+        label.turns += later.turns or []
+    return label or later
