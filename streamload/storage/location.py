@@ -9,21 +9,26 @@ import os
 import posixpath
 import re
 import tempfile
+import urllib.parse
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from zlib_ng.zlib_ng import crc32
+
 from streamload.errors import DataError
 from streamload.storage.activity import Reading
 from streamload.storage.remote.client import Remote
 from streamload.storage.remote.failures import AccessDenied
+from streamload.storage.remote.pin import Pin, Replaced
 from streamload.storage.urls import is_http, redact
 
 PathLike = str | os.PathLike[str]
 UNFINISHED = re.compile(r"\.[0-9a-f]{8}\.unfinished$")  # a file that `create` is still writing
 
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
+_URL_ESCAPES = str.maketrans({"%": "%25", "#": "%23", "?": "%3F"})
 _DIGITS = re.compile(r"(\d+)")
 
 
@@ -58,10 +63,22 @@ class Location:
         return redact(self.url)
 
     def __truediv__(self, name: str) -> "Location":
-        """`name` inside this folder, unless it is absolute itself."""
+        """`name` inside this folder, unless it is absolute itself.
+
+        On a web server too, a name means what it would on disk, unless it ends in a query:
+
+        >>> [(Location("http://host") / name).url for name in ("why?#1%.wav", "a.wav?key=1")]
+        ['http://host/why%3F%231%25.wav', 'http://host/a.wav?key=1']
+        """
         if name.startswith("/") or _SCHEME.match(name):
             return self.at(name)
         path, query = self._without_query()
+        if is_http(path):
+            file, _, own_query = name.partition("?")
+            if "=" in own_query:  # a relative URL, which is escaped already
+                name, query = file, f"?{own_query}"
+            else:
+                name = name.translate(_URL_ESCAPES)
         while self.is_remote and name.startswith("../"):  # which no server resolves
             path, name = posixpath.dirname(path.rstrip("/")), name[3:]
         return self.at(posixpath.join(path, name) + query)
@@ -76,7 +93,8 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self._without_query()[0].rstrip("/"))
+        name = posixpath.basename(self._without_query()[0].rstrip("/"))
+        return urllib.parse.unquote(name) if is_http(self.url) else name
 
     @property
     def parent(self) -> "Location":
@@ -252,8 +270,11 @@ def _sorted_naturally(names: list[str]) -> list[str]:
 
 
 class _RemoteFile(io.RawIOBase):
+    """All that it returns is of one version of the file."""
+
     def __init__(self, location: Location) -> None:
-        self._location, self._at = location, 0
+        self._location, self._at, self._pin = location, 0, Pin()
+        self._crcs: dict[tuple[int, int], int] = {}  # of each (offset, size) read so far
 
     def readable(self) -> bool:
         return True
@@ -268,7 +289,19 @@ class _RemoteFile(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        data = self._location.read(self._at, len(buffer))
+        try:
+            data = self._read(self._at, len(buffer))
+        except Replaced:
+            # Another mirror, or a new upload, will do if it holds the bytes that were read.
+            self._pin = Pin()
+            if any(crc32(self._read(*span)) != crc for span, crc in self._crcs.items()):
+                raise
+            data = self._read(self._at, len(buffer))
+        self._crcs[self._at, len(buffer)] = crc32(data)
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with Reading(file := self._location):
+            return file.remote.read(file.url, offset, size, pin=self._pin)

@@ -7,12 +7,13 @@ import contextlib
 import logging.handlers
 import multiprocessing
 import os
+import pathlib
 import pickle
 import shutil
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -50,10 +51,15 @@ def confine(home, hub):
     os.environ.update(GCSFS_NO_TELEMETRY="1", DO_NOT_TRACK="1")  # gcsfs would probe the metadata server
 
     def only_loopback(event, arguments):
-        if event == "socket.getaddrinfo":
-            assert arguments[0] in ("127.0.0.1", b"127.0.0.1"), arguments
+        if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+            host = arguments[0]
         elif event == "socket.connect" and isinstance(arguments[1], tuple):
-            assert arguments[1][0] == "127.0.0.1", arguments
+            host = arguments[1][0]
+        else:
+            return
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            pathlib.Path(home, "stopped").write_text(repr(host))  # since a client may swallow the error
+            raise AssertionError(host)
 
     def no_channel(*_, **__):
         raise SystemExit("a gRPC channel would crash forked workers")
@@ -83,7 +89,7 @@ def bucket(shards, tmp_path_factory):
 def clouds(bucket):
     with contextlib.ExitStack() as stack:
         found = {name: stack.enter_context(web_server(bucket, handler=kind)) for name, kind in HANDLERS.items()}
-        found["cdn"] = stack.enter_context(web_server(bucket))
+        found["cdn"] = stack.enter_context(web_server(bucket, handler=servers.HubFiles))
         found["hf"].cdn = found["cdn"].url
         yield found
 
@@ -91,12 +97,13 @@ def clouds(bucket):
 @pytest.fixture(scope="module")
 def confined(clouds, tmp_path_factory):
     """Calls a function in the clients' process."""
-    settings = str(tmp_path_factory.mktemp("home")), clouds["hf"].url
+    settings = str(home := tmp_path_factory.mktemp("home")), clouds["hf"].url
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), confine, settings)
     process = pool.submit(os.getpid).result(120)
     yield lambda function, *arguments: pool.submit(function, *arguments).result(120)
     os.kill(process, 9)  # it may hang, if a test has failed
     pool.shutdown()
+    assert not (home / "stopped").exists(), f"a client looked for {(home / 'stopped').read_text()}"
 
 
 def batches(source, options=None):
@@ -196,6 +203,94 @@ def read_while_credentials_come_and_go(options):
 
 def test_a_client_that_found_no_credentials_looks_again(clouds, confined):
     assert confined(read_while_credentials_come_and_go, login("s3", clouds["s3"].url)) == b"a one\nb two\n"
+
+
+def use_a_token_that_is_renewed_on_disk(options, method):
+    def log_in(token):
+        keys = f"aws_access_key_id=lister\naws_secret_access_key=dummy\naws_session_token={token}"
+        credentials.write_text(f"[default]\n{keys}\n")
+
+    credentials = pathlib.Path.home() / "credentials"
+    file = Location.of("s3://bucket/corpus/text", {name: options[name] for name in ("endpoint_url", "client_kwargs")})
+    with mock.patch.dict(os.environ, AWS_SHARED_CREDENTIALS_FILE=str(credentials)):
+        log_in("expired")
+        with pytest.raises(streamload.StorageError, match="400"):
+            getattr(file, method)()
+        with (
+            mock.patch.object(retry, "START_SECONDS", 30),
+            mock.patch.object(logging.getLogger("streamload"), "warning", lambda *_: log_in("renewed")),
+            mock.patch.object(retry, "_WARNING_SECONDS", 0),
+        ):
+            return getattr(file, method)()
+
+
+@pytest.mark.parametrize(("method", "expected"), [("read", b"a one\nb two\n"), ("size", 12)])
+def test_an_expired_token_is_waited_out_until_it_is_renewed_on_disk(clouds, confined, method, expected):
+    assert confined(use_a_token_that_is_renewed_on_disk, login("s3", clouds["s3"].url), method) == expected
+
+
+def read_while_replaced(url, options, path):
+    """The same bytes may be uploaded again, but no others."""
+
+    def upload(byte):
+        path.write_bytes(byte * (17 << 20))
+
+    upload(b"a")
+    with Location.of(url, options).open() as file:
+        upload(b"a")
+        assert set(file.read(9 << 20)) == set(b"a")
+        upload(b"b")
+        with pytest.raises(streamload.StorageError, match=r"changing\.tar was replaced"):
+            file.read(8 << 20)
+
+
+def distinct_bytes(url, options):
+    data = Location.of(url, options).read()
+    return len(data), data.count(b"a"), data.count(b"b")
+
+
+@pytest.mark.parametrize("scheme", ROOTS)
+def test_a_file_that_is_replaced_is_not_spliced(scheme, clouds, confined, bucket, monkeypatch):
+    url, options, path = f"{ROOTS[scheme]}/changing.tar", login(scheme, clouds[scheme].url), bucket / "changing.tar"
+    confined(read_while_replaced, url, options, path)
+
+    def replace_after_the_first_request(_, number):
+        if number == first:
+            return "close" if scheme == "hf" else None
+        if number == first + 1:
+            path.write_bytes(b"a" * (17 << 20))
+
+    server = clouds["cdn" if scheme == "hf" else scheme]
+    first = len(server.requests)
+    monkeypatch.setattr(server, "fault", replace_after_the_first_request)
+    assert confined(distinct_bytes, url, options) == (17 << 20, 17 << 20, 0)
+    assert server.headers[first + 1]["If-Match"] or "ifGenerationMatch" in server.requests[first + 1][0]
+
+
+def read_ranges(url, options, rounds):
+    file = Location.of(url, options)
+    with ThreadPoolExecutor(16) as threads:
+        return b"".join(threads.map(lambda number: file.read(1 + number * 100, 100), range(rounds)))
+
+
+def test_the_hub_is_asked_for_an_address_once_until_it_expires(clouds, confined, bucket, monkeypatch):
+    hub, cdn = clouds["hf"], clouds["cdn"]
+    before, halfway = len(hub.requests), len(cdn.requests) + 100
+
+    def expire_halfway(path, number):
+        if number == halfway:
+            cdn.oldest_serial = len(hub.requests) + 1
+
+    monkeypatch.setattr(cdn, "fault", expire_halfway)
+    options = login("hf", hub.url) | {"retries": 0}
+    data = confined(read_ranges, f"{ROOTS['hf']}/bare/shard-000000.tar", options, 200)
+    assert data == (bucket / "bare/shard-000000.tar").read_bytes()[1:20_001]
+    assert sum("/resolve/" in path for path, *_ in hub.requests[before:]) == 2
+
+
+def test_the_hubs_reason_for_a_refusal_is_shown(clouds, confined):
+    error = confined(first_error, f"{ROOTS['hf']}/gated", login("hf", clouds["hf"].url))
+    assert "You are not in the list" in error and "missing file" not in error
 
 
 def read_with_a_changed_gcsfs(options):

@@ -72,6 +72,13 @@ def test_retry_after_is_honoured_from_the_first_request(shards, clock):
     assert 40 <= seconds <= 45 and 90 <= date <= 105 and malformed < 2 and 330 <= day <= 335
 
 
+def test_a_rate_limit_is_waited_out_until_its_reset(shards, clock):
+    limits = {"RateLimit": '"api";r=7;t=290, "resolvers";r=0;t=228'}
+    with web_server(shards, lambda path, number: None if number else (429, limits)) as server:
+        assert Location.of(f"{server.url}/{TAR}").exists()
+    assert len(clock.pauses) == 1 and 228 <= clock.pauses[0] <= 233
+
+
 @pytest.mark.parametrize("retries", [0, 3, 60])
 def test_retries_counts_the_further_tries_whatever_their_time(shards, clock, retries):
     with web_server(shards, lambda path, number: 500 if number else None) as server:

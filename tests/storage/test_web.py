@@ -1,6 +1,7 @@
 """The HTTP client: connections, redirects, proxies, certificates and odd servers."""
 
 import base64
+import json
 import logging
 import multiprocessing
 import pickle
@@ -9,8 +10,9 @@ import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from benchmarks.range_server import SHORT, certified, web_server
+from benchmarks.range_server import SHORT, RangeHandler, certified, web_server
 from support.servers import Proxy
+from support.sets import ids, loader, make_corpus
 
 import streamload
 from streamload.storage.location import Location
@@ -30,7 +32,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_proxies(monkeypatch):
-    for name in ("http_proxy", "https_proxy", "no_proxy"):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
 
@@ -142,15 +144,79 @@ def test_a_token_with_its_line_break_is_named_and_not_shown(folder):
 
 def test_names_are_quoted_once(folder):
     with web_server(folder) as server:
-        assert read(f"{server.url}/100% é %231") == read(f"{server.url}/100%25%20%C3%A9%20%231") == DATA
+        for name in ("100% é %231", "100%25%20%C3%A9%20%231", "100% é #1", "data#t=10", "data?key=1#part"):
+            assert read(f"{server.url}/{name}") == DATA
+        assert server.requests[-1][0] == "/data?key=1"
 
 
-@pytest.mark.parametrize("scheme", ["http://", "https://", ""])
-def test_proxies_come_from_the_environment(folder, tls, monkeypatch, scheme):
-    with web_server(folder, handler=Proxy) as proxy, web_server(folder) as plain, web_server(folder, tls=tls) as safe:
-        address = proxy.url.replace("http://", "ann:p%40ss@")
-        monkeypatch.setenv("http_proxy", scheme.replace("https", "http") + address)
-        monkeypatch.setenv("https_proxy", scheme + address)
+NAMES = ["a#1", "a%41", "what?", "100%", "a b+(1);é"]
+
+
+@pytest.mark.parametrize("query", ["", "?signature=a%2Fb%3D"])
+def test_names_in_a_manifest_mean_what_they_do_on_disk(tmp_path, query):
+    make_corpus(tmp_path, [0.1 * (1 + n) for n in range(len(NAMES))])
+    for number, name in enumerate(NAMES):
+        (tmp_path / f"utt{number:04d}.wav").rename(tmp_path / f"{name}.wav")
+    (tmp_path / "n.jsonl").write_text("\n".join(json.dumps({"audio": f"{name}.wav", "text": name}) for name in NAMES))
+    streamload.convert(tmp_path / "n.jsonl", tmp_path / "local", jobs=1)
+    with web_server(tmp_path) as server:
+        streamload.convert(f"{server.url}/n.jsonl{query}", tmp_path / "remote", jobs=1)
+        assert {path.partition("?")[2] for path, *_ in server.requests} == {query[1:]}
+        assert [(Location(server.url + query) / name).name for name in NAMES] == NAMES
+    local, remote = (
+        sorted((s["id"], s["text"], s["duration"]) for s in streamload.ShardSet(tmp_path / out))
+        for out in ("local", "remote")
+    )
+    assert remote == local and len(local) == len(NAMES)
+
+
+def test_an_index_of_oddly_named_tars_is_served(shards, tmp_path):
+    shutil.copy(shards / "shard-000000.tar", tmp_path / "part #1?%41.tar")
+    streamload.index(tmp_path / "part #1?%41.tar", tmp_path / "index")
+    with web_server(tmp_path) as server:
+        assert ids(loader(f"{server.url}/index")) == ids(loader(tmp_path / "index"))
+
+
+def test_a_signed_url_is_sent_as_it_is_spelt(folder):
+    signed = "a(1)%28,'.wav?Policy=a~b_&Signature=c%2F%3D"
+    with web_server(folder) as server:
+        folder_url = Location.of(f"{server.url}/?other=1")
+        assert not Location.of(f"{server.url}/{signed}").exists() and not (folder_url / signed).exists()
+        assert [path for path, *_ in server.requests] == [f"/{signed}"] * 2
+
+
+def test_a_server_that_ignores_ranges_without_an_end(folder):
+    class OldAzure(RangeHandler):
+        def serve(self, path, fault):
+            super().serve(path, "ignore range" if self.headers["Range"].endswith("-") else fault)
+
+    with web_server(folder, handler=OldAzure) as server:
+        assert Location.of(f"{server.url}/data", ONCE).read(7) == DATA[7:]
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "ALL_PROXY"])
+def test_a_proxy_of_another_kind_is_refused_with_a_remedy(folder, monkeypatch, variable):
+    with web_server(folder, handler=Proxy) as proxy, web_server(folder) as server:
+        monkeypatch.setenv(variable, proxy.url.replace("http://", "socks5://ann:hunter2@"))
+        with pytest.raises(streamload.StorageError, match=f"{variable.lower()} names a socks5 .* no_proxy") as caught:
+            read(f"{server.url}/data", None)
+        assert "hunter2" not in str(caught.value) and proxy.connections == server.connections == 0
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert read(f"{server.url}/data") == DATA
+
+
+@pytest.mark.parametrize(
+    ("scheme", "variables"),
+    [("http://", ["all_proxy"]), ("https://", ["http_proxy", "https_proxy"]), ("", ["http_proxy", "https_proxy"])],
+)
+def test_proxies_come_from_the_environment(folder, tls, monkeypatch, scheme, variables):
+    with (
+        web_server(folder, handler=Proxy, tls=tls if scheme == "https://" else None) as proxy,
+        web_server(folder) as plain,
+        web_server(folder, tls=tls) as safe,
+    ):
+        for variable in variables:
+            monkeypatch.setenv(variable, f"{scheme}ann:p%40ss@127.0.0.1:{proxy.server_port}")
         for server in (plain, safe, safe):
             assert read(f"{server.url}/data") == DATA
         assert [path for path, *_ in proxy.requests] == [f"{plain.url}/data", safe.url.removeprefix("https://")]

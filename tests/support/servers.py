@@ -54,8 +54,21 @@ class Proxy(RangeHandler):
                     (self.connection if side is far else far).sendall(data)
 
 
-class _Cloud(RangeHandler):
+class Conditional(RangeHandler):
+    """Heeds If-Match, which only a strong ETag can meet."""
+
+    def send_file(self, file, fault=None, headers=None):
+        etag, wanted = (headers or {}).get("ETag", ""), self.headers["If-Match"]
+        if wanted and (wanted != etag or not etag.startswith('"')):
+            return self.reply(412)
+        return super().send_file(file, fault, headers)
+
+
+class _Cloud(Conditional):
     """The reading half of a store's API. The server's folder is the bucket named `bucket`."""
+
+    def send_file(self, file, fault=None, headers=None):
+        super().send_file(file, fault, {"ETag": f'"{file.stat().st_mtime_ns}"'} | (headers or {}))
 
     def entries(self, prefix):
         """(key, size) for what starts with `prefix`, down to the next slash. Folders end in one, and have no size."""
@@ -78,6 +91,7 @@ class S3(_Cloud):
     """The key `reader` may not list, so it gets 403 for a missing file. `lister` may. Neither may read *.secret.
 
     `tenant` may list but gets that 403 too, as a key does whose right to list is tied to a prefix.
+    The session token `expired` is refused.
     """
 
     def do_PUT(self):
@@ -98,6 +112,8 @@ class S3(_Cloud):
         bucket, _, key = path[1:].partition("/")
         if user not in ("reader", "lister", "tenant"):
             return self.refuse(403, "InvalidAccessKeyId")
+        if self.headers["X-Amz-Security-Token"] == "expired":
+            return self.refuse(400, "ExpiredToken")
         if bucket != "bucket":
             return self.refuse(404, "NoSuchBucket")
         if (self.server.folder / key).is_file() and not key.endswith(".secret"):
@@ -129,8 +145,10 @@ class GCS(_Cloud):
             return self.reply_json(200, {"items": items, "prefixes": [key for key, size in entries if size is None]})
         if not (file := self.server.folder / key).is_file():
             return self.reply_json(404, {"error": {"code": 404, "message": "No such object"}})
+        if self.query("ifGenerationMatch") not in ("", generation := str(file.stat().st_mtime_ns)):
+            return self.reply_json(412, {"error": {"code": 412, "message": "Precondition Failed"}})
         if self.query("alt") == "media":
-            return self.send_file(file, fault)
+            return self.send_file(file, fault, {"x-goog-generation": generation})
         return self.reply_json(200, {"kind": "storage#object", "name": key, "size": str(file.stat().st_size)})
 
 
@@ -150,7 +168,7 @@ class Azure(_Cloud):
             return self.reply_xml(200, results)
         if not (file := self.server.folder / path.partition("/bucket/")[2]).is_file():
             return self.refuse(404, "BlobNotFound")
-        return self.send_file(file, fault, {"x-ms-blob-type": "BlockBlob", "ETag": '"1"'})
+        return self.send_file(file, fault, {"x-ms-blob-type": "BlockBlob"})
 
     def refuse(self, status, code):
         text = f"<Error><Code>{code}</Code><Message>Refused</Message></Error>"
@@ -158,7 +176,11 @@ class Azure(_Cloud):
 
 
 class Hub(_Cloud):
-    """The private dataset org/bucket. Its tars are redirected to `server.cdn`, as large files are."""
+    """The private dataset org/bucket. Its tars are redirected to `server.cdn`, as large files are.
+
+    The query of that address names the range that was asked for, if any, as a signature may.
+    Files in gated/ are refused.
+    """
 
     def serve(self, path, fault):
         if self.headers["Authorization"] != "Bearer right":
@@ -173,8 +195,21 @@ class Hub(_Cloud):
                 return self.reply_json(200, listed)
         elif path.startswith("/api/"):
             return self.reply_json(200, {"id": "org/bucket"})
+        elif "/gated/" in path:
+            return self.reply(403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "You are not in the list."})
         elif (file := self.server.folder / (key := path.partition("/resolve/main/")[2])).is_file():
             if key.endswith(".tar"):
-                return self.reply(302, {"Location": f"{self.server.cdn}/{key}"})
+                query = f"serial={len(self.server.requests)}&range={self.headers['Range'] or ''}"
+                return self.reply(302, {"Location": f"{self.server.cdn}/{urllib.parse.quote(key)}?{query}"})
             return self.send_file(file, fault)
         return self.reply_json(404, {"error": "Entry not found"}, {"X-Error-Code": "EntryNotFound"})
+
+
+class HubFiles(_Cloud):
+    """Where the Hub's redirects lead. Addresses with a serial number below `server.oldest_serial` have expired."""
+
+    def serve(self, path, fault):
+        has_expired = int(self.query("serial")) < getattr(self.server, "oldest_serial", 0)
+        if has_expired or self.query("range") not in ("", self.headers["Range"]):
+            return self.reply(403)
+        return super().serve(path, fault)

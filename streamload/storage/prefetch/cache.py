@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from zlib_ng.zlib_ng import crc32
 
+from streamload.storage.forks import no_fork
 from streamload.storage.location import Location
 from streamload.storage.prefetch.ranges import Span
 
 BLOCK = 2 << 20
 _SUFFIX = ".block"
 _LOCKS = 256
+_open_locks: set[int] = set()  # descriptors
 
 
 class DiskCache:
@@ -103,14 +105,26 @@ class DiskCache:
     @contextlib.contextmanager
     def _lock(self, name: str) -> Iterator[int]:
         path = os.path.join(self._folder, "locks", name)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        with no_fork:
+            _open_locks.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield descriptor
         finally:
-            os.close(descriptor)
+            with no_fork:
+                _open_locks.remove(descriptor)
+                os.close(descriptor)
 
 
 def _blocks(start: int, end: int) -> range:
     """The numbers of the blocks that hold these bytes."""
     return range(start // BLOCK, (end - 1) // BLOCK + 1)
+
+
+def _close_inherited_locks() -> None:
+    """A flock lasts until every copy of its descriptor is closed, and a fork makes a copy."""
+    while _open_locks:
+        os.close(_open_locks.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)

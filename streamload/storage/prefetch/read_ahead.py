@@ -1,5 +1,6 @@
 """Reading announced byte ranges ahead of need, from local and remote files alike."""
 
+import os
 from collections.abc import Iterable
 
 from streamload.storage.activity import Reading
@@ -14,7 +15,7 @@ class ReadAhead:
 
     def __init__(self, cap: float, cache: DiskCache | None) -> None:
         self._local, self._remote = LocalReader(cap), RemoteReader(cap, cache)
-        self._cache = cache
+        self._cache, self._process = cache, os.getpid()
 
     def expect(self, ranges: Ranges, first: bool = False) -> None:
         """Announce ranges, once for each time that they will be read. `first` jumps the queue."""
@@ -42,5 +43,6 @@ class ReadAhead:
         self._local.start()
 
     def close(self) -> None:
-        self._local.close()
-        self._remote.close()
+        if os.getpid() == self._process:  # a fork has none of the threads, but may hold their locks
+            self._local.close()
+            self._remote.close()

@@ -5,6 +5,7 @@ ranges that a batch needs before the bulk threads have reached them, and help wi
 """
 
 import itertools
+import os
 import threading
 import time
 from collections import deque
@@ -48,11 +49,17 @@ class RemoteReader:
         self._held = self._unclaimed = self._fetched = 0  # bytes
         self._began = time.monotonic()
         self._closed = threading.Event()
-        self._started = False
+        self._started, self._process = False, os.getpid()
+
+    def _own_lock(self) -> threading.Lock:
+        """The lock, unless this is a fork's copy, whose threads are gone."""
+        if os.getpid() != self._process:
+            raise RuntimeError("a pass cannot go on in a forked process; start a new one there")
+        return self._lock
 
     def expect(self, ranges: Ranges, first: bool) -> None:
         runs = zip(ranges.offsets.tolist(), ranges.sizes.tolist(), ranges.run_starts().tolist())
-        with self._lock:
+        with self._own_lock():
             for offset, size, opens in runs:
                 if (span := (ranges.file, offset, size)) not in self._ranges:
                     self._ranges[span] = _Range(span, opens)
@@ -69,7 +76,7 @@ class RemoteReader:
     def hurry(self, spans: Iterable[Span]) -> None:
         if not self._started:
             return
-        with self._lock:
+        with self._own_lock():
             announced = filter(None, map(self._ranges.get, spans))
             wanted = [entry for entry in announced if not entry.claimed]
             deadline = time.monotonic() + _PATIENCE
@@ -86,7 +93,7 @@ class RemoteReader:
         return in_time and self._held + self._unclaimed + self._block <= self._cap
 
     def read(self, span: Span) -> bytes | None:
-        with self._lock:
+        with self._own_lock():
             entry, needed_at = self._ranges[span], time.monotonic()
             was_read_ahead = entry.claimed
             self._wait_for(entry)

@@ -19,6 +19,7 @@ from typing import Any
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from streamload.storage.remote.failures import Failure
 from streamload.storage.remote.retry import ENOUGH_BYTES
 from streamload.storage.urls import redact
 
@@ -27,39 +28,49 @@ _locks: dict[int, threading.Lock] = {}  # by process, as a fork may copy a lock 
 _thread = threading.local()
 
 
-def get(url: str, headers: dict[str, str], timeout: urllib3.Timeout, proxy: str | None) -> Any:
-    """One GET request. The caller reads the body, closes it and releases the connection."""
+def request(
+    method: str, url: str, headers: dict[str, str], timeout: urllib3.Timeout, proxy: str | None
+) -> Any:
+    """One request. The caller reads the body, closes it and releases the connection."""
     # ssl's own hook for a program's default context is PEP 476's, in spite of its underscore.
     make_context = ssl._create_default_https_context  # noqa: SLF001
     trusted = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
-    tls = (make_context, trusted) if url.startswith("https:") else None
+    needs_tls = url.startswith("https:") or (proxy or "").startswith("https:")
+    tls = (make_context, trusted) if needs_tls else None
     with _locks.setdefault(os.getpid(), threading.Lock()):
         pools = _pools(os.getpid(), proxy, tls)
     options: Any = {"headers": headers, "timeout": timeout, "retries": False, "redirect": False}
-    request = functools.partial(pools.urlopen, "GET", url, preload_content=False, **options)
+    send = functools.partial(pools.urlopen, method, url, preload_content=False, **options)
     _thread.is_asking, _thread.has_connected = True, False
     try:
-        return request()
+        return send()
     except (urllib3.exceptions.ProtocolError, urllib3.exceptions.SSLError):
         if _thread.has_connected:
             raise
-        return request()  # the server closed an idle connection just as we used it
+        return send()  # the server closed an idle connection just as we used it
     finally:
         _thread.is_asking = False
 
 
 class Proxies(dict[tuple[str, str], str | None]):
-    """The proxy for each (scheme, host), from http_proxy, https_proxy and no_proxy."""
+    """The proxy for each (scheme, host), from http_proxy, https_proxy, all_proxy and no_proxy."""
 
     def __missing__(self, key: tuple[str, str]) -> str | None:
         scheme, host = key
         if urllib.request.proxy_bypass(host):
             return self.setdefault(key, None)
-        proxy = urllib.request.getproxies().get(scheme)
-        # Like the standard library, ask for a tunnel in plain HTTP whatever the proxy's scheme.
-        if proxy and (scheme == "https" or "://" not in proxy):
-            proxy = "http://" + proxy.split("://", 1)[-1]
-        return self.setdefault(key, proxy)
+        named = urllib.request.getproxies()
+        variable = scheme if scheme in named else "all"
+        if not (proxy := named.get(variable)):
+            return self.setdefault(key, None)
+        protocol, _, place = proxy.rpartition("://")
+        if (protocol := protocol.lower() or "http") not in ("http", "https"):
+            raise Failure(
+                f"{variable}_proxy names a {protocol} proxy, which streamload cannot use; set "
+                f"{scheme}_proxy to an http:// or https:// proxy, or add the host to no_proxy",
+                is_final=True,
+            )
+        return self.setdefault(key, f"{protocol}://{place}")
 
 
 def without_user(url: str) -> tuple[urllib.parse.SplitResult, str | None]:
@@ -84,6 +95,8 @@ def _pools(
     if proxy:
         parts, login = without_user(proxy)
         headers = {"Proxy-Authorization": login} if login else {}
+        if tls and parts.scheme == "https":
+            options["proxy_ssl_context"] = tls[0]()
         pools: Any = urllib3.ProxyManager(parts.geturl(), proxy_headers=headers, **options)
     else:
         pools = urllib3.PoolManager(**options)

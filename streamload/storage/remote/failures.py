@@ -1,6 +1,7 @@
 """Why a request failed, in the same terms for every client."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from streamload.errors import StorageError
+
+_USED_UP = re.compile(r";\s*r=0\s*;\s*t=(\d+)")  # RateLimit: "resolvers";r=0;t=<seconds to wait>
 
 
 class AccessDenied(StorageError):
@@ -30,6 +33,9 @@ class Failure(Exception):
         retry_after = 0.0
         with contextlib.suppress(InvalidHeader, ValueError, OverflowError):
             retry_after = Retry().parse_retry_after(headers.get("retry-after", "0"))
+        if status == 429:
+            resets = map(float, _USED_UP.findall(headers.get("ratelimit", "")))
+            retry_after = max([retry_after, *resets])
         return cls(
             cause if code in cause else f"{cause}, {code}",
             is_final=300 <= status < 500 and status not in (408, 429) and code != "RequestTimeout",

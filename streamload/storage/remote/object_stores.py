@@ -1,20 +1,22 @@
-"""Object stores, through their fsspec clients, and what each of those needs to behave."""
+"""Object stores, through their fsspec clients."""
 
 import contextlib
 import functools
-import importlib
 import os
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from streamload.errors import missing_extra
+from streamload.storage.remote import clouds
 from streamload.storage.remote.failures import Failure
-from streamload.storage.remote.retry import CONNECT_SECONDS
+from streamload.storage.remote.hub import Download
+from streamload.storage.remote.pin import Pin, Replaced
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az", "hf": "hf"}
 _PIECE = 16 << 20
+_KEPT_DOWNLOADS = 4096
+# S3's codes under the status 400. The answer to a HEAD request has no body, and so no code.
+_STALE_TOKEN = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken", "400")
 
 
 class ObjectStores:
@@ -27,6 +29,7 @@ class ObjectStores:
         self._options, self._timeout, self._keeps_retries = options, timeout, retries is not None
         self._clients: dict[str, Any] = {}  # by protocol
         self._lock = threading.Lock()
+        self.hub_download = functools.lru_cache(_KEPT_DOWNLOADS)(lambda address: Download())
 
     def call(self, url: str, method: str, *arguments: Any) -> Any:
         with self._using(url) as client:
@@ -36,12 +39,11 @@ class ObjectStores:
         with self._using(url) as client:
             return client.info(url, **self._limit(client))["size"]
 
-    def pieces(self, url: str, offset: int, size: int | None, cuts: object) -> Iterator[bytes]:
-        """`size` bytes, or all up to the end. Unlike a web server's, they arrive uncut."""
-        end = sys.maxsize if size is None else offset + size
+    def pieces(self, url: str, offset: int, end: int, cuts: object, pin: Pin) -> Iterator[bytes]:
+        """The bytes up to `end`, or the file's end. Unlike a web server's, they arrive uncut."""
         for start in range(offset, end, _PIECE):
             stop = min(start + _PIECE, end)
-            yield (piece := self._read(url, start, stop))
+            yield (piece := self._read(url, start, stop, pin))
             if len(piece) < stop - start:
                 return
 
@@ -67,107 +69,47 @@ class ObjectStores:
                 address = client.url(url)
             return address, build_hf_headers(token=client.token)
 
-    def _read(self, url: str, start: int, stop: int) -> bytes:
+    def _read(self, url: str, start: int, stop: int, pin: Pin) -> bytes:
+        get_range = clouds.range_getter(url.partition("://")[0])
         with self._using(url) as client:
             try:
-                return client.cat_file(url, start=start, end=stop, **self._limit(client))
+                if not get_range:
+                    return client.cat_file(url, start=start, end=stop, **self._limit(client))
+                data, headers = get_range(client, url, start, stop, pin, self._timeout)
             except Exception as error:
-                if _answer(error)[0] == 416:
+                if (status := _answer(error)[0]) == 416:
                     return b""
+                if status == 412 or isinstance(error, FileExistsError):  # gcsfs's word for it
+                    raise Replaced from None
                 # Other stores may refuse a range past the end with any error.
-                is_known = url.partition("://")[0] in _EXTRAS or isinstance(error, TimeoutError)
-                if is_known or start < self.size(url):
+                if get_range or isinstance(error, TimeoutError) or start < self.size(url):
                     raise
                 return b""
+        pin.check(headers)
+        return data
 
     def _limit(self, client: Any) -> dict[str, float]:
         return {"timeout": self._timeout} if client.async_impl else {}
 
     @contextlib.contextmanager
     def _using(self, url: str) -> Iterator[Any]:
-        """The client for a URL. One that found no credentials never looks again, so it goes."""
+        """The client for a URL. It looks for credentials once, so it goes if they do not work."""
         protocol = url.partition("://")[0]
         with _translated():
             with self._lock:
                 if protocol not in self._clients:
-                    self._clients[protocol] = self._make_client(protocol)
+                    self._clients[protocol] = clouds.make_client(
+                        protocol, self._options, self._keeps_retries
+                    )
                 client = self._clients[protocol]
             try:
                 yield client
             except Exception as error:
-                if type(error).__name__ == "NoCredentialsError" or _answer(error)[0] == 401:
+                if _needs_new_credentials(error):
                     with self._lock:
                         if self._clients.get(protocol) is client:
                             del self._clients[protocol]
                 raise
-
-    def _make_client(self, protocol: str) -> Any:
-        extra = _EXTRAS.get(protocol, "")
-        options = {"skip_instance_cache": True, "use_listings_cache": False} | self._options
-        try:
-            if make := {"s3": _s3, "gs": _gcs, "az": _azure}.get(extra):
-                return make(options, self._keeps_retries)
-            return _filesystem(protocol, options)
-        except ImportError as error:
-            if not extra:
-                raise
-            raise ImportError(missing_extra(f"{protocol}://", extra)) from error
-        except ValueError as error:  # a wrong option, unless it wraps a failed request for a token
-            raise Failure(str(error), is_final=not error.__cause__) from None
-
-
-def _filesystem(protocol: str, options: dict[str, Any]) -> Any:
-    return importlib.import_module("fsspec").filesystem(protocol, **options)
-
-
-def _s3(options: dict[str, Any], keeps_retries: bool) -> Any:
-    from botocore.config import Config
-
-    # Some S3-compatible servers send the whole object's checksum with a range. Each sample has its
-    # own CRC anyway.
-    wanted = {"response_checksum_validation": "when_required", "max_pool_connections": 32}
-    config = {name: value for name, value in wanted.items() if name in Config.OPTION_DEFAULTS}
-    if not keeps_retries:
-        config["retries"] = {"total_max_attempts": 1}
-    config |= options.get("config_kwargs") or {}
-    client = _filesystem("s3", options | {"config_kwargs": config})
-    if not keeps_retries:
-        client.retries = 1  # s3fs's own count, of all tries
-    return client
-
-
-def _gcs(options: dict[str, Any], keeps_retries: bool) -> Any:
-    # gcsfs's default class opens a gRPC channel, which crashes processes that are forked later.
-    plain = importlib.import_module("gcsfs.core").GCSFileSystem
-    if keeps_retries:
-        return plain(**options)
-    from aiohttp import ClientTimeout
-
-    limits = ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=60)
-    session = {"raise_for_status": _raise_with_headers, "timeout": limits}
-    session |= options.get("session_kwargs") or {}
-    client = plain(**options | {"session_kwargs": session})
-    try:  # gcsfs has no setting for its retries
-        client._request = functools.partial(plain._request.__wrapped__, client)  # noqa: SLF001
-    except AttributeError:
-        remedy = "install gcsfs<2027, or keep them by setting 'retries' in storage_options"
-        raise Failure(f"gcsfs's retries cannot be turned off; {remedy}", is_final=True) from None
-    return client
-
-
-async def _raise_with_headers(response: Any) -> None:
-    """gcsfs's own errors have no Retry-After."""
-    if response.status == 429 or response.status >= 500:
-        response.raise_for_status()
-
-
-def _azure(options: dict[str, Any], keeps_retries: bool) -> Any:
-    if keeps_retries:
-        return _filesystem("az", options)
-    client = _filesystem("az", {"connection_timeout": CONNECT_SECONDS} | options)
-    service = client.service_client  # adlfs passes on no setting for the retries
-    client.service_client = type(service)(service.url, service.credential, retry_total=0)
-    return client
 
 
 @contextlib.contextmanager
@@ -184,9 +126,15 @@ def _translated() -> Iterator[None]:
             raise
         cause = f"HTTP Error {status}: {' '.join(str(error).split())[:300]}"
         failure = Failure.of_status(status, cause, headers, code)
-        if status == 401:  # also what gcsfs raises while the service that renews tokens is down
+        if _needs_new_credentials(error):
             failure.is_final = False
         raise failure from None
+
+
+def _needs_new_credentials(error: Exception) -> bool:
+    """401 is also what gcsfs raises while the service that renews tokens is down."""
+    status, _, code = _answer(error)
+    return status == 401 or code in _STALE_TOKEN or type(error).__name__ == "NoCredentialsError"
 
 
 def _answer(error: BaseException | None) -> tuple[int, Any, str]:

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from streamload.errors import StorageError
 from streamload.storage.remote.failures import AccessDenied, Failure
+from streamload.storage.remote.pin import Replaced
 from streamload.storage.remote.reachability import ReachableStores
 from streamload.storage.urls import redact, store_of
 
@@ -50,7 +51,7 @@ class Retrier:
         received: Callable[[], int] = lambda: 0,
         waited: float = 0.0,
     ) -> T:
-        """`received` counts the bytes so far. `waited` seconds of any outage have passed."""
+        """`received` grows with each byte. `waited` seconds of any outage have passed."""
         store, failures, has_warned = store_of(url), 0, False
         down_since: float | None = None
         while True:
@@ -107,7 +108,7 @@ def _try(action: Callable[[], T]) -> T | Failure | FileNotFoundError:
     """Errors are returned, so that a client's own, which may quote a signed URL, is not chained."""
     try:
         return action()
-    except ImportError:
+    except (ImportError, Replaced):
         raise
     except (Failure, FileNotFoundError) as error:
         return error
