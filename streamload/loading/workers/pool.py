@@ -24,8 +24,6 @@ from streamload.pipeline.job import Job, Message
 from streamload.pipeline.sources.source import Pipeline
 from streamload.pipeline.worker import work
 
-_MAX_SLOT_BYTES = 1 << 30
-
 
 @dataclass(frozen=True)
 class WorkerOptions:
@@ -76,7 +74,7 @@ class _Pool:
 
     def __init__(self, pipeline: Pipeline, options: WorkerOptions) -> None:
         self._count, self._owner = options.count, os.getpid()
-        self._arena = Arena(options.count, options.prefetch, _slot_bytes(pipeline))
+        self._arena = Arena(options.count, options.prefetch)
         self._loader = _loader(
             _Jobs(pipeline, self._arena),
             num_workers=options.count,
@@ -157,14 +155,6 @@ class _InPlace(IterableDataset[Message]):
 
     def __iter__(self) -> Iterator[Message]:
         return self._messages
-
-
-def _slot_bytes(pipeline: Pipeline) -> int:
-    """Twice a full batch leaves room for what transforms add. Untouched memory costs nothing."""
-    seconds = pipeline.options.sampling.budget.max_duration
-    if not seconds:  # a batch's size is not known
-        return _MAX_SLOT_BYTES
-    return min(2 * pipeline.options.contents.batch_bytes(seconds) + (1 << 20), _MAX_SLOT_BYTES)
 
 
 def _loader(dataset: IterableDataset[Any], **options: Any) -> DataLoader[Any]:

@@ -1,9 +1,12 @@
 """Moving batches from workers to the training process without copying them.
 
 Fresh shared memory for each batch costs more than decoding it, so each worker has a few slots in
-one sparse file. A slot is taken by the worker, and freed by the training process when the last
-tensor or view on it is gone. If the user holds on to so many batches that slots run short, further
-ones are copied out on arrival.
+one sparse file. The slots lie far apart, and a process maps only as much of one as its batches have
+needed. A slot is taken by the worker, and freed by the training process once the last tensor or
+view on it is gone. If the user holds on to so many batches that slots run short, further ones are
+copied out on arrival.
+
+No Python code runs when a batch is dropped, since a Ctrl-C that came then would be lost.
 """
 
 import contextlib
@@ -14,6 +17,7 @@ import math
 import mmap
 import os
 import pickle
+import resource
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -28,110 +32,122 @@ from streamload.storage.anonymous_file import anonymous_file
 
 _JOB_BYTES = 1 << 23  # only the pages that a job fills take memory
 _STATUS_BYTES = 1 << 12
+_MAX_SLOT_BYTES = 1 << 32
 _ALIGN = 1 << 16
 # Smaller arrays travel in the message, so that keeping `audio_lens` does not hold a slot.
 _SMALL = 1 << 14
 _HELD = 6  # slots of each worker that the user may hold
-_WITH_WORKER, _WITH_USER = 1, 2  # the values of a busy flag
 
+_MAP_FIXED = 0x10
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
+
+Place = tuple[int, int]  # the offset and size of an array's bytes in a slot
 
 
 class Arena:
     """The shared file: mailboxes for the job and for each worker, busy flags, and the slots."""
 
-    def __init__(self, workers: int, prefetch: int, slot_bytes: int) -> None:
-        self.name, self._owner = uuid.uuid4().hex, os.getpid()
-        self.slots_each = prefetch + 2 + _HELD
-        self._slots = workers * self.slots_each
-        self._flags_at = _JOB_BYTES + workers * _STATUS_BYTES
-        self.slot_bytes = _round_up(slot_bytes)
-        self._descriptor: int | None = anonymous_file()
-        try:
-            self._map(resize=True)
-        except OSError:  # a limit on address space or file size: batches go through the pipe
-            self.slot_bytes = 0
-            self._map(resize=True)
+    def __init__(self, workers: int, prefetch: int) -> None:
+        self.name = uuid.uuid4().hex
+        self._slots_each = prefetch + 2 + _HELD
+        slots = workers * self._slots_each
+        flags_at = _JOB_BYTES + workers * _STATUS_BYTES
+        self._flags = slice(flags_at, flags_at + slots)
+        self._first_slot = _round_up(self._flags.stop)
+        self.slot_bytes = _MAX_SLOT_BYTES  # what exceeds this goes through the pipe
+        file_limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if file_limit != resource.RLIM_INFINITY:
+            fitting = max(file_limit - self._first_slot, 0) // slots
+            self.slot_bytes = min(self.slot_bytes, fitting - fitting % _ALIGN)
+        self._descriptor = anonymous_file()
+        os.ftruncate(self._descriptor, self._offset(slots))
+        self._header = memoryview(_map(self._descriptor, 0, self._first_slot))
+        self._mappings: dict[int, mmap.mmap] = {}
+        self._lent: dict[int, weakref.ref[np.ndarray]] = {}  # slots that the user may still hold
         _arenas[self.name] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        assert self._descriptor is not None
-        shared = {
-            name: value
-            for name, value in self.__dict__.items()
-            if name not in ("busy", "_header", "_slot_type")
-        }
-        return shared | {"_descriptor": DupFd(self._descriptor)}
+        return self.__dict__ | {"_descriptor": DupFd(self._descriptor), "_header": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state | {"_descriptor": state["_descriptor"].detach()}
-        self._map(resize=False)
+        self._header = memoryview(_map(self._descriptor, 0, self._first_slot))
 
-    def _map(self, resize: bool) -> None:
-        """Not the mmap module, which would keep a descriptor open while any batch lives."""
-        assert self._descriptor is not None
-        self._first_slot = _round_up(self._flags_at + self._slots)
-        size = self._first_slot + self._slots * self.slot_bytes
-        if resize:
-            os.ftruncate(self._descriptor, size)
-        self._address = _libc.mmap(
-            None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, self._descriptor, 0
-        )
-        if self._address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), "cannot map memory for batches")
-        weakref.finalize(self, _libc.munmap, self._address, size).atexit = False
-        self._slot_type = ctypes.c_uint8 * self.slot_bytes
-        header = (ctypes.c_uint8 * self._first_slot).from_address(self._address)
-        self._header = memoryview(header).cast("B")
-        self.busy = self._header[self._flags_at :][: self._slots]
+    @property
+    def busy(self) -> memoryview:
+        """For each slot, whether it holds a batch that is on its way or with the user."""
+        return self._header[self._flags]
 
     def mailbox(self, worker: int | None = None) -> "Mailbox":
         """The one for the job, or that of a worker's watchdog."""
         if worker is None:
-            return Mailbox(self._header[:_JOB_BYTES], self)
-        return Mailbox(self._header[_JOB_BYTES + worker * _STATUS_BYTES :][:_STATUS_BYTES], self)
+            return Mailbox(self._header[:_JOB_BYTES])
+        return Mailbox(self._header[_JOB_BYTES + worker * _STATUS_BYTES :][:_STATUS_BYTES])
 
-    def address(self, slot: int) -> int:
-        return self._address + self._first_slot + slot * self.slot_bytes
+    def slots_of(self, worker: int) -> range:
+        return range(worker * self._slots_each, (worker + 1) * self._slots_each)
 
-    def view(self, slot: int) -> Any:
-        """A buffer on a slot's bytes, which lives as long as any array or tensor made from it."""
-        owner = self._slot_type.from_address(self.address(slot))
-        owner.arena = self  # type: ignore[attr-defined]
-        return owner
+    def view(self, slot: int, start: int, size: int) -> np.ndarray:
+        """Bytes of a slot. The array lives as long as anything that is made from its `data`."""
+        end = start + size
+        if slot not in self._mappings or len(self._mappings[slot]) < end:
+            # Views on the shorter mapping stay valid, and show the same pages as the longer one.
+            length = min(1 << _round_up(end).bit_length(), self.slot_bytes)
+            self._mappings[slot] = _map(self._descriptor, self._offset(slot), length)
+        return np.frombuffer(self._mappings[slot], np.uint8, size, start)
 
-    def release(self, slot: int) -> None:
-        # A forked child's copy of a batch says nothing about the parent's.
-        if os.getpid() == self._owner:
-            self.busy[slot] = 0
-            if self._descriptor is None:
-                self._discard(slot)
+    def receive(self, slot: int, places: list[Place]) -> Sequence[memoryview | bytearray]:
+        """In the training process: the buffers of a batch that has arrived."""
+        self._free_dropped_slots()
+        view = self.view(slot, 0, max(start + size for start, size in places))
+        buffers = [view.data[start : start + size] for start, size in places]
+        held = self._lent.keys() & self.slots_of(slot // self._slots_each)
+        self._lent[slot] = weakref.ref(view)
+        return buffers if len(held) < _HELD else list(map(bytearray, buffers))
 
     def close(self) -> None:
         """Call once the workers are gone. Batches that the user holds stay valid."""
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-            for slot, holder in enumerate(self.busy):
-                if holder != _WITH_USER:
-                    self._discard(slot)
+        self._free_dropped_slots()
+        self._mappings.clear()
+        for slot in range(len(self.busy)):
+            # A batch that is held keeps the whole file, so the other slots give their memory back.
+            if slot not in self._lent and hasattr(_libc, "fallocate"):
+                extent = map(ctypes.c_int64, [self._offset(slot), self.slot_bytes])
+                _libc.fallocate(self._descriptor, _PUNCH_HOLE, *extent)
+        os.close(self._descriptor)
+        self._descriptor = -1
 
-    def _discard(self, slot: int) -> None:
-        if hasattr(mmap, "MADV_REMOVE"):
-            _libc.madvise(self.address(slot), self.slot_bytes, mmap.MADV_REMOVE)
+    def _free_dropped_slots(self) -> None:
+        for slot in [slot for slot, view in self._lent.items() if view() is None]:
+            del self._lent[slot]
+            self.busy[slot] = False
+
+    def _offset(self, slot: int) -> int:
+        return self._first_slot + slot * self.slot_bytes
+
+
+def _map(descriptor: int, offset: int, size: int) -> mmap.mmap:
+    """A part of a file, laid over an anonymous mapping, which unmaps it when it is dropped.
+
+    Given the file itself, the mmap module would keep a descriptor open while any batch lives.
+    """
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc.mmap(address, size, access, flags, descriptor, offset) != address:
+        raise OSError(ctypes.get_errno(), "cannot map memory for batches")
+    return mapping
 
 
 class Mailbox(NamedTuple):
     """Holds the last message that either side has posted."""
 
     memory: memoryview
-    arena: Arena  # which keeps that memory mapped
 
     def post(self, message: bytes) -> None:
         self.memory[: len(message) + 4] = len(message).to_bytes(4, "little") + message
@@ -144,10 +160,10 @@ class Sender:
     """A worker's side: memory for the batch being made, and the packet that carries it."""
 
     def __init__(self, arena: Arena, worker: int) -> None:
-        self._arena = arena
-        self._own = range(worker * arena.slots_each, (worker + 1) * arena.slots_each)
-        # Slots that a transform still has a view on.
-        self._in_use_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._arena, self._own = arena, arena.slots_of(worker)
+        # By slot and offset. A transform may keep a view after its batch has gone.
+        self._views: weakref.WeakValueDictionary[tuple[int, int], np.ndarray]
+        self._views = weakref.WeakValueDictionary()
         self._slot: int | None = None
         self._used = 0
 
@@ -157,9 +173,10 @@ class Sender:
         arrays = []
         for shape, dtype in shapes:
             space = self._reserve(math.prod(shape) * np.dtype(dtype).itemsize)
-            arrays.append(
-                np.empty(shape, dtype) if space is None else space.view(dtype).reshape(shape)
-            )
+            if space is None:
+                arrays.append(np.empty(shape, dtype))
+            else:
+                arrays.append(np.frombuffer(space.data, dtype).reshape(shape))
         return arrays
 
     def pack(self, message: object) -> "_Packet":
@@ -167,19 +184,13 @@ class Sender:
 
         In the queue's thread it would be a silent hang.
         """
-        places: list[tuple[int, int]] = []
+        places: list[Place] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
-            data = np.frombuffer(buffer.raw(), np.uint8)
-            if data.size < _SMALL:
-                return True
-            if not self._is_in_slot(data):
-                if (space := self._reserve(data.size)) is None:
-                    return True
-                space[:], data = data, space
-            assert self._slot is not None
-            places.append((data.ctypes.data - self._arena.address(self._slot), data.size))
-            return False
+            place = self._place(np.frombuffer(buffer.raw(), np.uint8))
+            if place:
+                places.append(place)
+            return not place
 
         stream = io.BytesIO()
         pickler = pickle.Pickler(stream, 5, buffer_callback=in_band)
@@ -187,28 +198,32 @@ class Sender:
         pickler.dump(message)
         slot, self._slot = self._slot, None
         if places and slot is not None:
-            self._arena.busy[slot] = _WITH_WORKER
+            self._arena.busy[slot] = True
         return _Packet((self._arena.name, slot, places, stream.getvalue()))
 
-    def _is_in_slot(self, data: np.ndarray) -> bool:
-        if self._slot is None:
-            return False
-        return 0 <= data.ctypes.data - self._arena.address(self._slot) < self._used
+    def _place(self, data: np.ndarray) -> Place | None:
+        """Where an array lies in the slot. One that a transform made is copied there first."""
+        if data.size < _SMALL:
+            return None
+        for (slot, start), view in self._views.items():
+            within = data.ctypes.data - view.ctypes.data
+            if slot == self._slot and 0 <= within < view.size:
+                return start + within, data.size
+        if (space := self._reserve(data.size)) is None:
+            return None
+        space[:] = data
+        return self._used - _round_up(data.size), data.size
 
     def _reserve(self, size: int) -> np.ndarray | None:
         if self._slot is None:
-            free = (
-                slot
-                for slot in self._own
-                if not self._arena.busy[slot] and slot not in self._in_use_here
-            )
+            viewed = {slot for slot, _ in self._views}
+            free = (slot for slot in self._own if not self._arena.busy[slot] and slot not in viewed)
             self._slot, self._used = next(free, None), 0
-        if self._slot is None or self._used + size > self._arena.slot_bytes:
+        if self._slot is None or not size or self._used + size > self._arena.slot_bytes:
             return None
-        if (owner := self._in_use_here.get(self._slot)) is None:
-            owner = self._in_use_here[self._slot] = self._arena.view(self._slot)
-        start, self._used = self._used, self._used + _round_up(size)
-        return np.frombuffer(owner, np.uint8, size, start)
+        view = self._views[self._slot, self._used] = self._arena.view(self._slot, self._used, size)
+        self._used += _round_up(size)
+        return view
 
 
 class _Packet:
@@ -221,20 +236,8 @@ class _Packet:
         return _unpack, self._contents
 
 
-def _unpack(name: str, slot: int, places: list[tuple[int, int]], data: bytes) -> Any:
-    buffers: list[Any] = []
-    if places:
-        arena = _arenas[name]
-        owner = arena.view(slot)
-        memory = memoryview(owner)
-        neighbours = arena.busy[slot - slot % arena.slots_each :][: arena.slots_each]
-        crowded = bytes(neighbours).count(_WITH_USER) >= _HELD
-        arena.busy[slot] = _WITH_USER
-        weakref.finalize(owner, arena.release, slot).atexit = False
-        buffers = [memory[at : at + size] for at, size in places]
-        if crowded:
-            buffers = list(map(bytearray, buffers))
-    return pickle.loads(data, buffers=buffers)
+def _unpack(name: str, slot: int, places: list[Place], data: bytes) -> Any:
+    return pickle.loads(data, buffers=_arenas[name].receive(slot, places) if places else [])
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
