@@ -8,10 +8,10 @@
 6. collate    the samples are padded or packed into one batch, which batch transforms may change
 """
 
-import contextlib
 import functools
 import gc
 import logging
+import weakref
 from collections.abc import Generator, Iterable
 from typing import Any
 
@@ -45,7 +45,9 @@ def work(
         gc.collect()  # the last job's plan and indexes, if this worker is persistent
 
     worker = _Worker(pipeline, job, number, allocate if job.want == "batches" else allocate_fresh)
-    with contextlib.closing(worker.feed) as feed:
+    feed = worker.feed
+    close_feed = weakref.finalize(worker, feed.close)  # at exit too, while modules are still whole
+    try:
         answer: Any = None
         if job.want == "count":
             answer = feed.plan().schedule(job.rank).count()
@@ -56,6 +58,8 @@ def work(
             if job.filler and number == 0:
                 answer = worker.filler(0)
         yield worker.message("end", answer)
+    finally:
+        close_feed()
 
 
 @functools.cache  # once in a process, since what is frozen is never freed

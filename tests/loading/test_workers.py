@@ -1,7 +1,10 @@
 """Worker processes: their memory, their errors, their stalls and their end."""
 
+import _thread
 import gc
+import itertools
 import multiprocessing
+import operator
 import os
 import resource
 import shutil
@@ -24,6 +27,7 @@ from support.sets import ids, imprint, loader, make_shards
 from threadpoolctl import threadpool_info
 from torch.utils.data import DataLoader
 
+import streamload
 from streamload.loading.workers import supervisor
 
 
@@ -75,16 +79,77 @@ def test_resources_level_off_over_30_epochs(shards, persistent):
     assert marks[29][1] < marks[8][1] + 30e6
 
 
+def test_a_persistent_worker_does_not_grow_with_each_pass(tmp_path):
+    codes = ({"codes": streamload.Array(np.arange(5 + number % 9), rate=50)} for number in range(4000))
+    streamload.convert(codes, tmp_path, jobs=1)
+    running = loader(tmp_path, 1, {"persistent_workers": True}, max_duration=40, batch_transforms=[_pid])
+    sizes = []
+    for epoch in range(30):
+        running.set_epoch(epoch)
+        sizes.append(psutil.Process(next(iter(running))["pid"]).memory_full_info().uss)
+    assert sizes[-1] - sizes[9] < 4e6
+
+
 def test_a_script_that_exits_mid_epoch_is_silent(shards):
-    code = f"""
-import streamload
-dataset = streamload.ShardDataset({str(shards)!r}, max_duration=4)
-loaders = [streamload.Loader(dataset, 1, persistent_workers=persistent) for persistent in (False, True)]
-iterators = [iter(loader) for loader in loaders]
+    code = """
+import glob, sys, streamload
+def refers_to_the_globals(): pass  # so that they outlive the modules
+sources = sys.argv[1], sorted(glob.glob(sys.argv[1] + "/*.tar"))
+datasets = [streamload.ShardDataset(source, max_duration=4) for source in sources]
+loaders = [streamload.Loader(datasets[0], 1, persistent_workers=persistent) for persistent in (False, True)]
+loaders += [streamload.Loader(dataset, 0) for dataset in datasets]
+iterators = [iter(iterable) for iterable in loaders + datasets]
 batches = [next(iterator) for iterator in iterators]
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    done = subprocess.run([sys.executable, "-c", code, shards], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("is_last", [False, True], ids=["during a pass", "after its workers have gone"])
+def test_ctrl_c_is_not_lost_when_a_batch_is_freed(shards, interruptible, is_last):
+    batches = iter(loader(shards, 1))
+    batch, _ = next(batches), next(batches)
+    if is_last:
+        batches.close()
+    with pytest.raises(KeyboardInterrupt):
+        # No Python code runs between these two calls, so the signal is pending during the second.
+        list(map(operator.methodcaller("__call__"), [_thread.interrupt_main, batch.clear]))
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("steps", [2, None], ids=["during a pass", "between passes"])
+def test_persistent_workers_outlast_a_notebooks_interrupt(shards, interruptible, steps):
+    running = loader(shards, 2, {"persistent_workers": True}, batch_transforms=[_pid])
+    pids = {batch["pid"] for batch in itertools.islice(running, steps)}
+    for pid in pids:
+        os.kill(pid, signal.SIGINT)
+    batches = list(running)
+    assert len(set(ids(batches))) == 200 and {batch["pid"] for batch in batches} == pids
+
+
+def test_an_interrupt_ends_a_stuck_persistent_worker_and_the_next_pass_is_whole(shards, interruptible):
+    was_stuck = multiprocessing.Event()
+
+    def get_stuck_once(batch, rng):
+        if not was_stuck.is_set():
+            was_stuck.set()
+            time.sleep(0.3)
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(600)
+        return batch
+
+    running = loader(shards, 1, {"persistent_workers": True, "timeout": 20}, batch_transforms=[get_stuck_once])
+    with pytest.raises(KeyboardInterrupt):
+        list(running)
+    assert len(set(ids(running))) == 200
 
 
 def _die(sample, rng):
@@ -128,6 +193,33 @@ def test_pin_memory_gives_the_same_batches(shards):
     assert list(map(imprint, loader(shards, 1, {"pin_memory": True}))) == list(map(imprint, loader(shards)))
 
 
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Enough of a GPU for DataLoader to run its pinning thread."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor.clone())
+
+
+def test_the_pinning_thread_delivers_the_same_batches(shards, accelerator):
+    pinned = list(loader(shards, 2, {"pin_memory": True}))
+    assert list(map(imprint, pinned)) == list(map(imprint, loader(shards, 2)))
+
+
+class _CannotBeUnpickled:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_dead_pinning_thread_is_an_error(shards, accelerator):
+    transforms = [lambda sample, rng: sample | {"note": _CannotBeUnpickled()}]
+    with pytest.raises(RuntimeError, match="Pin memory thread exited"):
+        list(loader(shards, 1, {"pin_memory": True, "timeout": 30}, transforms=transforms))
+
+
 def _under_tight_limits(rank, shards):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     kept = list(loader(shards, 4, max_duration=60))
@@ -139,6 +231,53 @@ def test_few_descriptors_are_enough_for_large_batches_and_many_shards(tmp_path):
     assert len(list(many.glob("*.tar"))) > 256
     ((largest, total, small_batches),) = run_ranks(_under_tight_limits, 1, many)
     assert largest >= 500 and total == 2200 and small_batches >= 440
+
+
+def _is_shared(tensor):
+    regions = (region.addr.split("-") for region in psutil.Process().memory_maps(False) if "streamload" in region.path)
+    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in regions)
+
+
+def _under_limit(rank, shards, limit, allowed):
+    running = loader(shards, 3, max_duration=None, batch_size=25)
+    in_use = psutil.Process().memory_info().vms if limit == resource.RLIMIT_AS else 0
+    resource.setrlimit(limit, (in_use + allowed, resource.getrlimit(limit)[1]))
+    return [(imprint(batch), _is_shared(batch["audio"])) for batch in running]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("limit", "allowed", "is_shared"),
+    [(resource.RLIMIT_AS, 1 << 30, True), (resource.RLIMIT_FSIZE, 1 << 27, True), (resource.RLIMIT_FSIZE, 9e6, False)],
+    ids=["ulimit -v", "ulimit -f", "ulimit -f with no room for slots"],
+)
+def test_batches_without_a_duration_fit_a_clusters_limits(shards, limit, allowed, is_shared):
+    expected = [(imprint(batch), is_shared) for batch in loader(shards, 3, max_duration=None, batch_size=25)]
+    assert run_ranks(_under_limit, 1, shards, limit, int(allowed)) == [expected]
+
+
+def _add_targets(batch, rng):
+    """Of very different sizes, so that a slot grows while a batch is in it."""
+    return batch | {name: batch["audio"].repeat(1, int(rng.integers(1, 20))) for name in ("first", "second")}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_slots_grow_to_hold_what_transforms_add(shards):
+    by_worker, in_place = (loader(shards, workers, batch_transforms=[_add_targets]) for workers in (1, 0))
+    for batch, expected in zip(by_worker, in_place, strict=True):
+        for name in ("audio", "first", "second"):
+            assert torch.equal(batch[name], expected[name]) and _is_shared(batch[name])
+
+
+def test_a_view_that_a_transform_keeps_stays_intact(shards):
+    kept = []
+
+    def keep_first(batch, rng):
+        if not kept:
+            kept.extend([batch["audio"][1:], batch["audio"][1:].clone()])
+        return batch | {"is_intact": torch.equal(*kept)}
+
+    assert all(batch["is_intact"] for batch in loader(shards, 1, batch_transforms=[keep_first]))
 
 
 def test_a_small_dev_shm_and_four_jobs_on_a_read_only_corpus(tmp_path):
@@ -264,6 +403,13 @@ def test_workers_that_are_stuck_when_a_pass_is_left_are_ended(shards):
     pids = [next(batches)["pid"], next(batches)["pid"]]
     batches.close()
     assert all(map(_is_gone, pids))
+
+
+def test_the_timeout_covers_a_persistent_worker_that_is_stuck_in_an_abandoned_pass(shards):
+    running = loader(shards, 1, {"persistent_workers": True, "timeout": 2}, batch_transforms=[_stuck_after_one_batch])
+    pid = next(iter(running))["pid"]
+    with pytest.raises(TimeoutError, match=rf"\(pid {pid}\) is in _stuck_after_one_batch"):
+        next(iter(running))
 
 
 def test_an_error_that_is_kept_keeps_no_worker(shards):

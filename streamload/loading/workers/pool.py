@@ -4,6 +4,7 @@ import collections
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import time
 import weakref
@@ -56,7 +57,7 @@ class Workers:
             self._stop_pool = weakref.finalize(self, self._pool.stop)
         try:
             yield from self._pool.run(job)
-        except Exception:
+        except (Exception, KeyboardInterrupt):  # DataLoader may be in the middle of a message
             self.close()
             raise
         finally:
@@ -82,6 +83,7 @@ class _Pool:
             pin_memory=options.pin_memory,
             prefetch_factor=options.prefetch,
             multiprocessing_context=options.context,
+            worker_init_fn=_ignore_interrupts,
         )
         context = _RecordingContext(self._loader.multiprocessing_context)
         self._loader.multiprocessing_context = context
@@ -91,21 +93,26 @@ class _Pool:
     def run(self, job: Job) -> Iterator[Message]:
         """The workers' messages, which come from each in turn until it has sent its last."""
         self._arena.mailbox().post(msgspec.json.encode(job))
-        if sys.version_info < (3, 11):
-            # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
-            # the interpreter, as gloo's do just after a collective. Let them finish.
-            time.sleep(0.1)
-        self._iterator = iter(self._loader)
-        if not self._supervisor.is_alive():
+        if self._supervisor.is_alive():  # the workers first finish what an abandoned job asked for
+            self._supervisor.wait_for(range(self._count), job.rank, self._begin)
+        else:
+            if sys.version_info < (3, 11):
+                # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
+                # the interpreter, as gloo's do just after a collective. Let them finish.
+                time.sleep(0.1)
+            self._begin()
             self._supervisor.start()  # after the forks, which other threads make less safe
         turns = collections.deque(range(self._count))
         while turns:
             worker = turns.popleft()
-            message = self._supervisor.wait_for(worker, job.rank, self._receive)
+            message = self._supervisor.wait_for([worker], job.rank, self._receive)
             if message.kind != "end":
                 turns.append(worker)
             yield message
         next(self._iterator, None)  # DataLoader must see the workers finish
+
+    def _begin(self) -> None:
+        self._iterator = iter(self._loader)
 
     def _receive(self) -> Message:
         return next(self._iterator)
@@ -161,6 +168,11 @@ def _loader(dataset: IterableDataset[Any], **options: Any) -> DataLoader[Any]:
     # Without a generator of its own, starting an epoch would draw from the model's.
     own = torch.Generator()
     return DataLoader(dataset, batch_size=None, collate_fn=_unchanged, generator=own, **options)
+
+
+def _ignore_interrupts(worker: int) -> None:
+    """Terminals and notebooks signal the whole process group, and the training process decides."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _unchanged(value: Any) -> Any:

@@ -10,8 +10,8 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 from typing import TypeVar
@@ -28,11 +28,11 @@ T = TypeVar("T")
 
 @dataclass
 class _Wait:
-    worker: int
+    workers: Sequence[int]
     rank: int
-    began: float
-    thread: int
     warn_after: float
+    began: float = field(default_factory=time.monotonic)
+    thread: int = field(default_factory=threading.get_ident)
     error: Exception | None = None
 
 
@@ -43,9 +43,9 @@ class Supervisor(threading.Thread):
         self._wait: _Wait | None = None
         self._finishing = threading.Event()
 
-    def wait_for(self, worker: int, rank: int, receive: Callable[[], T]) -> T:
-        """Call `receive`, which blocks until that worker delivers or any worker dies."""
-        wait = _Wait(worker, rank, time.monotonic(), threading.get_ident(), _FIRST_WARNING_SECONDS)
+    def wait_for(self, workers: Sequence[int], rank: int, receive: Callable[[], T]) -> T:
+        """Call `receive`, which blocks until those workers answer or any worker dies."""
+        wait = _Wait(workers, rank, warn_after=_FIRST_WARNING_SECONDS)
         self._wait = wait
         try:
             return receive()
@@ -85,9 +85,11 @@ class Supervisor(threading.Thread):
             warnings.warn(stall, stacklevel=1)
 
     def _describe(self, wait: _Wait) -> str:
-        pid = self._processes[wait.worker].pid
-        doing = watchdog.ask(self._arena.mailbox(wait.worker))
-        return f"worker {wait.worker} of rank {wait.rank} (pid {pid}) is {doing}"
+        return "; ".join(
+            f"worker {worker} of rank {wait.rank} (pid {self._processes[worker].pid}) is "
+            + watchdog.ask(self._arena.mailbox(worker))
+            for worker in wait.workers
+        )
 
     def _fail(self, wait: _Wait, error: Exception) -> None:
         """End a wait by ending its worker, which DataLoader notices within 5 s.
@@ -95,11 +97,11 @@ class Supervisor(threading.Thread):
         A killed child is noticed at once, but by a handler that raises in the main thread.
         """
         if self._wait is wait:  # the batch may have come while the worker was being asked
-            wait.error = error
+            wait.error, process = error, self._processes[wait.workers[0]]
             if wait.thread == threading.main_thread().ident:
-                self._processes[wait.worker].kill()
+                process.kill()
             else:
-                _terminate(self._processes[wait.worker])
+                _terminate(process)
 
 
 def _terminate(process: BaseProcess) -> None:
