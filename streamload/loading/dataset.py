@@ -14,7 +14,7 @@ from streamload.audio.features.extractor import as_extractor, required_rate
 from streamload.audio.features.fbank import Fbank
 from streamload.audio.features.mel import Mel
 from streamload.checks import check_choice, check_positive
-from streamload.loading.options import fit_to_fields, make_budget
+from streamload.loading.options import check_whisper_width, fit_to_fields, make_budget
 from streamload.loading.ranks import check_not_split_again, detect_rank
 from streamload.loading.state.saved import Fingerprint, to_json
 from streamload.loading.workers import watchdog
@@ -61,7 +61,8 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         features: An `Fbank` or a `Mel` to compute in the workers, or any object that has
             `num_frames(samples, rate)` and is called with `(samples, rate)`. The `features` take
             the place of `audio`, unless `load` is a list that names `audio`.
-        on_error: "raise" stops at a damaged sample. "skip" drops, logs and counts it.
+        on_error: "raise" stops at a damaged sample. "skip" drops, logs and counts it. Damage to
+            an index, or to labels that `keep`, `count_tokens` or `cost` need, is always an error.
         rank, world_size: Give both, or neither to take them from the process group or launcher.
         max_items: The largest batch size.
         max_tokens: The most that a batch's size times its longest transcript may be.
@@ -81,7 +82,9 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         feature_padding: The value that pads `features`.
         padding: The value that pads each other field, such as {"codes": -1}. The default is 0.
         transforms: Functions `(sample, rng) -> sample` on dicts of numpy arrays and labels, run
-            before features are computed. A `SpeedPerturb` may be among them.
+            before features are computed. A `SpeedPerturb` may be among them. They must leave the
+            `sample_rate` as it is. A waveform that one adds, such as a clean target, is scaled
+            together with `audio` if its name is added to the tuple `sample["aligned"]`.
         stack: Keys under which transforms give each sample a number. Each arrives as one tensor.
         batch_transforms: Functions `(batch, rng) -> batch`, run last.
         max_skips: With `on_error="skip"`, more damaged samples on a rank in an epoch are an error.
@@ -206,6 +209,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             transforms=tuple(one for one in transforms if not isinstance(one, SpeedPerturb)),
             batch_transforms=tuple(batch_transforms),
         )
+        check_whisper_width(sampling, contents, opened.longest)
         reading = Reading(
             max_skips=int(max_skips) if on_error == "skip" else None,
             cache_dir=os.path.abspath(os.path.expanduser(cache_dir)) if cache_dir else None,

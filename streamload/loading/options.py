@@ -1,17 +1,21 @@
 """Checking the options that shape a batch: against each other, and against the loaded fields."""
 
 import dataclasses
+import math
+import warnings
 from typing import Any
 
 import numpy as np
 
 from streamload.checks import check_positive
 from streamload.pipeline.contents import Contents
-from streamload.pipeline.options import Sampling
+from streamload.pipeline.options import NO_LIMIT, Sampling
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.order.cuts import down_to_grid, frame_grid
 from streamload.shards.format.fields import ArrayField
+from streamload.units import MICROS
 
+_WHISPER_SECONDS = 30
 _COUNTS = ("max_items", "max_tokens", "batch_size", "pack")
 _CONFLICTS = (
     ("batch_size", "pack", "to cap the samples in a pack, pass max_items"),
@@ -58,6 +62,26 @@ def fit_to_fields(sampling: Sampling, contents: Contents) -> Sampling:
     if crop and grid and not (crop := float(down_to_grid(np.array(crop), grid))):
         raise ValueError(f"crop={sampling.crop} is shorter than the arrays' frames of {grid:g} s")
     return dataclasses.replace(sampling, cost=_cost(sampling, contents), crop=crop, grid=grid)
+
+
+def check_whisper_width(sampling: Sampling, contents: Contents, longest_stored: int) -> None:
+    """Whisper takes exactly 30 s, and one longer sample would make its batch twice as wide."""
+    is_whisper = contents.extractor and contents.extractor.pads_with_silence
+    if not is_whisper or sampling.budget.pad_to != _WHISPER_SECONDS or sampling.cut_seconds:
+        return
+    longest, slowest = min(longest_stored, sampling.longest), min(sampling.speeds)
+    limit = _WHISPER_SECONDS * MICROS
+    if longest <= round(limit * slowest) or (longest == NO_LIMIT and slowest >= 1):
+        return
+    fitting = math.floor(round(_WHISPER_SECONDS * slowest * 100, 6)) / 100
+    slowed = f" once SpeedPerturb slows it to {slowest:g}" if slowest < 1 else ""
+    message = (
+        f"a sample of over {fitting:g} s lasts more than pad_to=30{slowed}, so its batch would "
+        f"be too wide for Whisper, which takes 3,000 frames; pass max_sample_duration={fitting:g}"
+    )
+    if longest <= limit and not sampling.keep:
+        raise ValueError(message)
+    warnings.warn(message, stacklevel=3)  # long samples may be meant, or `keep` may leave them out
 
 
 def _cost(sampling: Sampling, contents: Contents) -> Any:

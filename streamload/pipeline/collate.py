@@ -1,7 +1,9 @@
 """Laying a batch out in memory: an array for each field, and a list for each label."""
 
+import difflib
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,19 +50,24 @@ class Collator:
             column.put(number, sample.pop(name))
         self._rest[number] = sample
 
-    def finish(self, counters: Counters) -> Batch | None:
-        """The batch of the samples that were added, if there are any."""
+    def finish(self, counters: Counters, added_audio: Collection[str]) -> Batch | None:
+        """The batch of the samples that were added, if there are any.
+
+        What transforms made under the names in `added_audio` is laid out as `audio` is.
+        """
         if not self._rest:
             return None
         batch: Batch = {}
         added = (name for sample in self._rest.values() for name in sample)
         for name in dict.fromkeys([*added, *self._contents.stacked]):
-            batch |= self._collate_late(name, [sample.get(name) for sample in self._rest.values()])
+            values = [sample.get(name) for sample in self._rest.values()]
+            batch |= self._collate_late(name, values, is_audio=name in added_audio)
         for field in self._fields:
             if column := self.columns.get(field.name):
                 batch |= _tensors(column, field.name)
                 if field.by_channel and len(field.channel_counts) != 1:
                     batch[f"{field.name}_channels"] = torch.tensor(column.channels)
+        self._check_padding_is_used(batch)
         self._count(batch, counters)
         return batch
 
@@ -84,21 +91,56 @@ class Collator:
             for field, (lengths, _), array in zip(fields, planned, allocate(shapes))
         }
 
-    def _collate_late(self, name: str, values: list[Any]) -> Batch:
+    def _collate_late(self, name: str, values: list[Any], is_audio: bool) -> Batch:
         """Labels, and what transforms made: a list, except that arrays become one tensor."""
         if name in self._contents.stacked:
             return {name: _stack(name, values)}
         if not all(isinstance(value, np.ndarray | torch.Tensor) and value.ndim for value in values):
             return {name: values}
-        tensors = _alike(list(map(_tensor, values)))
+        by_channel = is_audio and values[0].ndim == 2
+        tensors = self._paddable(name, values, by_channel)
         column = column_of(
             tensors,
             self._spec.placement.only(list(self._rest)),
             tensors[0].new_empty,
-            width=self.widths.get(name, 0),
+            width=self.widths.get(AUDIO if is_audio else name, 0),
             padding=self._contents.padding.get(name, 0),
+            by_channel=by_channel,
         )
         return _tensors(column, name)
+
+    def _paddable(self, name: str, values: list[Any], by_channel: bool) -> list[torch.Tensor]:
+        """Tensors of one dtype, which differ only in time. An empty one is an absent field."""
+        ids = [sample.get("id") for sample in self._rest.values()]
+        try:
+            tensors = list(map(_tensor, values))
+        except TypeError as error:
+            raise TypeError(
+                f"a transform gave {name!r} as an array that cannot become a tensor, in the batch "
+                f"of {ids[0]!r}: {error} To get such values as they are, return a list"
+            ) from None
+        present = [at for at, tensor in enumerate(tensors) if len(tensor)] or [0]
+        first, step_axes = tensors[present[0]], slice(2 if by_channel else 1, None)
+        for at in present:
+            if tensors[at].shape[step_axes] != first.shape[step_axes]:
+                raise ValueError(
+                    f"a transform gave {name!r} the shape {tuple(first.shape)} for "
+                    f"{ids[present[0]]!r} and {tuple(tensors[at].shape)} for {ids[at]!r}. Time "
+                    "must be the first axis, since only that is padded; transpose the array"
+                )
+        dtype = functools.reduce(torch.promote_types, {tensors[at].dtype for at in present})
+        return [(tensor if len(tensor) else first[:0]).to(dtype) for tensor in tensors]
+
+    def _check_padding_is_used(self, batch: Batch) -> None:
+        """A key of `padding` that a batch lacks is misspelt, or is added to some batches only."""
+        padding = self._contents.padding
+        for name in padding.keys() - batch.keys() - {field.name for field in self._spec.fields}:
+            with_zeros = [key for key in batch if f"{key}_lens" in batch and key not in padding]
+            message = f"padding names {name!r}, but no transform made an array under that key"
+            if meant := difflib.get_close_matches(name.lower(), with_zeros, 1, cutoff=0.75):
+                raise ValueError(f"{message}, and {meant[0]!r} would be padded with 0; rename it")
+            if others := [key for key in with_zeros if key != AUDIO]:
+                warnings.warn(f"{message}, and {others} are padded with 0", stacklevel=1)
 
     def _count(self, batch: Batch, counters: Counters) -> None:
         seconds = np.zeros(len(self._rest))  # of each sample's longest aligned field
@@ -174,10 +216,3 @@ def _tensor(values: np.ndarray | torch.Tensor) -> torch.Tensor:
     if isinstance(values, torch.Tensor):
         return values
     return torch.as_tensor(np.ascontiguousarray(values))
-
-
-def _alike(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """An empty tensor stands for an absent field, so its dtype and shape do not count."""
-    present = [tensor for tensor in tensors if len(tensor)] or tensors
-    dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in present})
-    return [(tensor if len(tensor) else present[0][:0]).to(dtype) for tensor in tensors]

@@ -125,7 +125,7 @@ class _Worker:
 
             collator.add(number, sample)  # 6. collate
 
-        if not (batch := collator.finish(counters)):
+        if not (batch := collator.finish(counters, transforms.added_audio)):
             return None
         if is_filler:
             batch["id"] = [FILLER_ID] * len(batch["id"])

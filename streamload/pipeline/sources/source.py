@@ -44,6 +44,7 @@ class Feed(Protocol):
 class Source(Protocol):
     mix: MixSettings  # with the sources numbered as in `known_sources`
     known_sources: KnownSources  # empty if there is no index
+    longest: int  # microseconds of the longest stored sample, or `NO_LIMIT` if that is not known
 
     def fingerprint(self) -> str:
         """Tells this data from other data. A saved state must match it."""

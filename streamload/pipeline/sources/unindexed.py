@@ -24,7 +24,7 @@ from streamload.corpora.tars.reader import scan
 from streamload.errors import DataError
 from streamload.hashing import digest, permutation
 from streamload.pipeline.job import Counters, Job, Report
-from streamload.pipeline.options import Options, Sampling
+from streamload.pipeline.options import NO_LIMIT, Options, Sampling
 from streamload.pipeline.selection.items import check_items, items_of, select
 from streamload.pipeline.selection.lengths import stretch_of
 from streamload.pipeline.sources.known_sources import KnownSources
@@ -55,7 +55,7 @@ def _cannot_plan(*_: object) -> NoReturn:
 class UnindexedSource:
     """A `Source`."""
 
-    mix, known_sources = MixSettings(), KnownSources()
+    mix, known_sources, longest = MixSettings(), KnownSources(), NO_LIMIT
 
     def __init__(self, tars: list[Location]) -> None:
         self._tars = tars

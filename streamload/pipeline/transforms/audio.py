@@ -54,9 +54,9 @@ class AudioTransform:
         if rng.random() >= self.p:
             return sample
         names = [
-            n for n in sample.get("aligned", ()) if n in sample["sample_rates"] and n in sample
+            name for name in sample.get("sample_rates", ()) if name in sample.get("aligned", ())
         ]
-        sounds = {name: sample[name] for name in names or [AUDIO]}
+        sounds = {name: sample[name] for name in (AUDIO, *names) if name in sample}
         sounds |= self._apply(sounds, sample.get("sample_rate", 0), rng)
         # Clipping would distort, and scaling one field alone would part a mixture from its target.
         peak = max(max(sound.max(initial=1), -sound.min(initial=0)) for sound in sounds.values())

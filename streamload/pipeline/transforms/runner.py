@@ -1,6 +1,8 @@
 """Running the user's transforms: with repeatable randomness, and within the batch's budget."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from streamload.pipeline.job import Batch, Job
 from streamload.pipeline.options import Options
 from streamload.pipeline.spec import BatchSpec, SampleSpec
 from streamload.pipeline.transforms.audio import Transform
-from streamload.shards.format.fields import CORE_FIELDS, AudioField, Field
+from streamload.shards.format.fields import AUDIO, AudioField, Field
 
 
 class TransformRunner:
@@ -19,6 +21,9 @@ class TransformRunner:
         self._contents, self._budget = options.contents, options.sampling.budget
         self._seed = options.sampling.seed, job.epoch, job.rank
         self._seeds_globals = bool(torch.utils.data.get_worker_info()) or job.want == "remake"
+        self.added_audio: set[str] = (
+            set()
+        )  # what transforms marked as aligned, at the rate of `audio`
 
     def start_batch(self, spec: BatchSpec) -> None:
         """Seed the global generators too, but not those of a process that is training."""
@@ -35,17 +40,21 @@ class TransformRunner:
     def sample(
         self, sample: dict[str, Any], spec: BatchSpec, number: int, where: str
     ) -> dict[str, Any]:
+        """The sample after the transforms, without the keys that were there to inform them."""
         planned = spec.samples[number]
         shapes = {field.name: sample[field.name].shape for field in spec.fields}
-        told = _about_fields(spec)
         rng, speed = self.generator("sample", planned), planned.speed
-        sample = dict(
-            _apply(self._contents.transforms, sample | told | {"speed": speed}, rng, where)
-        )
+        sample = sample | _about_fields(spec) | {"speed": speed}
+        for transform in self._contents.transforms:
+            with _naming(transform, where):
+                sample = _call(transform, sample, rng)
+                sample = self._with_rates_of_marked_audio(sample, spec)
+        sample = dict(sample)
         if sample.get("speed") is speed and "speed" not in self._contents.stacked:
             del sample["speed"]  # a transform's own value under that key stays
-        for key in ("sample_rate", *told):
-            sample.pop(key, None)
+        if _marked(sample) is not None:
+            del sample["aligned"]
+        _check_rates(sample.pop("sample_rate", None), sample.pop("sample_rates", {}), spec, where)
         for field in spec.fields:
             if not self._contents.is_padded_late(field):
                 result = sample[field.name] = np.asarray(sample.get(field.name, ()), field.dtype)
@@ -62,12 +71,33 @@ class TransformRunner:
                 )
         return sample
 
+    def _with_rates_of_marked_audio(
+        self, sample: dict[str, Any], spec: BatchSpec
+    ) -> dict[str, Any]:
+        """A waveform that was added to `aligned` gets a rate, by which it is known as audio."""
+        loaded, rates = {field.name for field in spec.fields}, sample.get("sample_rates", {})
+        for name in (_marked(sample) or set()) - loaded - rates.keys():
+            values = np.asarray(sample.get(name))
+            if AUDIO not in sample or values.shape[-1:] != np.shape(sample[AUDIO])[-1:]:
+                raise ValueError(
+                    f"'aligned' names {name!r}, which is not a waveform as long as 'audio'. If it "
+                    "is audio at another rate, add that rate to 'sample_rates'. Other arrays need "
+                    "no mark"
+                )
+            if values.dtype.kind == "f":
+                rates = rates | {name: sample.get("sample_rate", spec.audio_rate)}
+                sample = sample | {name: values, "sample_rates": rates}
+                self.added_audio.add(name)
+        return sample
+
     def batch(self, batch: Batch, spec: BatchSpec) -> Batch:
         fields = [f for f in self._contents.delivered(spec.fields) if f.aligned]
         shapes = [getattr(batch.get(field.name), "shape", None) for field in fields]
         rng = np.random.default_rng(digest("batch", *self._seed, *spec.key))
         where = f"the batch of {batch['id'][0]!r}"
-        batch = _apply(self._contents.batch_transforms, batch, rng, where)
+        for transform in self._contents.batch_transforms:
+            with _naming(transform, where):
+                batch = _call(transform, batch, rng)
         for field, planned in zip(fields, shapes):
             result = batch.get(field.name)
             if not planned or not torch.is_tensor(result):
@@ -87,11 +117,31 @@ class TransformRunner:
 
 def _about_fields(spec: BatchSpec) -> dict[str, Any]:
     """The keys that tell a transform the rates of a sample's audio, and what is aligned."""
-    told: dict[str, Any] = {"sample_rate": spec.audio_rate} if spec.audio_rate else {}
-    if any(field.name not in CORE_FIELDS for field in spec.fields):
-        told["sample_rates"] = {f.name: f.rate for f in spec.fields if isinstance(f, AudioField)}
-        told["aligned"] = tuple(field.name for field in spec.fields if field.aligned)
-    return told
+    about: dict[str, Any] = {
+        "sample_rates": {f.name: f.rate for f in spec.fields if isinstance(f, AudioField)},
+        "aligned": tuple(field.name for field in spec.fields if field.aligned),
+    }
+    return about | {"sample_rate": spec.audio_rate} if spec.audio_rate else about
+
+
+def _marked(sample: dict[str, Any]) -> set[str] | None:
+    """The names in `aligned`, or None if a transform keeps something of its own under that key."""
+    names = sample.get("aligned")
+    if not isinstance(names, tuple | list | set) or not all(isinstance(n, str) for n in names):
+        return None
+    return set(names) if not names or sample.keys() & names else None
+
+
+def _check_rates(audio_rate: Any, rates: Any, spec: BatchSpec, where: str) -> None:
+    for field in spec.fields:
+        returned = [rates.get(field.name), audio_rate if field.name == AUDIO else None]
+        other = next((rate for rate in returned if rate not in (None, field.rate)), None)
+        if other and isinstance(field, AudioField):
+            raise ValueError(
+                f"{where}: transforms changed the sample rate of {field.name} from {field.rate} to "
+                f"{other}, but batches and features are planned at the first. Resample back within "
+                f"the transform, or give the dataset sample_rate={other}"
+            )
 
 
 def _fits(field: Field, before: tuple[int, ...], after: tuple[int, ...]) -> bool:
@@ -101,16 +151,29 @@ def _fits(field: Field, before: tuple[int, ...], after: tuple[int, ...]) -> bool
     return len(after) == len(before) and after[axes:] == before[axes:] and shrunk
 
 
-def _apply(
-    transforms: tuple[Transform, ...], value: dict[str, Any], rng: np.random.Generator, where: str
-) -> dict[str, Any]:
-    for transform in transforms:
-        try:
-            value = transform(value, rng)
-            if not isinstance(value, dict):
-                raise TypeError(f"a transform must return its dict, not {type(value).__name__}")
-        except Exception as error:
-            name = getattr(transform, "__name__", type(transform).__name__)
-            error.args = (f"{error} (in the transform {name}, on {where})",)
+def _call(transform: Transform, value: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    if not isinstance(result := transform(value, rng), dict):
+        raise TypeError(f"a transform must return its dict, not {type(result).__name__}")
+    return result
+
+
+@contextlib.contextmanager
+def _naming(transform: Transform, where: str) -> Iterator[None]:
+    """Any error keeps its type, and names the transform and the sample."""
+    try:
+        yield
+    except Exception as error:
+        name = getattr(transform, "__name__", type(transform).__name__)
+        context = f"(in the transform {name}, on {where})"
+        if isinstance(error, OSError) and error.strerror:
+            error.strerror += f" {context}"
+        elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
+            error.reason += f" {context}"
+        else:
+            error.args = (f"{error} {context}",)
+        if "in the transform" in str(error):
             raise
-    return value
+        # Its class makes its message in another way, so the traceback must tell.
+        cause = RuntimeError(context)
+        cause.__cause__ = error.__cause__ or error.__context__
+        raise error from cause

@@ -30,6 +30,7 @@ class IndexedSource:
                 KnownSource(shards.fingerprint(), str(shards.location), str(Location(name)))
                 for shards, name in zip(sets, mix.sources)
             )
+        self.longest = max(int(sets[at].totals["quantiles"].max()) for at in self.mix.active)
         samples = sum(int(shards.totals["samples"].sum()) for shards in sets)
         self._fingerprint = (
             f"{samples} samples, {digest(*(s.fingerprint for s in self.known_sources)):016x}"
