@@ -19,6 +19,12 @@ from streamload.loading.workers.pool import WorkerOptions, Workers
 from streamload.pipeline.job import Batch, Counters, Job, Want
 
 _log = logging.getLogger("streamload")
+_SAME_SAMPLES_AGAIN = (
+    "two passes over epoch {epoch} were cut short, and each new one starts over with the same "
+    "samples. Call loader.set_epoch with a new epoch before each pass, or give Lightning a "
+    "streamload DataModule. For short epochs that go through all the data in turn, read "
+    "Mix([shards], hours=...). If the same samples are meant, as in validation, pass shuffle=False"
+)
 
 
 class Loader:
@@ -30,7 +36,8 @@ class Loader:
     ...     for batch in loader: ...
 
     Each full pass moves to the next epoch. A pass that is abandoned starts over, from the place
-    that `load_state_dict` set if there is one. Only an endless `Mix` carries on.
+    that `load_state_dict` set if there is one. Only an endless `Mix` carries on. So a loop that
+    cuts its passes short must call `set_epoch`, and draws a warning if it does not.
 
     Args:
         dataset: Defines the batches.
@@ -62,7 +69,7 @@ class Loader:
         if timeout and not num_workers:
             raise ValueError("timeout needs workers, since this process cannot interrupt itself")
         self.dataset = dataset
-        self._how = WorkerOptions(
+        self._worker_options = WorkerOptions(
             count=int(num_workers),
             persistent=persistent_workers,
             pin_memory=pin_memory,
@@ -70,7 +77,10 @@ class Loader:
             context=multiprocessing_context,
             timeout=timeout,
         )
-        self._workers = Workers(dataset.pipeline, self._how)
+        self._workers = Workers(dataset.pipeline, self._worker_options)
+        # It counts batches and makes the worst ones, also while the others are in a pass.
+        one = dataclasses.replace(self._worker_options, count=min(num_workers, 1), persistent=True)
+        self._side_worker = Workers(dataset.pipeline, one)
         source = dataset.pipeline.source
         self._progress = Progress(Run(source.known_sources, source.mix))
         self._starvation = StarvationWarning()
@@ -108,7 +118,7 @@ class Loader:
                 "the mix changes at epoch %d, step %d: %s", place.epoch, place.step, change
             )
         saved_workers = place.stages[-1].layout.workers if place.stages else 1
-        if saved_workers > 1 and not self._how.count:
+        if saved_workers > 1 and not self._worker_options.count:
             warnings.warn(
                 f"the state was saved with {saved_workers} workers, so with "
                 "num_workers=0 the rest of the epoch comes in other batches; to see a batch of the "
@@ -132,7 +142,7 @@ class Loader:
             step: Its number in the epoch, from 0. The default is the first after the state.
         """
         progress = Progress.from_state(saved, self.dataset.state_fingerprint())
-        own_rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
+        own_rank, layout = self.dataset.rank_and_layout(max(self._worker_options.count, 1))
         if not progress.place.stages:
             progress.begin(layout)
         if step is not None and not (int(step) == step >= 0):
@@ -143,14 +153,20 @@ class Loader:
         job = progress.run.job(place, own_rank if rank is None else int(rank), "remake")
         return remake_batch(self.dataset.pipeline, job)
 
-    def num_batches(self) -> int:
-        """This rank's exact number of steps in the current epoch, with any from before a resume."""
+    def num_batches(self, epoch: int | None = None) -> int:
+        """This rank's exact number of steps in an epoch. The loader's place does not change.
+
+        Args:
+            epoch: The default is the current one, whose count includes any steps from before a
+                resume. Others are counted with today's ranks, workers and mix.
+        """
         if self.dataset.pipeline.source.mix.endless:
             raise TypeError("an endless Mix has no number of batches")
         self._follow_dataset()
-        job = self._next_job("count")
+        job = self._next_job("count", epoch=None if epoch is None else check_epoch(epoch))
         if not self._counted or self._counted[0] != job:
-            self._counted = job, self._ask(job)
+            # A schedule counts epoch after epoch, and one worker can do them all.
+            self._counted = job, self._ask(job, keep_worker=epoch is not None)
         return sum(stage.steps for stage in job.stages[:-1]) + self._counted[1]
 
     def worst_batches(self) -> dict[str, Batch]:
@@ -179,7 +195,10 @@ class Loader:
         self._end_pass()
         self._follow_dataset()
         is_empty, job = self._progress.next_pass_is_empty, self._next_job("batches", filler)
+        self._side_worker.close()
         self._progress.begin(job.stages[-1].layout)
+        if self._progress.abandoned_passes == 2 and self.dataset.pipeline.options.sampling.shuffle:
+            warnings.warn(_SAME_SAMPLES_AGAIN.format(epoch=self.epoch), stacklevel=3)
         current = Pass(self._workers, job, self._progress, self._starvation, is_empty)
         self._pass, self._counters = weakref.ref(current), current.counters
         return current
@@ -196,12 +215,14 @@ class Loader:
         if self._pass and (current := self._pass()):
             current.close()
 
-    def _next_job(self, want: Want, filler: bool = False) -> Job:
-        """A job from where the next pass would begin."""
-        rank, layout = self.dataset.rank_and_layout(max(self._how.count, 1))
-        return self._progress.run.job(self._progress.next_start(layout), rank, want, filler)
+    def _next_job(self, want: Want, filler: bool = False, epoch: int | None = None) -> Job:
+        """A job from where the next pass would begin, or that over another epoch."""
+        rank, layout = self.dataset.rank_and_layout(max(self._worker_options.count, 1))
+        start = self._progress.next_start(layout, epoch)
+        return self._progress.run.job(start, rank, want, filler)
 
-    def _ask(self, job: Job) -> Any:
-        how = dataclasses.replace(self._how, count=min(self._how.count, 1), persistent=False)
-        (answer,) = Workers(self.dataset.pipeline, how).run(job)
+    def _ask(self, job: Job, keep_worker: bool = False) -> Any:
+        (answer,) = self._side_worker.run(job)
+        if not keep_worker:
+            self._side_worker.close()
         return answer.value

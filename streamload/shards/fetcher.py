@@ -126,9 +126,8 @@ class Fetcher:
             pieces = []
             for piece in read.pieces:  # even after a fault, as all were announced
                 try:
-                    pieces.append(shard.read(read.name, piece, self._ahead.read))
+                    pieces.append(self._read(shard, read.name, piece))
                 except DataError as error:
-                    self._ahead.distrust(shard.span(read.name, piece))
                     where = name_sample(shard.tar.location, read.row, label)
                     faults.append(DataError(f"{where}: {error}; {REPAIR}"))
             if faults:
@@ -140,6 +139,13 @@ class Fetcher:
         if faults or label is None:
             return faults[0]
         return StoredSample(label, payloads, shard.tar.location, request.reads[0].row)
+
+    def _read(self, shard: ShardReader, name: str, piece: Payload) -> bytes:
+        try:
+            return shard.read(name, piece, self._ahead.read)
+        except DataError:  # perhaps only of one reply, or of the cache
+            self._ahead.distrust(shard.span(name, piece))
+            return shard.read(name, piece)
 
     def _whole(self, shard: ShardReader, rows: np.ndarray) -> Iterator[Ranges]:
         """The loaded fields of these rows, in each tar that has some."""

@@ -9,14 +9,15 @@ import pytest
 from support.planner import Synthetic, keys, run
 from support.released import scenarios_v1 as version_1
 from support.released import scenarios_v2 as version_2
-from support.released.scenarios_v1 import V1, assert_as_recorded, read_recorded, recorded_runs, run_leg
+from support.released.scenarios_v1 import V1, assert_as_recorded, make_loader, read_recorded, recorded_runs, run_leg
 from support.released.scenarios_v2 import V2
 from support.sets import loader
+from support.states import as_version_2, by_distributed_checkpoint
 
 from streamload.hashing import uniform
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import Layout, PlanData
-from streamload.sampling.resume.history import Stage
+from streamload.sampling.resume.history import MixSettings, Stage
 
 SCENARIOS = {1: version_1.scenarios, 2: version_2.scenarios}
 RUNS = {1: recorded_runs(V1), 2: recorded_runs(V2)}
@@ -47,6 +48,36 @@ def test_inverted_audio_is_not_taken_for_the_recorded(version, name):
     ranks = run_leg(source, options | {"batch_transforms": inverting}, leg, FIRST_STATES[version][name])
     with pytest.raises(AssertionError):
         assert_as_recorded(ranks, RUNS[version][name][0])
+
+
+def is_whole_in_a_checkpoint(version, state):
+    """Whether the keys that a new loader asks a distributed checkpoint for hold all that the state needs."""
+    if version == 1:
+        return state["options"]["mix"] is None
+    return state["history"].keys() <= {"origin"}
+
+
+@pytest.mark.filterwarnings("ignore:this checkpoint of a Mix", "ignore:the state was saved with")
+@pytest.mark.parametrize(("version", "name"), [(v, name) for v in RUNS for name in RUNS[v] if "probes" not in name])
+def test_released_distributed_checkpoints_load(version, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options, legs = SCENARIOS[version](Path())[name]()
+    for (source, leg), recorded in zip(legs[:2], RUNS[version][name]):
+        state = recorded[0]["state"]
+        direct, stored = (make_loader(source, options | (leg.limits or {})) for _ in range(2))
+        direct.load_state_dict(state)
+        if is_whole_in_a_checkpoint(version, state):
+            by_distributed_checkpoint(state, stored)
+            assert place_of(stored) == place_of(direct)
+        elif version == 2 and state["epoch"] and "began_in_version1" not in state["history"]:
+            with pytest.warns(UserWarning, match="dcp_to_torch_save"):
+                by_distributed_checkpoint(state, stored)
+
+
+def place_of(running):
+    """A single set's origin follows from its epoch, so a checkpoint need not give it."""
+    state = as_version_2(running.state_dict())
+    return state if running.dataset.pipeline.source.mix != MixSettings() else state | {"history": None}
 
 
 def test_a_state_of_version_1_resumes():

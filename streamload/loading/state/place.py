@@ -56,8 +56,10 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self._start_of(self.epoch + 1, self._history_after()), after_epoch=True)
 
     def in_epoch(self, epoch: int, mix: MixSettings) -> "Place":
-        """The start of another epoch, which is to run under `mix`."""
+        """This place if it lies in that epoch, or else its start, from which `mix` is to hold."""
         history = self.history
+        if epoch == self.epoch:
+            return self
         if mix.endless or epoch < history.origin.epoch:
             return self._start_of(epoch, history.restarted_at(replace(history.origin, mix=mix)))
         if epoch > self.epoch:

@@ -45,6 +45,7 @@ class Progress:
     def _enter(self, place: Place) -> None:
         self.place = place  # after the last batch that was delivered
         self._start = place  # where a pass that is abandoned starts over
+        self.abandoned_passes = 0  # since then
         self.just_loaded = self.next_pass_is_empty = False
 
     def set_epoch(self, epoch: int) -> None:
@@ -60,13 +61,26 @@ class Progress:
         if epoch != place.epoch and not self.next_pass_is_empty:
             self._enter(place.in_epoch(epoch, self.run.mix))
 
-    def next_start(self, layout: Layout) -> Place:
-        """Where the next pass would begin. An endless one carries on where the last one stopped."""
-        start = self.place.without_empty_stages() if self.run.mix.endless else self._start
-        return start.begin(layout, self.run.mix)
+    def next_start(self, layout: Layout, epoch: int | None = None) -> Place:
+        """Where the next pass would begin, or that over another epoch.
+
+        An endless pass carries on where the last one stopped.
+        """
+        mix = self.run.mix
+        start = (self.place.without_empty_stages() if mix.endless else self._start).begin(
+            layout, mix
+        )
+        if epoch is None or epoch == start.epoch:
+            return start
+        # A change of the mix that the next pass will make decides where later epochs begin.
+        other = start.finish().in_epoch(epoch, mix).begin(layout, mix)
+        return other.with_worker_report(Report())  # no worker has told of its filters yet
 
     def begin(self, layout: Layout) -> None:
-        self.place = self.next_start(layout)
+        start = self.next_start(layout)
+        if self.place.step > start.step:
+            self.abandoned_passes += 1
+        self.place = start
         self.just_loaded = self.next_pass_is_empty = False
 
     def step(self, report: Report) -> None:

@@ -73,9 +73,8 @@ def to_json(value: Any) -> Any:
 
 
 def write_state(state: State) -> dict[str, Any]:
-    is_mix = state.history.origin.mix != MixSettings()
-    has_begun = bool(state.stages) or state.after_epoch
-    old_keys = _OLD_KEYS | _OLD_MIX_KEYS if is_mix or has_begun else _OLD_KEYS
+    is_new_single_set = state.history.origin == Origin() and not (state.stages or state.after_epoch)
+    old_keys = _OLD_KEYS if is_new_single_set else _OLD_KEYS | _OLD_MIX_KEYS
     text = _with_checksum(_encode(state).decode())
     own_keys = {"version": VERSION, "epoch": state.epoch, "step": state.step, "stages": text}
     return own_keys | copy.deepcopy(old_keys)  # a checkpoint is loaded into them in place
