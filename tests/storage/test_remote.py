@@ -17,6 +17,7 @@ from support.sets import ids, imprint, lengths, loader, make_corpus
 
 import streamload
 from streamload.converting import convert
+from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
 from streamload.storage.prefetch import cache
 from streamload.storage.prefetch.ranges import File, Ranges
@@ -137,6 +138,18 @@ def test_a_shared_cache_spares_the_second_epoch_and_survives_damage(shards, tmp_
         for block in tmp_path.glob("*.block"):
             block.write_bytes(block.read_bytes()[:-9] + bytes(9))
         assert batches(server.url, cache_dir=tmp_path) == batches(shards)
+
+
+def test_blocks_that_were_cached_while_a_tar_was_replaced_do_no_harm_once_it_is_back(shards, tmp_path):
+    served, options = shutil.copytree(shards, tmp_path / "served"), {"cache_dir": tmp_path / "cache"}
+    with web_server(served) as server:
+        shutil.copy(shards / "shard-000001.tar", served / "shard-000000.tar")
+        with pytest.raises(streamload.DataError, match=r"shard-000000\.tar"):
+            batches(server.url, **options)
+        first_tar = SetReader(Location.of(server.url)).shard(0).tar
+        cache.DiskCache(str(tmp_path / "cache"), 1e8).read_many(*first_tar, [(0, 10)])  # as reading ahead may
+        shutil.copy(shards / "shard-000000.tar", served)
+        assert batches(server.url, **options) == batches(shards)
 
 
 def _churn(url, folder):

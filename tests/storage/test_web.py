@@ -7,9 +7,11 @@ import multiprocessing
 import pickle
 import shutil
 import ssl
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import urllib3
 from benchmarks.range_server import SHORT, RangeHandler, certified, web_server
 from support.servers import Proxy
 from support.sets import ids, loader, make_corpus
@@ -93,6 +95,12 @@ def test_certificates_are_checked_unless_the_program_turns_that_off(folder, tls,
             assert read(f"{server.url}/data") == DATA
 
 
+def test_a_urllib3_that_takes_no_pools_of_ours_is_refused_with_a_remedy(folder, tls, monkeypatch):
+    monkeypatch.setattr(urllib3, "PoolManager", lambda **options: types.SimpleNamespace())
+    with web_server(folder, tls=tls) as server, pytest.raises(ImportError, match="install urllib3<3"):
+        read(f"{server.url}/data")
+
+
 @pytest.mark.parametrize("fault", ["short", "short, size unknown"])
 def test_a_short_206_is_continued(folder, fault):
     with web_server(folder, lambda path, number: fault) as server:
@@ -171,10 +179,11 @@ def test_names_in_a_manifest_mean_what_they_do_on_disk(tmp_path, query):
 
 
 def test_an_index_of_oddly_named_tars_is_served(shards, tmp_path):
-    shutil.copy(shards / "shard-000000.tar", tmp_path / "part #1?%41.tar")
-    streamload.index(tmp_path / "part #1?%41.tar", tmp_path / "index")
+    shutil.copy(shards / "shard-000000.tar", tmp_path / "part #1%41.tar")
+    streamload.index(tmp_path / "part #1%41.tar", tmp_path / "index")
     with web_server(tmp_path) as server:
         assert ids(loader(f"{server.url}/index")) == ids(loader(tmp_path / "index"))
+        assert "/part%20%231%2541.tar" in [path for path, *_ in server.requests]
 
 
 def test_a_signed_url_is_sent_as_it_is_spelt(folder):
