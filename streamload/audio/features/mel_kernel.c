@@ -364,7 +364,8 @@ STEP Vector floored_log(Vector x, float floor) {
     Vector floors = (Vector){0} + floor;
     Bits is_low = x < floors;
     Bits bits = ((((Bits)x & ~is_low) | ((Bits)floors & is_low)) & INT32_MAX) - root_of_half;
-    Vector e = __builtin_convertvector(bits >> 23, Vector);
+    // GCC 8 cannot convert vectors. Adding e to the bits of 1.5 * 2^23 adds exactly e to its value.
+    Vector e = (Vector)((bits >> 23) + 0x4b400000) - 0x1.8p23f;
     Vector m = (Vector)((bits & mantissa) + root_of_half), z = (m - 1) / (m + 1), zz = z * z;
     Vector series = z * (2 + zz * (2.f / 3 + zz * (2.f / 5 + zz * (2.f / 7))));
     return e * (float)M_LN2 + series + x * 0;  // the last term keeps NaN and infinity from hiding
