@@ -23,6 +23,8 @@ _SCALE = np.float32(1 / 32768)
 _BLOCK_VALUES = 1 << 20
 _KEEP_VALUES = 1 << 26  # audio of unknown length is counted before more than this is kept
 _BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
+# libsndfile cannot seek in GSM, G.721 or NMS ADPCM, and in MP3 it lands on other samples.
+_EXACT_IN_WAV = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM")
 _SUFFIXES = {"WAV": "wav", "WAVEX": "wav", "MP3": "mp3", "OGG": "ogg", "FLAC": "flac"}
 
 
@@ -49,6 +51,7 @@ class _Decoder(msgspec.Struct):
     frames: int | None  # as the header states them, if it does
     bits: int
     suffix: str | None  # None if the file should not be copied as it is
+    is_exact: bool  # whether `seek` reaches any frame exactly, and `frames` can be relied on
     read: Callable[[np.ndarray], int]
     seek: Callable[[int], object]
     close: Callable[[], object]
@@ -106,9 +109,9 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
             raise DataError(
                 f"the audio has {decoder.channels} channels where {channels} were expected"
             )
-        if start and decoder.suffix in ("wav", "flac"):
+        if start and decoder.is_exact:
             decoder.seek(start)
-        elif start:  # the decoders' own seeking in lossy streams is not exact
+        elif start:
             if decoder.suffix in ("mp3", "opus"):
                 rest, start = excerpt_from(data, decoder.rate, start)
                 decoder = stack.enter_context(_open(rest))
@@ -122,7 +125,7 @@ def audio_info(data: bytes) -> tuple[int, int, int]:
     """(frames, rate, channels), decoding only where the header cannot be relied on."""
     check_not_cut(data)
     with _open(data) as decoder:
-        if decoder.frames and decoder.suffix in ("wav", "flac"):
+        if decoder.frames and decoder.is_exact:
             check_length(decoder.frames, decoder.rate, decoder.channels)
             return decoder.frames, decoder.rate, decoder.channels
     sound = decode(data)
@@ -201,9 +204,17 @@ def _miniaudio(
         if lib.ma_decoder_seek_to_pcm_frame(handle, frame) != lib.MA_SUCCESS:
             raise DataError(f"the audio has no frame {frame}")
 
-    close = partial(lib.ma_decoder_uninit, handle)
-    rate, channels = handle.outputSampleRate, handle.outputChannels
-    return _Decoder(rate, channels, frames, bits, suffix, read=read, seek=seek, close=close)
+    return _Decoder(
+        rate=handle.outputSampleRate,
+        channels=handle.outputChannels,
+        frames=frames,
+        bits=bits,
+        suffix=suffix,
+        is_exact=suffix == "flac",
+        read=read,
+        seek=seek,
+        close=partial(lib.ma_decoder_uninit, handle),
+    )
 
 
 class _SoundFile(soundfile.SoundFile):
@@ -227,6 +238,7 @@ def _libsndfile(data: bytes) -> _Decoder:
         frames=file.frames if file.frames < 1 << 60 else None,
         bits=_BITS.get(file.subtype, 16),
         suffix=None if mended else suffix,
+        is_exact=suffix == "wav" and file.subtype.startswith(_EXACT_IN_WAV) and not mended,
         read=lambda out: len(file.read(out=out)),
         seek=file.seek,
         close=file.close,
