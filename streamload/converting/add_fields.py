@@ -20,6 +20,12 @@ from streamload.converting.output.folder import (
     take_for_indexes,
 )
 from streamload.converting.output.receipts import Receipt, Summary, receipt_name
+from streamload.converting.output.settings import (
+    Settings,
+    check_settings,
+    read_settings,
+    write_settings,
+)
 from streamload.converting.samples.describe import duration
 from streamload.converting.samples.prepare import Recipe, StoredMember, further_members
 from streamload.converting.samples.record_loader import RecordLoader
@@ -63,8 +69,8 @@ def add_fields(
     ...     return {"codes": [Array(c[:n], rate=75) for c, n in zip(codes, lens)]}
     >>> add_fields("shards/train", "shards/tokens", tokenise, sample_rate=24000)
 
-    After a kill, the same call goes on with the shards that are missing. Returns a summary, as
-    `convert` does.
+    After a kill, the same call goes on with the shards that are missing. A rerun or a part with
+    another `load`, `sample_rate` or `channel` is refused. Returns a summary, as `convert` does.
 
     Args:
         shards: The set's folder or URL. It stays as it is, and the new set needs its tars.
@@ -77,7 +83,8 @@ def add_fields(
         load, sample_rate, channel: What the batches hold, as in `ShardDataset`.
         part: (I, N) makes only the Ith of N shares of the shards, such as one for each GPU.
         finish: Complete the set once every part has run. `compute` is not called.
-        overwrite: Replace what `out` holds, and take over nothing from an earlier run.
+        overwrite: Replace what `out` holds, and take over nothing from an earlier run. Pass it
+            when `compute` has changed, and then to every part.
         storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
         progress: Show a progress bar.
     """
@@ -91,16 +98,23 @@ def add_fields(
     for tar in (tar.location for shard in source.shards() for tar in shard.added):
         if is_same_folder(tar.parent, folder):
             raise DataError(f"{tar} would be both read and replaced; choose another folder")
-    fields = () if finish else request.check(choose_fields([source], request))
-    adder = _Adder(source, folder, compute, fields, max_duration)
+    has_options = (load, sample_rate, channel) != (None, None, None)
+    fields = request.check(choose_fields([source], request)) if has_options or not finish else ()
     with locked(folder, shared=bool(part)):
-        take_for_indexes(folder, overwrite, [source.location])
-        done = {} if overwrite and not finish else {n: r for n in numbers if (r := adder.find(n))}
+        take_for_indexes(folder, overwrite and not finish, [source.location])
+        settings = read_settings(folder) if finish else write_settings(folder, fields, overwrite)
+        if finish and has_options:
+            check_settings(folder, settings, fields)
+        if overwrite and not finish:
+            for number in numbers:  # all at once, or a rerun after a failure would reuse the rest
+                (folder / receipt_name(number)).remove()
+        adder = _Adder(source, folder, compute, fields, max_duration, settings=settings)
+        done = {number: receipt for number in numbers if (receipt := adder.find(number))}
         missing = [number for number in numbers if number not in done]
         if finish and missing:
             raise DataError(
-                f"{folder} cannot be finished: {len(missing)} of {len(source)} shards are missing, "
-                f"such as number {missing[0]}; "
+                f"{folder} cannot be finished: {len(missing)} of {len(source)} shards are missing "
+                f"or older than an overwrite, such as number {missing[0]}; "
                 "run every part, or call add_fields without part and finish"
             )
         made = run_jobs(
@@ -125,13 +139,14 @@ class _Adder:
     compute: Compute
     loaded: Sequence[Field]
     max_duration: float
+    settings: Settings | None  # None when finishing parts of version 0.1, which kept none
 
     def find(self, number: int) -> Receipt | None:
-        """The receipt of an earlier run, if that had the same shard and its files are in place."""
+        """An earlier run's receipt, if its shard and settings match and its files are there."""
         file, receipt = self.out / receipt_name(number), None
         with file.if_present(), contextlib.suppress(msgspec.DecodeError):
             receipt = msgspec.json.decode(file.read(), type=Receipt)
-        if not (receipt and receipt.shard) or receipt.inputs != _inputs(self.source.shard(number)):
+        if not (receipt and receipt.shard) or receipt.inputs != self._inputs(number):
             return None
         sizes = {tar.tar: tar.size for tar in receipt.shard.added}
         sizes[receipt.shard.index] = receipt.index_size
@@ -162,12 +177,17 @@ class _Adder:
         index = Index.of(entries)
         if any(isinstance(field, AudioField) for field in fields.values()):
             index.rows["follows"] = 0  # a chunk runs on into the next part in `audio` alone
-        receipt = Receipt(_inputs(shard), features=self.source.features)
+        receipt = Receipt(self._inputs(number), features=self.source.features)
         receipt.fields = [*self.source.listed_fields, *fields.values()]
         encoded = [sample.label for sample in samples]
         receipt.write_derived_index(self.out, number, shard, index, encoded, added, tables)
         receipt_file.write(msgspec.json.encode(receipt))
         return receipt
+
+    def _inputs(self, number: int) -> str:
+        shard = self.source.shard(number)
+        settings = msgspec.structs.astuple(self.settings) if self.settings else ()
+        return f"{digest(shard.entry.index_crc, shard.tar.location.url, *settings):016x}"
 
     def _take(self, values: Mapping[str, Any], label: Label) -> list[StoredMember]:
         """Put one sample's new labels into `label`, and encode its new fields."""
@@ -197,10 +217,6 @@ def _write_tar(tar: Location, samples: list[Encoded]) -> TarWriter:
             writer.add(sample)
         writer.finish()
     return writer
-
-
-def _inputs(shard: ShardReader) -> str:
-    return f"{digest(shard.entry.index_crc, shard.tar.location.url):016x}"
 
 
 def _per_sample(result: Any, count: int) -> list[Mapping[str, Any]]:

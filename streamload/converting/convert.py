@@ -40,6 +40,7 @@ from streamload.converting.output.receipts import (
     Skip,
     Summary,
     check_notes,
+    receipt_name,
     reject,
     skips_errors,
 )
@@ -52,7 +53,7 @@ from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.formats.iterable import read_iterable
 from streamload.corpora.options import TIME_UNITS, ReadOptions
 from streamload.corpora.parsing.further_fields import parse_field_options
-from streamload.corpora.record import Record
+from streamload.corpora.record import Record, decode_record
 from streamload.corpora.registry import read_corpus
 from streamload.corpora.tars.patterns import is_tar
 from streamload.errors import DataError
@@ -132,7 +133,8 @@ def convert(
         shard_size: About so many MB in a shard. The default is 32 to 512, by the corpus's size.
         shuffle, seed: Shuffle the corpus, keeping each recording in one shard.
         on_error: "stop" at a bad sample, or "skip" it and list it in `out`/skipped.jsonl.
-        overwrite: Replace a different set that `out` already holds.
+        overwrite: Replace a different set that `out` already holds. Its shards are kept only where
+            they are known to match, so not with remote files, commands or your own extractor.
         format: The source's format, such as "jsonl", "kaldi" or "lhotse". The default detects it.
         audio_column, text_column, id_column: The source's names for these, if they are unusual.
         speaker_column, start_column, end_column, channel_column: Likewise. For any column option,
@@ -241,8 +243,10 @@ class _Run:
             claim = read_claim(self.out) or claim
         else:
             claim = claim_folder(self.out, claim, self.overwrite)
-        earlier = dict(enumerate(claim.receipts))
         numbers = shards_of_part(self.part, len(layout))
+        if self.overwrite and not self.finish:
+            self._drop_unverifiable_receipts(claim, layout, numbers)
+        earlier = dict(enumerate(claim.receipts))
         task = partial(
             ShardTask,
             recipe=self.recipe,
@@ -268,10 +272,26 @@ class _Run:
         reused = sum(not is_fresh for _, is_fresh in results)
         return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
 
+    def _drop_unverifiable_receipts(self, claim: Claim, layout: ShardLayout, own: range) -> None:
+        """A receipt shows a change of options or of local files, but of nothing else."""
+        runs_users_code = not isinstance(self.recipe.fbank, Fbank | Mel | None)
+        if runs_users_code:
+            for number in own:
+                (self.out / receipt_name(number)).remove()
+        if claim.receipts and (runs_users_code or _reads_unverifiable_data(layout)):
+            claim.receipts = []
+            (self.out / CLAIM).write(msgspec.json.encode(claim))
+
     def _complete(self, layout: ShardLayout, receipts: list[Receipt]) -> None:
         check_shards_alike(receipts)
         (self.out / CLAIM).write(msgspec.json.encode(Claim(layout.digest, 1, receipts)))
         complete(self.out, receipts, self.skips, owns_tars=True)
+
+
+def _reads_unverifiable_data(layout: ShardLayout) -> bool:
+    lines = (line for shard in range(len(layout)) for line in layout.lines(shard).splitlines())
+    blobs = (blob for line in lines for blob in decode_record(line).blobs())
+    return any(blob.kind == "command" or Location(blob.path).is_remote for blob in blobs)
 
 
 def _fresh_seconds(result: tuple[Receipt, bool]) -> float:

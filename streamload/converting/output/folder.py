@@ -17,7 +17,7 @@ from streamload.shards.format.fields import FEATURES, Field, add_field
 from streamload.shards.format.index import MAGIC
 from streamload.storage.location import UNFINISHED, Location
 
-_OURS = re.compile(r"shard-\d{6,}\.(tar|idx)|\.shard-\d{6,}\.receipt|skipped\.jsonl")
+_OURS = re.compile(r"shard-\d{6,}\.(tar|idx)|\.shard-\d{6,}\.receipt|\.settings|skipped\.jsonl")
 _LOCK_SECONDS = 1.0  # in which the jobs of a run that was killed are gone
 
 
