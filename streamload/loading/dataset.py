@@ -61,8 +61,9 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         features: An `Fbank` or a `Mel` to compute in the workers, or any object that has
             `num_frames(samples, rate)` and is called with `(samples, rate)`. The `features` take
             the place of `audio`, unless `load` is a list that names `audio`.
-        on_error: "raise" stops at a damaged sample. "skip" drops, logs and counts it. Damage to
-            an index, or to labels that `keep`, `count_tokens` or `cost` need, is always an error.
+        on_error: "raise" stops at a damaged sample. "skip" drops, logs and counts it. On several
+            ranks it still stops at a damaged index, and at damaged labels that `keep`,
+            `count_tokens` or `cost` need, since every rank's batches are planned on those.
         rank, world_size: Give both, or neither to take them from the process group or launcher.
         max_items: The largest batch size.
         max_tokens: The most that a batch's size times its longest transcript may be.

@@ -5,10 +5,11 @@ import warnings
 from collections.abc import Generator
 from time import perf_counter
 
+from streamload.errors import DataError
 from streamload.loading.state.progress import Progress
 from streamload.loading.stats import StarvationWarning
 from streamload.loading.workers.pool import Workers
-from streamload.pipeline.job import Batch, Counters, Job, Report, without_replayed
+from streamload.pipeline.job import Batch, Counters, Finding, Job, Report, without_replayed
 from streamload.pipeline.selection.items import nothing_left
 from streamload.shards.field_choice import mixed_rates
 
@@ -30,6 +31,7 @@ class Pass:
         self._batches = None if is_empty else self._fetch()
         self._closed = False
         self._report = Report()
+        self._findings: dict[tuple[int, int], Finding] = {}  # by source and shard
         self._began = perf_counter()
         self._first: float | None = None
 
@@ -77,12 +79,27 @@ class Pass:
                 "this iterator was ended by a newer one, by set_epoch or by load_state_dict"
             )
 
+    def _compare(self, found: Finding) -> None:
+        """All workers must plan on the same rows, and so must a resume."""
+        first = self._findings.setdefault((found.source, found.shard), found)
+        if first != found:
+            name = self.job.known_sources[found.source].name or "the set"
+            raise DataError(
+                f"the index of shard {found.shard} of {name} was damaged for one worker and not "
+                "for another, so their batches do not fit together; mend the storage, and resume "
+                "from the loader's state"
+            )
+        if first is found and found.rows:
+            self._progress.note_damage(found)
+
     def _fetch(self) -> Generator[Batch, None, None]:
         options, job, rates = self._workers.pipeline.options, self.job, set[float]()
         with contextlib.closing(self._workers.run(job)) as messages:
             try:
                 for message in without_replayed(messages):
                     self._report = message.report or self._report
+                    for found in message.findings:
+                        self._compare(found)
                     self.counters.receive(message, options.reading.max_skips)
                     if message.rate and len(rates := rates | {message.rate}) > 1:
                         raise mixed_rates("the tars", rates)

@@ -17,6 +17,16 @@ Batch = dict[str, Any]
 Want = Literal["batches", "remake", "count", "worst"]  # "remake" is for `Loader.batch_at`
 Kind = Literal["batch", "replayed", "end"]  # "replayed" stands for a batch that will be dropped
 
+WHOLE_INDEX = (-1,)
+
+
+class Finding(msgspec.Struct, frozen=True, array_like=True):
+    """What a worker could not read of a shard's index. States save these as an array."""
+
+    source: int
+    shard: int
+    rows: tuple[int, ...]  # those with damaged labels, which may be none; or `WHOLE_INDEX`
+
 
 class Job(msgspec.Struct, kw_only=True):
     epoch: int
@@ -28,6 +38,8 @@ class Job(msgspec.Struct, kw_only=True):
     history: History = History()
     known_sources: KnownSources = ()  # gives the sources the numbers that the history uses
     planner: AnyPlanner = Planner()
+    damage: tuple[Finding, ...] = ()  # that the batches so far were planned with
+    compares_findings: bool = False  # whether the messages of all of a rank's workers meet
 
     @property
     def is_resume(self) -> bool:
@@ -52,6 +64,7 @@ class Message(NamedTuple):
     rate: int | None = None  # of the batch's `audio`, which all workers must agree on
     last_skip: str = ""  # the error of the sample that the worker skipped last
     report: Report | None = None  # in the worker's first message
+    findings: tuple[Finding, ...] = ()  # since its last message
 
 
 def without_replayed(messages: Iterable[Message]) -> Iterator[Message]:

@@ -81,7 +81,9 @@ class _Worker:
     def message(self, kind: Kind, value: Any, rate: int | None = None) -> Message:
         report, self._report = self._report, None
         counts = {} if kind == "replayed" else self.counters.drain()
-        return Message(kind, value, counts, rate=rate, last_skip=self._last_skip, report=report)
+        findings = tuple(self.feed.findings)
+        self.feed.findings.clear()
+        return Message(kind, value, counts, rate, self._last_skip, report=report, findings=findings)
 
     def batches(self) -> Generator[Message, None, None]:
         for spec in self.feed.specs():  # 1. plan

@@ -187,8 +187,8 @@ class FreshPlan(Plan):
 class Planner(msgspec.Struct, frozen=True, tag="current"):
     """The choices that differ between state versions. A run keeps the planner it began with."""
 
-    # Whether a sample is planned as kept if the filters cannot read its labels. If not, that is an
-    # error, since a process that could read them would come to another plan.
+    # Whether a sample whose labels the filters cannot read is planned as kept on any number of
+    # ranks, though a process that could read them would come to another plan.
     keeps_damaged_labels: ClassVar[bool] = False
 
     def layout(self, data: PlanData, real: Layout) -> Layout:

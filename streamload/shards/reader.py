@@ -129,6 +129,9 @@ class ShardReader:
         for tar, file in zip(entry.added, self.added):
             self._files |= dict.fromkeys(tar.fields, file)
 
+    def __str__(self) -> str:
+        return str(self.tar.location)
+
     def file_of(self, name: str) -> File:
         """The file that holds a field, or the labels."""
         return self._files.get(name, self.tar)

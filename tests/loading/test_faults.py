@@ -10,8 +10,10 @@ from benchmarks.range_server import RangeHandler, web_server
 from support.options import is_kept, random_options
 from support.sets import ids, imprint, lengths, loader, make_shards
 from support.states import STORES
+from torch.utils.data import get_worker_info
 
 from streamload import DataError, Loader, Mix, ShardDataset
+from streamload.storage.location import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore:the state was saved with")
 
@@ -56,40 +58,60 @@ def flip(file, share):
     file.write_bytes(data)
 
 
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_index_that_one_worker_cannot_read_stops_the_pass_and_loses_nothing(small, monkeypatch, victim):
+    def read(location, *span):
+        is_victim = (worker := get_worker_info()) and worker.id == victim
+        return b"garbled" if is_victim and location.name == "shard-000001.idx" else real_read(location, *span)
+
+    real_read, running, delivered = Location.read, loader(small, 2, on_error="skip"), []
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="damaged for one worker and not for another"):
+        patch.setattr(Location, "read", read)
+        delivered.extend(running)
+    (resumed := loader(small, 2, on_error="skip")).load_state_dict(running.state_dict())
+    names = ids([*delivered, *resumed])
+    assert len(set(names)) == len(names) == 60 - running.stats()["skipped"] - resumed.stats()["skipped"]
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_damage_that_is_restored_between_save_and_resume_moves_no_other_sample(small, tmp_path, seed):
-    """One rank meets the damage. It skips and counts it, or it stops and the run starts again."""
     rng = np.random.default_rng(seed)
     options, copy = random_options(rng) | {"on_error": "skip"}, shutil.copytree(small, tmp_path / "copy")
+    options |= {"drop_last": False} | ({"keep": is_kept} if seed % 3 == 1 else {})
 
-    def rank(number):
-        return Loader(ShardDataset(copy, rank=number, world_size=2, **options), 0)
+    def rank(number=0, ranks=1):
+        return Loader(ShardDataset(copy, rank=number, world_size=ranks, **options), 0)
 
-    whole = [list(rank(number)) for number in range(2)]
-    cut = int(rng.integers(1, min(map(len, whole)) + 1))
-    file, share = rng.choice(sorted(copy.glob("*.tar" if seed % 3 == 2 else "*.idx"))), rng.random()
+    everything = Counter(ids(rank()))
+    file = rng.choice(sorted(copy.glob("*.tar" if seed % 3 == 2 else "*.idx")))
+    share = [0.05, 0.99, rng.random()][seed % 3]  # in the rows, in the labels, or anywhere in a tar
     flip(file, share)
-    first = rank(0)
-    try:
-        before = list(itertools.islice(first, cut))
-    except DataError as error:
-        assert file.suffix == ".idx" and file.stem in str(error) and "cannot pass over this" in str(error)
-        return
+    damaged = list(rank())
+    cut, first = int(rng.integers(1, len(damaged))), rank()
+    delivered = Counter(ids(itertools.islice(first, cut)))
     flip(file, share)
-    lost = Counter(ids(whole[0][:cut])) - Counter(ids(before))
-    assert lost.total() == first.stats()["skipped"] and not Counter(ids(before)) - Counter(ids(whole[0][:cut]))
+
+    STORES[seed % len(STORES)](first.state_dict(), resumed := rank())
+    rest = list(resumed)
+    assert file.suffix == ".tar" or list(map(imprint, rest)) == list(map(imprint, damaged[cut:]))
+    assert Counter(ids(resumed)).total() >= everything.total() - 1  # the next epoch reads the restored file
     for number in range(2):
-        STORES[seed % len(STORES)](first.state_dict(), resumed := rank(number))
-        assert list(map(imprint, resumed)) == list(map(imprint, whole[number][cut:]))
+        (other := rank(number, 2)).load_state_dict(first.state_dict())
+        delivered.update(ids(other))
+    assert set(delivered.values()) == {1} and delivered.keys() >= set(ids(damaged))
 
 
-@pytest.mark.parametrize("needs_labels", [{"keep": is_kept}, {"max_tokens": 90, "count_tokens": len}])
-def test_a_damaged_label_is_skipped_unless_the_plan_needs_it(small, tmp_path, needs_labels):
+@pytest.mark.parametrize(
+    ("share", "options"), [(0.05, {}), (0.99, {"keep": is_kept}), (0.99, {"max_tokens": 90, "count_tokens": len})]
+)
+def test_several_ranks_cannot_skip_what_their_plans_need(small, tmp_path, share, options):
     copy = shutil.copytree(small, tmp_path / "copy")
-    flip(copy / "shard-000001.idx", 0.99)
-    assert len(ids(loader(copy, on_error="skip"))) == 59
-    with pytest.raises(DataError, match=r"shard-000001\.tar, sample \d+: its labels are damaged.*cannot pass over"):
-        list(loader(copy, on_error="skip", **needs_labels))
+    flip(copy / "shard-000001.idx", share)
+    with pytest.raises(DataError, match=r"shard-000001\.tar, samples? \d+.*restore the file.*on one rank"):
+        for rank in range(2):
+            list(loader(copy, on_error="skip", rank=rank, world_size=2, **options))
+    alone = loader(copy, 2, on_error="skip", **options)
+    assert ids(alone) and (alone.stats()["skipped"] == 1) == bool(options)
 
 
 @pytest.mark.parametrize("seed", range(8))

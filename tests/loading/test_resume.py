@@ -224,5 +224,5 @@ def test_a_resume_does_not_guess_at_a_lost_index(shards, tmp_path):
     copy = shutil.copytree(shards, tmp_path / "copy")
     state = with_states(loader(copy))[1][4]
     (copy / "shard-000001.idx").unlink()
-    with pytest.raises(streamload.DataError, match=r"shard-000001\.idx.*cannot pass over this"):
+    with pytest.raises(streamload.DataError, match=r"shard-000001\.idx.*resume cannot skip"):
         list(resumed(state, copy, on_error="skip"))

@@ -65,17 +65,19 @@ def flip_index_row(folder):
     return len(members(folder / "shard-000001.tar"))
 
 
-@pytest.mark.parametrize("damage", [remove("tar", "idx"), replace("idx"), flip_index_row])
-def test_a_damaged_index_is_never_skipped_since_batches_are_planned_on_it(copy, damage):
-    damage(copy)
-    for on_error in ("raise", "skip"):
-        with pytest.raises(streamload.DataError, match=r"shard-000001\.tar, samples 0 to \d+.*restore the file"):
-            list(loader(copy, on_error=on_error))
-    faults = streamload.verify(copy, jobs=1)
-    assert faults and all("shard-000001" in fault for fault in faults)
+DAMAGE = [
+    flip_audio,
+    cut_at_a_member,
+    remove("tar"),
+    remove("tar", "idx"),
+    replace("tar"),
+    replace("idx"),
+    flip_label,
+    flip_index_row,
+]
 
 
-@pytest.mark.parametrize("damage", [flip_audio, cut_at_a_member, remove("tar"), replace("tar"), flip_label])
+@pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_is_an_error_or_a_counted_skip_and_verify_lists_it(copy, damage):
     lost = damage(copy)
     with pytest.raises(streamload.DataError, match=r"shard-000001\.tar, samples? \d+.*streamload verify"):

@@ -10,7 +10,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from streamload.pipeline.job import Report
+from streamload.pipeline.job import Finding, Report
 from streamload.sampling.layout import Layout
 from streamload.sampling.resume.history import History, MixSettings, Origin, Stage
 
@@ -23,6 +23,7 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     # These two come from the workers; see `Report`. They check the hash before they replan.
     filter_hash: int | None = None
     next_origin: Origin | None = None
+    damage: tuple[Finding, ...] = ()  # to indexes, which the stages so far were planned with
 
     @property
     def step(self) -> int:
@@ -65,7 +66,7 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
         if epoch > self.epoch:
             return self._start_of(epoch, self.without_empty_stages()._history_after())  # noqa: SLF001
         past = tuple(entry for entry in history.past if entry[0] < epoch)
-        return Place(epoch=epoch, history=replace(history, past=past))
+        return replace(self._start_of(epoch, replace(history, past=past)), filter_hash=None)
 
     def rewound_to(self, step: int) -> "Place":
         """The place before a step of this epoch. Its stage is the last, even without steps."""
@@ -78,7 +79,8 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, stages=(*earlier, stage), filter_hash=filter_hash)
 
     def _start_of(self, epoch: int, history: History) -> "Place":
-        return Place(epoch=epoch, history=history, filter_hash=self.filter_hash)
+        damage = self.damage if history.past else ()  # a restored index is then read again
+        return Place(epoch=epoch, history=history, filter_hash=self.filter_hash, damage=damage)
 
     def _history_after(self) -> History:
         """The history once this epoch is over.

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from streamload.loading.state.matching import check_same_run, in_run_numbers
 from streamload.loading.state.place import Place
 from streamload.loading.state.saved import Fingerprint, State, read_state, write_state
-from streamload.pipeline.job import Job, Report, Want
+from streamload.pipeline.job import Finding, Job, Report, Want
 from streamload.pipeline.sources.known_sources import KnownSources
 from streamload.sampling.layout import Layout
 from streamload.sampling.plan import Planner
@@ -31,6 +33,8 @@ class Run(NamedTuple):
             history=place.history,
             known_sources=self.known_sources,
             planner=self.planner,
+            damage=place.damage,
+            compares_findings=True,
         )
 
 
@@ -83,6 +87,9 @@ class Progress:
         self.place = start
         self.just_loaded = self.next_pass_is_empty = False
 
+    def note_damage(self, found: Finding) -> None:
+        self.place = replace(self.place, damage=(*self.place.damage, found))
+
     def step(self, report: Report) -> None:
         self.place = self.place.with_worker_report(report).advance()
 
@@ -102,6 +109,7 @@ class Progress:
             known_sources=self.run.known_sources,
             history=place.history,
             planner=self.run.planner.saved_after(len(listed)),
+            damage=place.damage,
         )
         return write_state(state)
 
@@ -117,5 +125,6 @@ class Progress:
             history=state.history,
             after_epoch=state.after_epoch,
             filter_hash=state.filter_hash,
+            damage=state.damage,
         )
         return cls(Run(known_sources, mix, state.planner), place)

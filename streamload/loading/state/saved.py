@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
+from streamload.pipeline.job import Finding
 from streamload.pipeline.sources.known_sources import KnownSources
 from streamload.sampling.plan import Planner
 from streamload.sampling.resume.history import Count, History, MixSettings, Origin, Stage
@@ -61,6 +62,7 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True):
     known_sources: KnownSources = msgspec.field(name="sources", default=())
     history: History = History()
     planner: AnyPlanner = Planner()
+    damage: tuple[Finding, ...] = ()
 
     @property
     def step(self) -> int:

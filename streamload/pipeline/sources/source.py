@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from streamload.errors import DataError
-from streamload.pipeline.job import Counters, Job, Report
+from streamload.pipeline.job import Counters, Finding, Job, Report
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.sources.known_sources import KnownSources
 from streamload.pipeline.spec import BatchSpec
@@ -22,6 +22,7 @@ from streamload.shards.format.fields import Field
 
 class Feed(Protocol):
     report: Report
+    findings: list[Finding]  # which the worker takes out and sends on
 
     def specs(self) -> Iterator[BatchSpec | None]:
         """The worker's batches from the job's place on. None is one from before that place."""

@@ -23,7 +23,7 @@ from streamload.corpora.options import ReadOptions
 from streamload.corpora.tars.reader import scan
 from streamload.errors import DataError
 from streamload.hashing import digest, permutation
-from streamload.pipeline.job import Counters, Job, Report
+from streamload.pipeline.job import Counters, Finding, Job, Report
 from streamload.pipeline.options import NO_LIMIT, Options, Sampling
 from streamload.pipeline.selection.items import check_items, items_of, select
 from streamload.pipeline.selection.lengths import stretch_of
@@ -125,6 +125,7 @@ class UnindexedFeed:
                 "inside tars, or use fewer workers"
             )
         self.report = Report(replayed_steps=job.stages[-1].steps, warning=warning)
+        self.findings: list[Finding] = []
 
     def close(self) -> None:
         self._stop.set()

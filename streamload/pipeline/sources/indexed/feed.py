@@ -34,7 +34,7 @@ class IndexedFeed:
         self._plan, next_origin = replay(
             job.planner, job.history, job.epoch, job.stages, job.rank, sources.data_of
         )
-        self.report = Report(filter_hash, next_origin)
+        self.report, self.findings = Report(filter_hash, next_origin), sources.indexes.findings
         sampling, contents, reading = options
         self._fetcher = Fetcher(
             contents.fields,
@@ -55,8 +55,8 @@ class IndexedFeed:
         if job.is_resume and job.filter_hash not in (None, sources.filter_hash(mixes_so_far)):
             raise DataError(
                 "keep, count_tokens or cost answers differently than when the loader state was "
-                "saved, and the rest of the epoch cannot be told; restore the function, or leave "
-                "the state out and start the epoch afresh"
+                "saved, and the rest of the epoch cannot be told; restore the function or any "
+                "damaged labels, or leave the state out and start the epoch afresh"
             )
         return sources.filter_hash(mixes)
 
@@ -71,9 +71,7 @@ class IndexedFeed:
         worker = plan.worker_after_resume(rank, self._worker)
         schedule = plan.schedule(rank)
         windows = [plan.windows(group, rank, worker) for group in range(len(plan.groups))]
-        for source in self._sources.values():
-            if source.label_damage and self._job.is_resume:  # it may have changed the replanning
-                raise source.label_damage
+        self._sources.indexes.is_replanning = False
         # A planned worker may stand for all of a rank's real ones; see `planned_layout`.
         sharing = self._job.stages[-1].layout.workers // plan.layout.workers
         first_turn = schedule.turns_taken[worker] + self._worker % sharing
@@ -91,7 +89,9 @@ class IndexedFeed:
             next(rest, None)
 
     def read(self, spec: BatchSpec) -> Iterator[StoredSample | DataError]:
-        return self._fetcher.fetch([sample.request for sample in spec.samples])
+        requests = [sample.request for sample in spec.samples]
+        fetched = self._fetcher.fetch([one for one in requests if not isinstance(one, DataError)])
+        return (one if isinstance(one, DataError) else next(fetched) for one in requests)
 
     def filler_specs(self, group: int) -> Iterator[BatchSpec]:
         source = self._sources[self._plan.groups[group][0].number]

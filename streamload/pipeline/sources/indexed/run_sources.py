@@ -6,12 +6,13 @@ from urllib.parse import urlsplit
 
 from streamload.errors import DataError, StorageError
 from streamload.hashing import digest
+from streamload.pipeline.job import Job
 from streamload.pipeline.options import Options
+from streamload.pipeline.sources.indexed.index_damage import IndexReader
 from streamload.pipeline.sources.indexed.set_items import InUse, SetItems
 from streamload.pipeline.sources.known_sources import KnownSources, number_sources
 from streamload.pipeline.sources.mix import quotas_of
 from streamload.sampling.layout import PlanData
-from streamload.sampling.plan import Planner
 from streamload.sampling.resume.history import MixSettings
 from streamload.shards.index_cache import IndexCache
 from streamload.shards.reader import SetReader
@@ -28,7 +29,7 @@ class RunSources(dict[int, SetItems]):
     Args:
         sets, own: The dataset's sets, and what they are known as.
         active: The places of those among them that have a weight.
-        known_sources: The run's, which may have more sources and another order.
+        job: Its run may know more sources, and in another order.
     """
 
     def __init__(
@@ -36,17 +37,17 @@ class RunSources(dict[int, SetItems]):
         sets: Sequence[SetReader],
         own: KnownSources,
         active: Sequence[int],
-        known_sources: KnownSources,
         options: Options,
-        planner: Planner,
+        job: Job,
     ) -> None:
-        self._known_sources, numbers = number_sources(known_sources, own)
+        self._known_sources, numbers = number_sources(job.known_sources, own)
         self._sets, self._options = dict(zip(numbers, sets)), options
         self._active = {numbers[place] for place in active}
         self.names = [known.name for known in self._known_sources]
         for number, known in zip(numbers, own):  # a set on its own has none, even if it once had
             self.names[number] = known.name
-        self._planner, self._in_use = planner, IndexCache[InUse](MOST_OPEN)
+        self._in_use = IndexCache[InUse](MOST_OPEN)
+        self.indexes = IndexReader(job, skips=options.reading.max_skips is not None)
         self.data_of = cache(self._make_data)
 
     def __missing__(self, number: int) -> SetItems:
@@ -57,7 +58,7 @@ class RunSources(dict[int, SetItems]):
             number=number,
             name=self.names[number],
             is_drawn_from=number in self._active,
-            keeps_damaged_labels=self._planner.keeps_damaged_labels,
+            indexes=self.indexes,
             in_use=self._in_use,
         )
         return self[number]

@@ -1,7 +1,7 @@
 """A shard set as the planner sees it. Only the indexes in use are in memory."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,13 +17,13 @@ from streamload.pipeline.selection.items import (
     nothing_left,
     select,
 )
+from streamload.pipeline.sources.indexed.index_damage import IndexReader, ReadShard
 from streamload.sampling.batching.budget import ITEM_WEIGHT
 from streamload.sampling.order.epoch_order import PlacedItems, ShardPass, SourceQuota
 from streamload.sampling.order.items import COST, ROW, SHARD, SOURCE, TOKENS, ShardItems
 from streamload.shards.fetcher import INDEX_THREADS
-from streamload.shards.format.labels import Label
 from streamload.shards.index_cache import IndexCache
-from streamload.shards.reader import REPAIR, SetReader, ShardReader, spread
+from streamload.shards.reader import SetReader, ShardReader, spread
 from streamload.units import MICROS
 
 # To learn what the filters keep, they are tried on enough shards to hold so many samples, but on at
@@ -36,6 +36,7 @@ _PROBED_SAMPLES = 200_000
 class OpenShard:
     reader: ShardReader
     selection: Selection
+    skipped: Container[int]  # rows that are planned, and then counted as damaged
 
 
 @dataclasses.dataclass
@@ -49,7 +50,6 @@ class InUse:
 class SetItems:
     """One set, with its number and its name in a mix.
 
-    Every process must come to the same plan, so damage to what is planned on is never skipped.
     A set that `is_drawn_from` no more is only replanned, so it need not fit today's batch limits.
     """
 
@@ -61,18 +61,17 @@ class SetItems:
         number: int,
         name: str | None,
         is_drawn_from: bool,
-        keeps_damaged_labels: bool,
+        indexes: IndexReader,
         in_use: IndexCache[InUse],
     ) -> None:
         self.shards, self._options, self._number, self._name = shards, options, number, name
-        self._is_drawn_from, self._keeps_damaged_labels = is_drawn_from, keeps_damaged_labels
+        self._is_drawn_from, self._indexes = is_drawn_from, indexes
         # A remote index is dear to read again, so it does not compete with those of other sets.
         self._in_use = IndexCache[InUse](1) if shards.location.is_remote else in_use
         self._open = IndexCache[OpenShard]()  # those that a window still holds
         self._probed: set[int] = set()
         # What the functions said of the rows of probed shards, so that they need not run again.
         self._filter_answers: dict[int, tuple[np.ndarray, np.ndarray | None]] = {}
-        self.label_damage: DataError | None = None  # that was let pass, beyond the probed shards
         self.filter_crc = 0  # of what the functions say of the probed shards
         self._weigh_shards()
 
@@ -126,52 +125,28 @@ class SetItems:
         missing = [number for number, shard in found.items() if shard is None]
         with ThreadPoolExecutor(INDEX_THREADS) as pool:
             each = pool.map if self.shards.location.is_remote and len(missing) > 1 else map
-            for number, (reader, labels) in zip(missing, each(self._read, missing)):
-                shard = OpenShard(reader, self._select(number, reader, labels))
+            for number, read in zip(missing, each(self._read, missing)):
+                shard = OpenShard(read.reader, self._select(number, read), read.skipped)
                 found[number] = self._open.add(number, shard)
         return {number: shard for number, shard in found.items() if shard}
 
-    def _read(self, number: int) -> tuple[ShardReader, Sequence[Label | None]]:
-        """A shard whose index has been read, and its labels if the user's functions need them."""
-        reader = self.shards.shard(number)
-        try:
-            reader.index  # noqa: B018
-        except DataError as error:
-            raise self._unskippable(str(error)) from None
+    def _read(self, number: int) -> ReadShard:
         needs_labels = self._options.sampling.needs_labels and number not in self._filter_answers
-        return reader, reader.labels() if needs_labels else ()
+        reader, is_probed = self.shards.shard(number), number in self._probed
+        return self._indexes.read(reader, self._number, number, needs_labels, is_probed)
 
-    def _select(
-        self, number: int, reader: ShardReader, labels: Sequence[Label | None]
-    ) -> Selection:
-        index, sampling = reader.index, self._options.sampling
+    def _select(self, number: int, read: ReadShard) -> Selection:
+        index, labels, sampling = read.rows, read.labels, self._options.sampling
         if number in self._filter_answers:
             bits, tokens = self._filter_answers[number]
             kept = np.unpackbits(bits, count=len(index)).view(bool)
             tokens = index.rows["characters"] if tokens is None else tokens
             return Selection(index, kept, tokens, labels=(), source=self._name)
-        if not all(labels):
-            self._on_damaged_label(number, reader.name_sample(labels.index(None)))
         selection = select(index, labels, self._options, self._name)
         if labels and number in self._probed and not callable(sampling.cost):
             tokens = selection.tokens.astype(np.int32) if sampling.count_tokens else None
             self._filter_answers[number] = np.packbits(selection.kept), tokens
         return selection
-
-    def _on_damaged_label(self, number: int, sample: str) -> None:
-        error = self._unskippable(f"{sample}: its labels are damaged; {REPAIR}")
-        if not self._keeps_damaged_labels:
-            raise error
-        if number not in self._probed:  # in those, the filters' hash shows it
-            self.label_damage = error
-
-    def _unskippable(self, damage: str) -> DataError:
-        if self._options.reading.max_skips is None:
-            return DataError(damage)
-        return DataError(
-            f"{damage}. on_error='skip' cannot pass over this: the batches of all ranks are "
-            "planned on it, so healthy samples would be lost or repeated"
-        )
 
     def _probe(self, estimated_micros: np.ndarray) -> None:
         """Make the weights exact for some shards, or all of a small set, and scale the others."""

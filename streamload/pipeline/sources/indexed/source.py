@@ -11,7 +11,8 @@ from streamload.pipeline.sources.indexed.feed import IndexedFeed
 from streamload.pipeline.sources.indexed.run_sources import RunSources
 from streamload.pipeline.sources.known_sources import KnownSource, KnownSources
 from streamload.pipeline.sources.mix import Mix, quotas_of, settings_of
-from streamload.sampling.plan import Planner
+from streamload.pipeline.sources.source import Pipeline
+from streamload.sampling.layout import Layout
 from streamload.shards.field_choice import FieldOptions, choose_fields
 from streamload.shards.format.fields import Field
 from streamload.shards.reader import SetReader
@@ -50,7 +51,8 @@ class IndexedSource:
             return math.inf
         sets = [self._sets[number] for number in self.mix.active]
         if options.sampling.keep:
-            sources = self._run_sources(self.known_sources, options, Planner())
+            alone = Layout(1, 1, options.sampling.budget, options.sampling.buffer_mb)
+            sources = self._run_sources(options, Pipeline(self, options).first_job(0, alone, 0))
             sizes = [sources[number].micros for number in self.mix.active]
         else:
             sizes = [max(int(kept_micros(shards, options.sampling).sum()), 1) for shards in sets]
@@ -58,8 +60,7 @@ class IndexedSource:
         return sum(map(operator.mul, quotas_of(self.mix, sizes), timed)) / MICROS / 3600
 
     def open(self, options: Options, job: Job, worker: int, counters: Counters) -> IndexedFeed:
-        sources = self._run_sources(job.known_sources, options, job.planner)
-        return IndexedFeed(sources, options, job, worker, counters)
+        return IndexedFeed(self._run_sources(options, job), options, job, worker, counters)
 
-    def _run_sources(self, known: KnownSources, options: Options, planner: Planner) -> RunSources:
-        return RunSources(self._sets, self.known_sources, self.mix.active, known, options, planner)
+    def _run_sources(self, options: Options, job: Job) -> RunSources:
+        return RunSources(self._sets, self.known_sources, self.mix.active, options, job)

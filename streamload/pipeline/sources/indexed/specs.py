@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from streamload.errors import DataError
 from streamload.pipeline.options import Options
 from streamload.pipeline.selection.lengths import stretch_of
 from streamload.pipeline.sources.indexed.set_items import OpenShard
@@ -12,7 +13,7 @@ from streamload.sampling.order.items import FRAMES, KEY, ROW, SHARD, SOURCE, SPE
 from streamload.shards.fetcher import Expected, Fetcher
 from streamload.shards.format.fields import AUDIO, AudioField, Field, Stretch
 from streamload.shards.format.index import Index
-from streamload.shards.reader import ShardReader
+from streamload.shards.reader import REPAIR
 from streamload.units import MICROS
 
 OpenShards = dict[tuple[int, int], OpenShard]  # by source and number
@@ -29,18 +30,22 @@ class SpecMaker:
 
     def announce(self, items: np.ndarray, shards: OpenShards) -> None:
         """Have these items read ahead. Each must then be read exactly once."""
-        expected = (self._expect(shards[key].reader, items[at]) for key, at in by_shard(items))
-        self._fetcher.announce(list(expected))
+        expected = []
+        for key, members in by_shard(items):
+            shard, own = shards[key], items[members]
+            if shard.skipped:
+                own = own[[row not in shard.skipped for row in own[:, ROW].tolist()]]
+            if len(own):
+                expected.append(self._expect(shard, own))
+        self._fetcher.announce(expected)
 
     def spec(self, items: np.ndarray, shards: OpenShards) -> BatchSpec:
-        samples = [
-            self._sample(shards[item[SOURCE], item[SHARD]].reader, item) for item in items.tolist()
-        ]
+        samples = [self._sample(shards[item[SOURCE], item[SHARD]], item) for item in items.tolist()]
         return BatchSpec.of(self._fields, samples, self._sampling.budget)
 
-    def _expect(self, shard: ShardReader, items: np.ndarray) -> Expected:
+    def _expect(self, shard: OpenShard, items: np.ndarray) -> Expected:
         """The rows are each item's own, and the later ones that a chunk runs into."""
-        rows, stored = items[:, ROW], shard.index.rows
+        rows, stored = items[:, ROW], shard.reader.index.rows
         if self._sampling.chunks and self._sampling.grid is None:  # see `clock_of`
             ends = np.cumsum(stored["frames"], dtype=np.int64)
             begins = ends[rows] - stored["frames"][rows] + items[:, START]
@@ -48,10 +53,14 @@ class SpecMaker:
             last_rows = np.where(stored["rate"][rows], last_rows, rows)
             rows = np.concatenate([np.arange(a, b + 1) for a, b in zip(rows, last_rows)])
         requests = (self._sample(shard, item.tolist()).request for item in items)
-        return Expected(shard, np.sort(rows), requests)
+        return Expected(shard.reader, np.sort(rows), requests)
 
-    def _sample(self, shard: ShardReader, item: list[int]) -> SampleSpec:
-        index, row, speed = shard.index, item[ROW], self._sampling.speeds[item[SPEED]]
+    def _sample(self, shard: OpenShard, item: list[int]) -> SampleSpec:
+        reader, row = shard.reader, item[ROW]
+        if row in shard.skipped:
+            fault = f"{reader}, sample {row}: its index was found damaged in this epoch; {REPAIR}"
+            return SampleSpec(request=DataError(fault), stretches={})
+        index, speed = reader.index, self._sampling.speeds[item[SPEED]]
         start, seconds = self._stored_time(item, index, speed)
         stretches, cut = {}, self._sampling.cut_seconds
         for field in self._fields:
@@ -61,7 +70,7 @@ class SpecMaker:
                 stretches[field.name] = self._chunk(field, item, start, index)
             else:
                 stretches[field.name] = stretch_of(field, payload, start, cut, speed)
-        request = self._fetcher.request(shard, row, stretches)
+        request = self._fetcher.request(reader, row, stretches)
         return SampleSpec(
             request=request,
             stretches=request.stretches,
