@@ -83,10 +83,10 @@ class lockstep:
             for name, batch in self._loader.worst_batches().items()
         }
 
-    def num_batches(self) -> int:
-        """The common number of steps in the current epoch. All ranks must call it."""
+    def num_batches(self, epoch: int | None = None) -> int:
+        """The common number of steps in an epoch, by default this one. All ranks must call it."""
         group = self._group()
-        count = torch.tensor([self._loader.num_batches()])
+        count = torch.tensor([self._loader.num_batches(epoch)])
         common = dist.ReduceOp.MIN if self._until_first else dist.ReduceOp.MAX
         if group:
             dist.all_reduce(count, common, group)

@@ -178,6 +178,7 @@ class _Evaluation:
         self._steps = lockstep(loader)
 
     def __iter__(self) -> Iterator[Batch]:
+        self._steps.set_epoch(1)  # or a pass cut short by `limit_val_batches` would draw a warning
         self._steps.set_epoch(0)
         return iter(self._steps)
 

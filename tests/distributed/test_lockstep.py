@@ -118,6 +118,7 @@ def test_a_rank_without_any_data_gets_valid_fillers(tmp_path, indexed):
 def _until_first(rank, shards):
     steps = streamload.lockstep(uneven_loader(shards), until="first")
     planned, batches = steps.num_batches(), list(steps)
+    assert steps.num_batches(epoch=0) == planned and steps.epoch == 1
     return planned, [batch["filler"] for batch in batches], len(ids(batches)), steps.stats()
 
 

@@ -1,6 +1,7 @@
 import os
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import lightning
@@ -256,6 +257,29 @@ def test_a_module_that_estimates_its_steps_resumes_and_saves_again(corpus, tmp_p
         assert (resumed["steps"], resumed["weight"]) == (whole["steps"][done:], whole["weight"]), path.name
     path, more = resumed["saved"][0]
     assert run("again", path)["steps"] == whole["steps"][done + more :] != []
+
+
+class OnPlainBatches(Probe):
+    def validation_step(self, batch):
+        self.log("length", 0.0, batch_size=1)
+
+
+@pytest.mark.parametrize("remedy", [None, "set_epoch", "DataModule", "no limit"])
+def test_limited_epochs_on_a_plain_loader_draw_a_warning_whose_remedies_work(corpus, remedy):
+    train, probe = loader(corpus, max_items=2), OnPlainBatches()
+    fitter = trainer(max_epochs=4, limit_train_batches=None if remedy == "no limit" else 2, limit_val_batches=1)
+    if remedy == "set_epoch":
+        probe.on_train_epoch_end = lambda: train.set_epoch(probe.current_epoch + 1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fitter.fit(probe, DataModule(train, val=loader(corpus, max_items=2)) if remedy == "DataModule" else train)
+
+    messages = [str(warning.message) for warning in caught if "set_epoch" in str(warning.message)]
+    epochs = {tuple(real_ids(probe.steps, epoch)) for epoch in range(4)}
+    if remedy:
+        assert not messages and len(epochs) == 4
+    else:
+        assert len(messages) == len(epochs) == 1 and "DataModule" in messages[0]
 
 
 def test_a_limit_beyond_the_data_still_validates(corpus):

@@ -1,10 +1,12 @@
 import gc
 import json
 import math
+import multiprocessing
 import os
 import runpy
 import shutil
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -480,6 +482,28 @@ def test_checkpoints_by_epoch_and_a_fraction_of_an_epoch(corpus, tmp_path):
         train(tmp_path, dataset(corpus), resume=checkpoint)
     afresh = train(tmp_path, dataset(corpus), num_train_epochs=2, resume=checkpoint, ignore_data_skip=True)
     assert afresh["steps"] == whole["steps"][first:]
+
+
+@pytest.mark.parametrize("length", [{"num_train_epochs": 4}, {"max_steps": 18}], ids=str)
+def test_one_worker_counts_all_epochs(corpus, tmp_path, length):
+    process = multiprocessing.process.BaseProcess
+    with mock.patch.object(process, "start", autospec=True, side_effect=process.start) as start:
+        run = train(tmp_path, dataset(corpus), dataloader_num_workers=1, dataloader_persistent_workers=True, **length)
+    assert [sorted(names_in(run, epoch=epoch)) for epoch in range(3)] == [NAMES] * 3
+    assert start.call_count == 2  # the other makes the batches
+
+
+def test_epochs_that_were_counted_ahead_are_whole_after_a_change_of_mix(corpus, tmp_path):
+    other = make_shards(tmp_path / "other", lengths(9, 0.1, 0.9))
+
+    def mix(weight):
+        return dataset(streamload.Mix({corpus: weight, other: 1 - weight}, hours=0.002))
+
+    train(tmp_path, mix(0.8), max_steps=2, save_strategy="steps", save_steps=2)
+    run = train(tmp_path, mix(0.3), num_train_epochs=4, resume=tmp_path / "checkpoint-2")
+    alone = streamload.Loader(mix(0.3), 0)
+    alone.load_state_dict(json.loads((tmp_path / "checkpoint-2/streamload_state.json").read_text()))
+    assert names_in(run) == [name for _ in range(4) for batch in alone for name in batch["id"]]
 
 
 def test_a_checkpoint_before_an_update_keeps_that_updates_batches(corpus, tmp_path):

@@ -13,6 +13,7 @@ from streamload.pipeline.job import Batch
 
 Inputs = Mapping[str, Any]
 
+_EPOCHS_COUNTED_AHEAD = 20
 _NO_BATCHES = (
     "the dataset has no batches: its filters leave out every sample, or drop_last does because "
     "no worker has batch_size samples"
@@ -53,12 +54,28 @@ class TrainerDataLoader:
         self._steps.load_state_dict(place)
         self.place, self._epoch = self._steps.state_dict(), place["epoch"]
 
-    def steps_left(self) -> int:
-        """The steps from `place` to the end of its epoch. All ranks must call it."""
-        if not (steps := self._steps.num_batches()):
+    def _epoch_length(self, epoch: int) -> int:
+        """An epoch's steps, with any from before a resume. All ranks must call it."""
+        if epoch not in self._epoch_lengths:
+            self._epoch_lengths[epoch] = self._steps.num_batches(epoch)
+        if not self._epoch_lengths[epoch]:
             raise DataError(_NO_BATCHES)
-        self._epoch_lengths[self._epoch] = steps
-        return steps - self.place["step"]
+        return self._epoch_lengths[epoch]
+
+    def steps_left(self, steps_to_train: int) -> int:
+        """The steps from `place` to the end of its epoch, if that can be counted.
+
+        The worker that counts may take seconds to start, so it also counts the next epochs.
+        """
+        if not self.is_countable:
+            return steps_to_train
+        if self._epoch not in self._epoch_lengths:
+            counted = -self.place["step"]
+            for epoch in range(self._epoch, self._epoch + _EPOCHS_COUNTED_AHEAD):
+                counted += self._epoch_length(epoch)
+                if counted >= steps_to_train:
+                    break
+        return self._epoch_length(self._epoch) - self.place["step"]
 
     def updates_until(self, epochs: float, accumulation: int) -> int:
         """The optimizer's updates from `place` until so many epochs are done.
@@ -66,15 +83,14 @@ class TrainerDataLoader:
         Each epoch is counted, since their lengths differ and each ends with an update of its own.
         With epochs of 9, 10 and 11 steps and an accumulation of 2, 2.5 epochs are 5 + 5 + 3.
         """
-        start, updates = self.place, 0
-        for epoch in range(start["epoch"], math.ceil(epochs)):
-            self.set_epoch(epoch)
-            done = math.ceil(self.place["step"] / accumulation)
-            whole = done + math.ceil(self.steps_left() / accumulation)
+        updates = 0
+        for epoch in range(self._epoch, math.ceil(epochs)):
+            steps_done = self.place["step"] if epoch == self._epoch else 0
+            done = math.ceil(steps_done / accumulation)
+            whole = done + math.ceil((self._epoch_length(epoch) - steps_done) / accumulation)
             share = min(epochs - epoch, 1)
             wanted = math.ceil(round(share * whole, 6))  # 2.1 - 2 is a little more than 0.1
             updates += max(wanted - done, 0)
-        self.go_to(start)
         return updates
 
     def reserve(self, *, start_pass: bool) -> None:
