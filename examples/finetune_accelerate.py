@@ -45,16 +45,6 @@ def model_inputs(batch, processor):
     return inputs
 
 
-def count_steps(loader, epochs):
-    """Epochs differ by a step or two, so each is counted."""
-    steps = 0
-    for epoch in range(epochs):
-        loader.set_epoch(epoch)
-        steps += loader.num_batches()
-    loader.set_epoch(0)
-    return steps
-
-
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards")
@@ -75,7 +65,7 @@ def main(arguments=None):
     model.freeze_feature_encoder()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     loader = streamload.lockstep(make_loader(args.shards, processor, args.max_duration))
-    steps = count_steps(loader, args.epochs)
+    steps = sum(loader.num_batches(epoch) for epoch in range(args.epochs))  # epochs differ by a step or two
     scheduler = get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
 
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
