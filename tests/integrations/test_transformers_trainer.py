@@ -622,6 +622,15 @@ def test_a_renamed_attribute_of_the_trainer_is_named(corpus, tmp_path, name):
         train(tmp_path, dataset(corpus), kind=Renamed)
 
 
+def test_a_renamed_argument_of_the_trainers_hook_is_named(corpus, tmp_path):
+    class Renamed(Trainer):
+        def _run_epoch(self, steps_in_epoch, **options):
+            super()._run_epoch(length=steps_in_epoch, **options)
+
+    with pytest.raises(ImportError, match="has no steps_in_epoch; install transformers"):
+        train(tmp_path, dataset(corpus), kind=Renamed)
+
+
 def test_a_missing_extra_or_hook_is_named(monkeypatch):
     source = sys.modules[Trainer.__module__].__file__
     monkeypatch.delattr(hf.Trainer, "_run_epoch")

@@ -52,7 +52,7 @@ class TrainerDataLoader:
 
     def go_to(self, place: Mapping[str, Any]) -> None:
         self._steps.load_state_dict(place)
-        self.place, self._epoch = self._steps.state_dict(), place["epoch"]
+        self.place, self._epoch = self._steps.state_dict(), self._steps.epoch
 
     def _epoch_length(self, epoch: int) -> int:
         """An epoch's steps, with any from before a resume. All ranks must call it."""
