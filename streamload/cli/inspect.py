@@ -57,7 +57,7 @@ def inspect(
         audio = sample.shard.index.payload(AUDIO, sample.row)
         facts = msgspec.to_builtins(sample.label) | sample.label.view(sample.micros)
         facts |= {"sample_rate": audio.rate, "channels": audio.channels, "frames": audio.frames}
-        facts |= {"shard": str(sample.shard.tar.location), "row": sample.row}
+        facts |= {"shard": str(sample.shard), "row": sample.row}
         facts["fields"] = sample.fields()
         if save_audio:
             if not sample.shard.index.payload(field, sample.row).rate:

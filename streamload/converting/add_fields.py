@@ -35,7 +35,7 @@ from streamload.errors import DataError
 from streamload.hashing import digest
 from streamload.shards.field_choice import FieldOptions, choose_fields
 from streamload.shards.format.fields import AUDIO, AudioField, Field, StoredField, add_field
-from streamload.shards.format.index import Entry, Index
+from streamload.shards.format.index import Index
 from streamload.shards.format.labels import Label, encode_label
 from streamload.shards.format.manifest import AddedTar
 from streamload.shards.reader import SetReader, ShardReader
@@ -128,7 +128,7 @@ def add_fields(
         )
         receipts = [receipt for _, receipt in sorted((done | dict(zip(missing, made))).items())]
         if not part:
-            complete(folder, receipts, [], owns_tars=False)
+            complete(folder, receipts, [], owns_tars=False, group_by=source.group_by)
     return Summary.of(receipts, 0, reused=len(done))
 
 
@@ -176,7 +176,7 @@ class _Adder:
             added.append(AddedTar(tar.name, writer.size, writer.crc, sorted(fields)))
         index = Index.of(entries)
         if any(isinstance(field, AudioField) for field in fields.values()):
-            index.rows["follows"] = 0  # a chunk runs on into the next part in `audio` alone
+            index.part_rows()  # a chunk runs on into the next part in `audio` alone
         receipt = Receipt(self._inputs(number), features=self.source.features)
         receipt.fields = [*self.source.listed_fields, *fields.values()]
         encoded = [sample.label for sample in samples]
@@ -187,7 +187,7 @@ class _Adder:
     def _inputs(self, number: int) -> str:
         shard = self.source.shard(number)
         settings = msgspec.structs.astuple(self.settings) if self.settings else ()
-        return f"{digest(shard.entry.index_crc, shard.tar.location.url, *settings):016x}"
+        return f"{digest(shard.entry.index_crc, shard.location.url, *settings):016x}"
 
     def _take(self, values: Mapping[str, Any], label: Label) -> list[StoredMember]:
         """Put one sample's new labels into `label`, and encode its new fields."""
@@ -253,6 +253,6 @@ def _encode(
         add_field(known, member.field)
     payloads = old.payloads | {member.field.name: member.payload for member in members}
     stored = {member.field.name: member.stored for member in members if member.stored}
-    entry = Entry(micros, len(label.text), payloads, follows=old.follows)
+    entry = old._replace(micros=micros, characters=len(label.text), payloads=payloads)
     fields = [member.field for member in members]
     return Encoded(label.id, encode_label(label), stored, entry, fields=fields)

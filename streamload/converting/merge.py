@@ -52,7 +52,9 @@ def merge(
                 labels = list(map(encode_label, shard.whole_labels()))
                 receipt.write_derived_index(folder, len(receipts), shard, shard.index, labels)
                 receipts.append(receipt)
-        complete(folder, receipts, [], owns_tars=False)
+        groupings = {source.group_by for source in sources}
+        group_by = groupings.pop() if len(groupings) == 1 else None
+        complete(folder, receipts, [], owns_tars=False, group_by=group_by)
     return Summary.of(receipts, skipped=0)
 
 

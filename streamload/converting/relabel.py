@@ -50,7 +50,6 @@ def relabel(
             rows = np.array(list(labels))
             index = shard.index.select(rows)
             index.rows["characters"] = [len(label.text) for label, _ in labels.values()]
-            index.rows["follows"] &= np.diff(rows, prepend=-1) == 1  # not after a dropped part
             encoded = [encoded for _, encoded in labels.values()]
             receipts[-1].write_derived_index(folder, number, shard, index, encoded)
             ids.append(np.array([digest(label.id) for label, _ in labels.values()], np.uint64))
@@ -60,7 +59,7 @@ def relabel(
                 f"{source.location}: edit gave {repeats:,} samples the id of another; "
                 "give each its own"
             )
-        complete(folder, receipts, [], owns_tars=False)
+        complete(folder, receipts, [], owns_tars=False, group_by=source.group_by)
     return Summary.of(receipts, skipped=0)
 
 

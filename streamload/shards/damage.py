@@ -7,7 +7,7 @@ from typing import IO
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
-from streamload.shards.reader import SetReader, ShardReader, name_sample
+from streamload.shards.reader import Read, SetReader, ShardReader, name_sample, read_now
 from streamload.storage.prefetch.ranges import File, Span
 
 _INDEX_NAME = re.compile(r"shard-\d{6,}\.idx")
@@ -25,9 +25,12 @@ def unlisted_shards(shards: SetReader) -> list[str]:
 def find_faults(shard: ShardReader, decode: bool) -> list[str]:
     """A line for each fault. With `decode`, every field is decoded as well as checked."""
     entry = shard.entry
-    tars = [(shard.tar, entry.tar_size, entry.tar_crc)]
+    tars = [(shard.tar, entry.tar_size, entry.tar_crc)] if shard.tar else []
     tars += [(file, tar.size, tar.crc) for file, tar in zip(shard.added, entry.added)]
-    faults: list[str] = []
+    try:
+        faults = [] if shard.tar else list(_faults(shard, None, read_now, decode))
+    except DataError as error:
+        faults = [str(error)]
     for tar, size, crc in tars:
         if not tar.location.exists():
             faults.append(
@@ -37,7 +40,7 @@ def find_faults(shard: ShardReader, decode: bool) -> list[str]:
         try:
             with tar.location.open() as file:
                 walk = _Walk(file)
-                found = list(_faults(shard, tar, walk, decode))
+                found = list(_faults(shard, tar, walk.read, decode))
                 if not found and size is not None and walk.finish(size) != (size, crc):
                     found = [
                         f"{tar.location}: the samples are intact, "
@@ -54,20 +57,25 @@ def find_faults(shard: ShardReader, decode: bool) -> list[str]:
     return list(dict.fromkeys(faults))
 
 
-def _faults(shard: ShardReader, tar: File, walk: "_Walk", decode: bool) -> Iterator[str]:
+def _faults(shard: ShardReader, tar: File | None, read: Read, decode: bool) -> Iterator[str]:
+    """Those in one tar or, without one, in the listed files."""
     names = [name for name in shard.fields if shard.file_of(name) is tar]
+    intact: set[tuple[int, int, int]] = set()  # members, which many rows may share
     for row, label in enumerate(shard.labels()):
         payloads = {name: shard.index.payload(name, row) for name in names}
         try:
             for name, payload in sorted(payloads.items(), key=lambda pair: pair[1].offset):
+                member = payload.offset, payload.size, payload.crc
+                is_read_by_decoding = decode and not shard.is_stretch(payload)
+                if payload.size and member not in intact and not is_read_by_decoding:
+                    shard.read(name, payload, read)
+                    intact.add(member)
                 if payload.size and decode:
-                    shard.decode(shard.as_stored(name, row), row, read=walk.read)
-                elif payload.size:
-                    shard.read(name, payload, walk.read)
+                    shard.decode(shard.as_stored(name, row), row, read=read)
             if label is None and tar is shard.tar:
                 raise DataError(f"its labels in {shard.index_file.location} are damaged")
         except DataError as error:
-            yield f"{name_sample(tar.location, row, label)}: {error}"
+            yield f"{name_sample(tar.location if tar else shard.location, row, label)}: {error}"
 
 
 class _Walk:

@@ -16,8 +16,7 @@ from streamload.errors import DataError
 from streamload.shards.format.fields import Field, Stretch
 from streamload.shards.format.index import LABELS, Index, Payload
 from streamload.shards.format.labels import Label, decode_label
-from streamload.shards.format.seek_tables import LONG_MEMBER
-from streamload.shards.reader import REPAIR, FieldRead, ShardReader, name_sample, read_now
+from streamload.shards.reader import REPAIR, Extent, FieldRead, ShardReader, name_sample, read_now
 from streamload.storage.location import Location
 from streamload.storage.prefetch.cache import DiskCache
 from streamload.storage.prefetch.ranges import SMALL_GAP, File, Ranges, Span
@@ -102,80 +101,98 @@ class Fetcher:
 
     def announce(self, expected: Sequence[Expected]) -> None:
         """Have these samples read ahead. Each must then be fetched exactly once."""
-        excerpted = [self._excerpted(shard, rows) for shard, rows, _ in expected]
-        self._find_seek_tables([member for members in excerpted for member in members])
-        for (shard, rows, requests), members in zip(expected, excerpted):
-            self._ahead.expect(_ranges(shard.index_file, shard.index, [LABELS], rows), first=True)
-            for ranges in _ranges_of(shard, requests) if members else self._whole(shard, rows):
+        self._find_seek_tables(expected)
+        for shard, rows, requests in expected:
+            labels = _ranges(shard.index_file, shard.index, [LABELS], rows)
+            self._ahead.expect(labels, first=True)
+            if self._is_excerpted(shard, rows):
+                reads = (read for request in requests for read in request.reads)
+                found = _ranges_of(shard, (read for read in reads if read.name != LABELS))
+            else:
+                found = self._whole(shard, rows)
+            for ranges in found:
                 self._ahead.expect(ranges)
 
     def fetch(self, requests: Sequence[SampleRequest]) -> Iterator[StoredSample | DataError]:
         """Each sample, or its damage. It is read only when it is asked for."""
         self._ahead.hurry(
-            request.shard.span(read.name, piece)
+            span
             for request in requests
             for read in request.reads
-            for piece in read.pieces
+            for span in _parts(request.shard.extent(read.name, read.pieces), read.pieces)
         )
         yield from map(self._fetch, requests)
 
     def _fetch(self, request: SampleRequest) -> StoredSample | DataError:
         shard, label, faults = request.shard, None, []
         payloads: dict[str, list[bytes]] = {}
-        for read in request.reads:
-            pieces = []
-            for piece in read.pieces:  # even after a fault, as all were announced
-                try:
-                    pieces.append(self._read(shard, read.name, piece))
-                except DataError as error:
-                    where = name_sample(shard.tar.location, read.row, label)
-                    faults.append(DataError(f"{where}: {error}; {REPAIR}"))
-            if faults:
+        for read in request.reads:  # even after a fault, as all were announced
+            try:
+                data = self._read(shard, read)
+            except DataError as error:
+                where = name_sample(shard.location, read.row, label)
+                faults.append(DataError(f"{where}: {error}; {REPAIR}"))
                 continue
             if read.name == LABELS:
-                label = _with_more_turns(label, decode_label(pieces[0]))
+                label = _with_more_turns(label, decode_label(data))
             else:
-                payloads.setdefault(read.name, []).append(read.join(pieces))
+                payloads.setdefault(read.name, []).append(read.as_file(data))
         if faults or label is None:
             return faults[0]
-        return StoredSample(label, payloads, shard.tar.location, request.reads[0].row)
+        return StoredSample(label, payloads, shard.location, request.reads[0].row)
 
-    def _read(self, shard: ShardReader, name: str, piece: Payload) -> bytes:
+    def _read(self, shard: ShardReader, read: FieldRead) -> bytes:
+        name, pieces = read.name, read.pieces
+        extent = shard.extent(name, pieces)
+        if (read.excerpt or extent.blocks) and extent.span[0].location.is_remote:
+            parts = [self._ahead.read(span) for span in _parts(extent, pieces)]
+            data = None if None in parts else b"".join(filter(None, parts))
+        else:
+            data = self._ahead.read(extent.span)
         try:
-            return shard.read(name, piece, self._ahead.read)
+            return shard.checked(name, pieces, extent, data)
         except DataError:  # perhaps only of one reply, or of the cache
-            self._ahead.distrust(shard.span(name, piece))
-            return shard.read(name, piece)
+            self._ahead.distrust(extent.span)
+            return shard.checked(name, pieces, extent, read_now(extent.span))
 
     def _whole(self, shard: ShardReader, rows: np.ndarray) -> Iterator[Ranges]:
-        """The loaded fields of these rows, in each tar that has some."""
+        """The loaded fields of these rows, in each file that has some."""
         for tar in (shard.tar, *shard.added):
             held = [name for name in shard.fields if shard.file_of(name) is tar]
-            if names := [name for name in held if name in self._fields]:
+            names = [name for name in held if name in self._fields]
+            if not tar:
+                yield from _ranges_of(shard, _whole_reads(shard, names, rows))
+            elif names:
                 ranges = _ranges(tar, shard.index, names, rows, holds_others=names != held)
                 if len(ranges.offsets):
                     yield ranges
 
-    def _excerpted(self, shard: ShardReader, rows: np.ndarray) -> list["_Member"]:
-        """The long members of which these rows may need only a part."""
-        members = {}
+    def _long_members(self, shard: ShardReader, rows: np.ndarray) -> Iterator["_Member"]:
         for name in self._fields:
-            payloads = shard.index.payloads(name)
-            long = rows[payloads["size"][rows] >= LONG_MEMBER]
-            if name not in self._cut_fields:
-                long = long[payloads["start"][long] > 0]
-            for row in set(long.tolist()):
-                payload = shard.index.payload(name, row)
-                members[name, payload.offset] = _Member(shard, name, payload)
-        return list(members.values())
+            long = rows[shard.index.payloads(name)["size"][rows] >= shard.long_member]
+            for row in dict.fromkeys(long.tolist()):
+                yield _Member(shard, name, shard.index.payload(name, row))
 
-    def _find_seek_tables(self, members: list["_Member"]) -> None:
-        """Read the tables of these members, and make those that an index lacks."""
-        if not members:
-            return
+    def _is_excerpted(self, shard: ShardReader, rows: np.ndarray) -> bool:
+        """Whether some of these rows may need only a part of a member."""
+        return bool(shard.seek_tables()) and any(
+            shard.seek_table(payload) if name in self._cut_fields else shard.is_stretch(payload)
+            for _, name, payload in self._long_members(shard, rows)
+        )
+
+    def _find_seek_tables(self, expected: Sequence[Expected]) -> None:
+        """Read the tables of these shards, and make those that an index lacks."""
+        remote = [shard for shard, _, _ in expected if shard.index_file.location.is_remote]
         with ThreadPoolExecutor(INDEX_THREADS) as pool:
-            list(pool.map(ShardReader.seek_tables, {member.shard for member in members}))
-        if self._cuts_repeatedly:
+            list(pool.map(ShardReader.seek_tables, remote))
+        members = {
+            (member.shard, member.name, member.payload.offset): member
+            for shard, rows, _ in expected
+            if shard.tar and self._cuts_repeatedly  # listed files got theirs when they were indexed
+            for member in self._long_members(shard, rows)
+            if member.name in self._cut_fields or member.payload.start
+        }.values()
+        if members:
             fitting = _LEARNING_BYTES // max(member.payload.size for member in members)
             with ThreadPoolExecutor(min(max(fitting, 1), _LEARNING_THREADS)) as pool:
                 list(pool.map(self._learn_seek_table, members))
@@ -199,13 +216,26 @@ class _Member(NamedTuple):
     payload: Payload
 
 
-def _ranges_of(shard: ShardReader, requests: Iterable[SampleRequest]) -> Iterator[Ranges]:
-    """Exactly the pieces of fields that these requests read, in each file."""
+def _parts(extent: Extent, pieces: Sequence[Payload]) -> list[Span]:
+    """An extent in the units that samples may share, so that each is fetched and held once."""
+    file, offset, _ = extent.span
+    if extent.blocks:
+        return [(file, block.offset, block.size) for block in extent.blocks]
+    return [(file, offset + piece.offset - pieces[0].offset, piece.size) for piece in pieces]
+
+
+def _whole_reads(shard: ShardReader, names: list[str], rows: np.ndarray) -> Iterator[FieldRead]:
+    for name in names:
+        for row in rows[shard.index.has(name)[rows]].tolist():
+            yield FieldRead(row, name, shard.index.payload(name, row))
+
+
+def _ranges_of(shard: ShardReader, reads: Iterable[FieldRead]) -> Iterator[Ranges]:
+    """Exactly the parts that these reads take, in each file."""
     places: dict[File, list[tuple[int, int]]] = defaultdict(list)
-    for request in requests:
-        for read in request.reads:
-            if read.name != LABELS:
-                places[shard.file_of(read.name)] += [(p.offset, p.size) for p in read.pieces]
+    for read in reads:
+        extent = shard.extent(read.name, read.pieces)
+        places[extent.span[0]] += [span[1:] for span in _parts(extent, read.pieces)]
     for file, pairs in places.items():
         offsets, sizes = np.array(sorted(pairs), np.int64).T
         yield Ranges(file, offsets, sizes)

@@ -12,22 +12,27 @@ from streamload.audio.codecs.seeking import excerpt
 from streamload.errors import DataError
 from streamload.shards.format import manifest
 from streamload.shards.format.fields import ABSENT, AudioField, Field, Stretch
+from streamload.shards.format.file_table import Block, Place, unwrap
 from streamload.shards.format.index import LABELS, Index, Payload, head_size
 from streamload.shards.format.labels import Label, decode_label
 from streamload.shards.format.seek_tables import (
     LONG_MEMBER,
+    LONG_RECORDING,
     Excerpt,
     SeekTable,
     SeekTables,
     decode_tables,
     make_table,
 )
-from streamload.shards.format.tar_paths import TarFinder
+from streamload.shards.format.tar_paths import Finder
 from streamload.storage.location import Location
 from streamload.storage.prefetch.ranges import File, Span
+from streamload.storage.urls import is_http
 
 REPAIR = "restore the file or convert the corpus again; `streamload verify` lists all damage"
 
+_MOVED = 'if the corpus has moved, say so in manifest.json with "moved":{"/old/dir":"/new/dir"}'
+_PROBED_FILES = 4  # of a shard, by which its folder is found after the set has moved
 _ATTEMPTS = 3  # at reading an index or its labels, since one bad reply must not end a run
 
 Read = Callable[[Span], bytes | None]  # gives None if the file is missing
@@ -49,6 +54,7 @@ class SetReader:
             parsed = manifest.decode_manifest(file.read())
             self.features, self.fields = parsed.features, parsed.stored_fields()
             self.version, self.listed_fields = parsed.version, parsed.fields
+            self.group_by = parsed.group_by
             self.totals = np.zeros(len(parsed.shards), _TOTALS)  # a row for each shard
             self.field_totals = {name: manifest.FieldTotals() for name in self.fields}
             for number, entry in enumerate(parsed.entries()):
@@ -58,15 +64,15 @@ class SetReader:
         except (FileNotFoundError, NotADirectoryError):
             raise DataError(
                 f"{location} has no {manifest.NAME}, so it is not a finished shard set; run "
-                "`streamload convert` (again, if it was interrupted), or `streamload index` for "
-                "existing tars"
+                "`streamload convert` (again, if it was interrupted), or `streamload index` to "
+                "read a corpus where it lies"
             ) from None
         except (ValueError, OverflowError, RecursionError) as error:
             raise DataError(f"{file}: {error}") from None
         if not parsed.shards:
             raise DataError(f"{file} lists no shards; convert the corpus again")
         self.fields = {name: f for name, f in self.fields.items() if self.field_totals[name].bytes}
-        self._tars = TarFinder(location, parsed.origin)
+        self._finder = Finder(location, parsed.origin, parsed.moved)
         self._entries = b"".join(parsed.shards)
         self._ends = np.cumsum([0] + [len(raw) for raw in parsed.shards])
 
@@ -80,7 +86,7 @@ class SetReader:
 
     def shard(self, number: int) -> "ShardReader":
         entry = manifest.decode_shard(self._entries[self._ends[number] : self._ends[number + 1]])
-        return ShardReader(self.location, entry, self.fields, self._tars)
+        return ShardReader(self.location, entry, self.fields, self._finder)
 
     def shards(self) -> Iterator["ShardReader"]:
         return map(self.shard, range(len(self)))
@@ -107,34 +113,60 @@ class FieldRead(msgspec.Struct, gc=False):
         """Each has a CRC of its own, and they lie end to end."""
         return self.excerpt.blocks if self.excerpt else (self.payload,)
 
-    def join(self, pieces: list[bytes]) -> bytes:
+    def as_file(self, data: bytes) -> bytes:
         """What a decoder takes, given the bytes of the pieces."""
-        return excerpt(self.excerpt.head, pieces) if self.excerpt else pieces[0]
+        return excerpt(self.excerpt.head, [data]) if self.excerpt else data
+
+
+class Extent(msgspec.Struct, gc=False):
+    """The bytes of a file that give some pieces of a payload."""
+
+    span: Span
+    blocks: Sequence[Block] = ()  # if they must be unwrapped
+    skip: int = 0  # the unwrapped bytes before the first piece
 
 
 class ShardReader:
-    """One tar and its index, which is read on first use. It is cheap to send to another process."""
+    """An index, which is read on first use, with the tar or the listed files that it points into.
+
+    It is cheap to send to another process.
+    """
 
     def __init__(
-        self, folder: Location, entry: manifest.Shard, fields: dict[str, Field], tars: TarFinder
+        self, folder: Location, entry: manifest.Shard, fields: dict[str, Field], finder: Finder
     ) -> None:
-        self.entry, self.fields = entry, fields
-        tar_version = entry.index_crc if entry.tar_crc is None else entry.tar_crc
-        self.tar = File(tars.find(entry.tar, entry.tar_size), tar_version)
-        self.added = [File(tars.find(tar.tar, tar.size), tar.crc or 0) for tar in entry.added]
+        self.entry, self.fields, self._finder = entry, fields, finder
         self.index_file = File(folder / entry.index, entry.index_crc)
+        self.added = [File(finder.tar(tar.tar, tar.size), tar.crc or 0) for tar in entry.added]
+        self.tar: File | None = None
+        if not entry.file_table:
+            version = entry.index_crc if entry.tar_crc is None else entry.tar_crc
+            self.tar = File(finder.tar(entry.tar, entry.tar_size), version)
+        self.location = (self.tar or self.index_file).location  # by which messages name the shard
+        self.long_member = LONG_MEMBER if self.tar else LONG_RECORDING  # no shorter one has a table
         self._index: Index | None = None
+        self._listed_folder: Location | None = None
         self._seek_tables: dict[tuple[int, int], SeekTable | None] | None = None
         self._files = {LABELS: self.index_file}
         for tar, file in zip(entry.added, self.added):
             self._files |= dict.fromkeys(tar.fields, file)
 
     def __str__(self) -> str:
-        return str(self.tar.location)
+        return str(self.location)
 
-    def file_of(self, name: str) -> File:
-        """The file that holds a field, or the labels."""
+    def file_of(self, name: str) -> File | None:
+        """The file that holds a field or the labels, or None if the field lies in listed files."""
         return self._files.get(name, self.tar)
+
+    def listed_file(self, number: int) -> File:
+        """Its size serves as its version. Should a cache hold another, the CRCs show that."""
+        files = self.index.files
+        assert files
+        if not self._listed_folder:
+            probed = spread(np.arange(len(files)), _PROBED_FILES).tolist()
+            self._listed_folder = self._finder.folder(self.entry.tar, list(map(files.file, probed)))
+        name, size = files.file(number)
+        return File(self._finder.file(self._listed_folder, name, is_http(self.entry.tar)), size)
 
     @property
     def index(self) -> Index:
@@ -150,48 +182,93 @@ class ShardReader:
             except DataError as error:
                 fault = str(error)
         raise DataError(
-            f"{self.tar.location}, samples 0 to {self.entry.samples - 1}: "
+            f"{self}, samples 0 to {self.entry.samples - 1}: "
             f"the index {self.index_file.location} {fault}; {REPAIR}"
         )
 
     def _read_index_once(self) -> Index:
         samples, further = self.entry.samples, list(self.entry.fields)
-        if (head := read_now((self.index_file, 0, head_size(samples, len(further))))) is None:
+        size = head_size(samples, len(further)) + self.entry.file_table
+        if (head := read_now((self.index_file, 0, size))) is None:
             raise DataError("is missing")
-        index = Index.decode(head, samples, further, self.entry.index_crc)
+        index = Index.decode(head, samples, further, self.entry.index_crc, self.entry.file_table)
         if index.rows["micros"].sum() != self.entry.micros:
             raise DataError("does not last as long as the manifest says")
         return index
 
-    def span(self, name: str, payload: Payload) -> Span:
-        return self._files.get(name, self.tar), payload.offset, payload.size
+    def extent(self, name: str, pieces: Sequence[Payload]) -> Extent:
+        """Where consecutive pieces of a field or of labels lie."""
+        first = pieces[0].offset
+        size = pieces[-1].offset + pieces[-1].size - first
+        if file := self._files.get(name, self.tar):
+            return Extent((file, first, size))
+        assert self.index.files
+        number, offset, blocks = self.index.files.find(first, size)
+        if not blocks:
+            return Extent((self.listed_file(number), offset, size))
+        size = blocks[-1].offset + blocks[-1].size - blocks[0].offset
+        return Extent((self.listed_file(number), blocks[0].offset, size), blocks, skip=offset)
+
+    def place(self, name: str, payload: Payload) -> Place:
+        """Where a payload lies now, for another index to point there."""
+        extent = self.extent(name, [payload])
+        file, offset, _ = extent.span
+        if self.file_of(name):
+            size = self.entry.tar_size if file is self.tar else None
+            return Place(file.location.url, offset, file_size=size or 0)
+        offset = extent.skip if extent.blocks else offset
+        return Place(file.location.url, offset, extent.blocks, file_size=file.version)
+
+    def places(self, index: Index, row: int, names: Sequence[str]) -> dict[str, Place]:
+        """The same for some fields of a row, in an index that was derived from this one."""
+        payloads = {name: index.payload(name, row) for name in names}
+        return {name: self.place(name, one) for name, one in payloads.items() if one.size}
 
     def read(self, name: str, payload: Payload, read: Read = read_now) -> bytes:
         """The bytes of a field or of labels, if they are what the index promises."""
-        data = read(self.span(name, payload))
-        name = "labels" if name == LABELS else name
+        extent = self.extent(name, [payload])
+        return self.checked(name, [payload], extent, read(extent.span))
+
+    def checked(
+        self, name: str, pieces: Sequence[Payload], extent: Extent, data: bytes | None
+    ) -> bytes:
+        """The bytes of consecutive pieces, given those that were read of their extent."""
         if data is None:
-            raise DataError(f"the file with its {name} is missing")
-        if len(data) != payload.size:
-            raise DataError(f"the file ends before its {name}, so it was cut short")
-        if crc32(data) != payload.crc:
-            raise DataError(
-                f"the CRC of its {name} is wrong, so the shard is damaged or its index is stale"
-            )
+            raise self._fault(name, extent, "the file with its {} is missing", _MOVED)
+        if len(data) != extent.span[2]:
+            raise self._fault(name, extent, "the file ends before its {}, so it was cut short")
+        if extent.blocks:
+            values = unwrap(data, sum(block.length for block in extent.blocks))
+            data = bytes(values[extent.skip :][: sum(piece.size for piece in pieces)])
+        view, first = memoryview(data), pieces[0].offset
+        for piece in pieces:
+            if crc32(view[piece.offset - first :][: piece.size]) != piece.crc:
+                cause = "the shard is damaged or its index is stale"
+                cause = cause if self.file_of(name) else "the file has changed since it was indexed"
+                raise self._fault(name, extent, "the CRC of its {} is wrong, so " + cause)
         return data
+
+    def _fault(self, name: str, extent: Extent, cause: str, advice: str = "") -> DataError:
+        """A listed file is named here, since the name of a sample has only its shard."""
+        cause = cause.format("labels" if name == LABELS else name)
+        if self.file_of(name):
+            return DataError(cause)
+        return DataError("; ".join(filter(None, [f"{extent.span[0].location}: {cause}", advice])))
 
     def locate(
         self, field: Field, row: int, stretch: Stretch, is_cut: bool
     ) -> tuple[list[FieldRead], Stretch]:
         """The reads for a stretch that starts in a row, and that stretch within their bytes.
 
-        Of a long member that `is_cut`, or that rows share, only the needed blocks are read.
+        Only the needed blocks are read of a long member that `is_cut`, or is more than the row.
         """
         payload = self.index.payload(field.name, row)
         reads = [FieldRead(row, field.name, payload)]
         for later in range(row + 1, row + len(stretch.parts)):
             reads.append(FieldRead(later, field.name, self.index.payload(field.name, later)))
-        if not (is_cut or payload.start) or not (isinstance(field, AudioField) or stretch.is_cut):
+        if not (isinstance(field, AudioField) or stretch.is_cut):
+            return reads, stretch
+        if not is_cut and not self.is_stretch(payload):
             return reads, stretch
         parts = []
         for read, (start, frames) in zip(reads, stretch.parts):
@@ -200,9 +277,14 @@ class ShardReader:
             parts.append((read.excerpt.start if read.excerpt else start, frames))
         return reads, msgspec.structs.replace(stretch, parts=parts)
 
+    def is_stretch(self, payload: Payload) -> bool:
+        """Whether a seek table lets a row be read without the rest of its member."""
+        table = self.seek_table(payload)
+        return table is not None and table.saves_reading(payload)
+
     def stored_seek_tables(self) -> SeekTables:
         """Those that follow the labels in the index. Damage is an error."""
-        if all(self.index.payloads(name)["size"].max() < LONG_MEMBER for name in self.fields):
+        if all(self.index.payloads(name)["size"].max() < self.long_member for name in self.fields):
             return {}
         last = self.index.payload(LABELS, len(self.index) - 1)
         # A server may refuse a range that starts at the end of the file.
@@ -210,7 +292,7 @@ class ShardReader:
 
     def seek_table(self, payload: Payload) -> SeekTable | None:
         """A member's table, if the index has one or it has been learnt."""
-        if payload.size < LONG_MEMBER:
+        if payload.size < self.long_member:
             return None
         return self.seek_tables().get((payload.size, payload.crc))
 
@@ -271,29 +353,24 @@ class ShardReader:
             return np.empty(field.shape_of(ABSENT.length, ABSENT.channels), field.dtype)
         first, frames = part or (0, payload.frames)
         stretch = field.whole(payload.start + first, frames, payload.rate, payload.channels)
-        wanted = FieldRead(row, field.name, payload)
         if part:
             self.learn_seek_table(field.name, payload, read)
-            (wanted,), stretch = self.locate(field, row, stretch, is_cut=True)
+        (wanted,), stretch = self.locate(field, row, stretch, is_cut=bool(part))
         values = np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype)
-        field.decode_into([self._read_at_once(wanted, read)], stretch, values)
+        field.decode_into([self.read_pieces(wanted, read)], stretch, values)
         return values
 
-    def _read_at_once(self, wanted: FieldRead, read: Read) -> bytes:
-        first, size = wanted.pieces[0].offset, sum(piece.size for piece in wanted.pieces)
-        data = read((self.file_of(wanted.name), first, size))
-
-        def from_data(span: Span) -> bytes | None:
-            return data and data[span[1] - first : span[1] - first + span[2]]
-
-        return wanted.join([self.read(wanted.name, piece, from_data) for piece in wanted.pieces])
+    def read_pieces(self, wanted: FieldRead, read: Read = read_now) -> bytes:
+        """What a decoder takes, from one request."""
+        extent = self.extent(wanted.name, wanted.pieces)
+        return wanted.as_file(self.checked(wanted.name, wanted.pieces, extent, read(extent.span)))
 
     def name_sample(self, row: int) -> str:
-        return name_sample(self.tar.location, row, self.labels(slice(row, row + 1))[0])
+        return name_sample(self.location, row, self.labels(slice(row, row + 1))[0])
 
 
-def name_sample(tar: Location, row: int, label: Label | None) -> str:
-    return f"{tar}, sample {row}" + (f" ({label.id!r})" if label else "")
+def name_sample(shard: Location, row: int, label: Label | None) -> str:
+    return f"{shard}, sample {row}" + (f" ({label.id!r})" if label else "")
 
 
 def spread(values: np.ndarray, count: int) -> np.ndarray:

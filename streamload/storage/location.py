@@ -120,13 +120,13 @@ class Location:
                 file.seek(offset)
                 return file.read(size)
 
-    def open(self) -> io.BufferedReader:
-        """The file, for reading mostly front to back."""
+    def open(self, buffered: bool = True) -> io.BufferedReader:
+        """The file, for reading mostly front to back. Unbuffered, each read is one request."""
         try:
             if not self.is_remote:
                 with Reading(self):
                     return open(self.url, "rb")
-            file: Any = io.BufferedReader(_RemoteFile(self), 8 << 20)
+            file: Any = io.BufferedReader(_RemoteFile(self), 8 << 20 if buffered else 1)
             file.peek()  # only a request shows that a remote file is missing
             return file
         except (FileNotFoundError, NotADirectoryError):

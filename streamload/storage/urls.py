@@ -12,7 +12,11 @@ def is_http(url: str) -> bool:
 
 def redact(text: str) -> str:
     """Remove user names, passwords and query strings from the URLs in a text."""
-    return _QUERY.sub("", _USER.sub("", text))
+    return _QUERY.sub("", without_login(text))
+
+
+def without_login(text: str) -> str:
+    return _USER.sub("", text)
 
 
 def store_of(url: str) -> str:

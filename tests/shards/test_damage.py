@@ -115,8 +115,8 @@ def test_verify_exits_by_what_it_finds(copy):
 
 def test_a_newer_format_is_refused_by_version(tmp_path):
     path = make_shards(tmp_path, lengths(2)) / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3, "shards": "anything"}))
-    with pytest.raises(streamload.DataError, match=r"version 3.*upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4, "shards": "anything"}))
+    with pytest.raises(streamload.DataError, match=r"version 4.*upgrade"):
         loader(path.parent)
 
 

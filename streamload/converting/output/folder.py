@@ -141,7 +141,11 @@ def take_for_indexes(out: Location, overwrite: bool, sources: Iterable[Location]
 
 
 def complete(
-    out: Location, receipts: Sequence[Receipt], skips: list[Skip], owns_tars: bool
+    out: Location,
+    receipts: Sequence[Receipt],
+    skips: list[Skip],
+    owns_tars: bool,
+    group_by: str | None = None,
 ) -> None:
     """Clear away what earlier runs left, list the skipped samples, and write the manifest."""
     shards = [receipt.shard for receipt in receipts if receipt.shard]
@@ -169,7 +173,8 @@ def complete(
         (out / SKIPPED).write(msgspec.json.Encoder().encode_lines(skips))
     tars = [shard.tar for shard in shards] + [tar.tar for shard in shards for tar in shard.added]
     origin = tar_paths.real(out).url if any(map(tar_paths.leads_outside, tars)) else None
-    (out / manifest.NAME).write(manifest.encode_manifest(shards, features, fields.values(), origin))
+    encoded = manifest.encode_manifest(shards, features, fields.values(), origin, group_by)
+    (out / manifest.NAME).write(encoded)
 
 
 def check_part(part: tuple[int, int] | None, finish: bool) -> None:

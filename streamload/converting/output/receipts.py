@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -11,10 +11,11 @@ from streamload.checks import check_choice
 from streamload.corpora.options import ReadOptions
 from streamload.errors import DataError
 from streamload.shards.format import manifest
-from streamload.shards.format.fields import StoredField
+from streamload.shards.format.fields import CORE_FIELDS, StoredField
+from streamload.shards.format.file_table import Place
 from streamload.shards.format.index import Index
-from streamload.shards.format.seek_tables import SeekTables, encode_tables
-from streamload.shards.format.tar_paths import name_from
+from streamload.shards.format.seek_tables import SeekTables, encode_tables, needed_parts
+from streamload.shards.format.tar_paths import folder_name_from, name_from
 from streamload.shards.reader import REPAIR, ShardReader
 from streamload.storage.location import Location
 from streamload.units import MICROS
@@ -62,6 +63,19 @@ class Receipt(msgspec.Struct):
         self.index_size = len(data)
         self.without_text = int((index.rows["characters"] == 0).sum())
 
+    def write_index_in_place(
+        self,
+        file: Location,
+        index: Index,
+        labels: Sequence[bytes],
+        places: Sequence[Mapping[str, Place]],
+        seek_tables: SeekTables,
+    ) -> None:
+        """The same for a shard without a tar. `places` says where each row's fields lie."""
+        index, folder = index.in_place(places)
+        tables = needed_parts(seek_tables, index)
+        self.write_index(file, index, labels, tables, folder_name_from(file.parent, folder))
+
     def write_derived_index(
         self,
         out: Location,
@@ -72,14 +86,20 @@ class Receipt(msgspec.Struct):
         added: Sequence[manifest.AddedTar] = (),
         added_seek_tables: SeekTables | None = None,
     ) -> None:
-        """The same for a shard whose tars are those of `parent`, and any that are `added`."""
-        entry, tar = parent.entry, name_from(out, parent.tar.location)
+        """The same for a shard whose files are those of `parent`, and any tars that are `added`."""
+        entry = parent.entry
         try:
             tables = parent.stored_seek_tables() | (added_seek_tables or {})
         except DataError as error:
             raise DataError(f"{parent.index_file.location}: {error}; {REPAIR}") from None
         file = out / shard_name(number, "idx")
-        self.write_index(file, index, labels, tables, tar, entry.tar_size, entry.tar_crc)
+        if parent.tar:
+            tar = name_from(out, parent.tar.location)
+            self.write_index(file, index, labels, tables, tar, entry.tar_size, entry.tar_crc)
+        else:
+            names = [n for n in (*CORE_FIELDS, *parent.index.further) if not parent.file_of(n)]
+            places = [parent.places(index, row, names) for row in range(len(index))]
+            self.write_index_in_place(file, index, labels, places, tables)
         assert self.shard
         self.shard.added = [
             msgspec.structs.replace(earlier, tar=name_from(out, file.location))

@@ -12,6 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from streamload.corpora.record import Blob, Inline
 from streamload.errors import DataError, StorageError, require
 from streamload.limits import MAX_MEMBER_BYTES
+from streamload.shards.format.file_table import unwrap
 from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote
 from streamload.storage.unzip import GZIP_ERRORS, unzipped
@@ -37,6 +38,9 @@ class Fetcher:
         if blob.size is not None and len(data) < blob.size:
             present = f"{len(data)} of {blob.size} bytes"
             raise DataError(f"the file is cut: {present} are there at offset {blob.offset}")
+        if blob.kind == "checked" and blob.column:
+            length, skip, size = map(int, blob.column.split())
+            data = bytes(unwrap(data, length)[skip : skip + size])
         if blob.kind == "checked" and crc32(data) != blob.block:
             raise DataError("the sample's CRC is wrong, so the shard is damaged; restore it")
         if not data:

@@ -9,6 +9,7 @@ from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.record import Blob, FieldSource, Record, StoredFeatures
 from streamload.shards.format import manifest
 from streamload.shards.format.fields import AUDIO, FEATURES, AudioField
+from streamload.shards.format.index import Payload
 from streamload.shards.format.labels import Label
 from streamload.shards.reader import REPAIR, SetReader, ShardReader
 from streamload.storage.location import Location
@@ -23,7 +24,7 @@ def read_own_set(source: Location, options: ReadOptions) -> Iterator[Record]:
     shards = SetReader(source)
     for shard in shards.shards():
         for row, label in enumerate(shard.labels()):
-            where = f"{shard.tar.location}, sample {row}"
+            where = f"{shard}, sample {row}"
             if label is None:
                 yield unusable("", where, f"its labels are damaged; {REPAIR}")
             else:
@@ -38,14 +39,21 @@ def record_of(label: Label, where: str) -> Record:
     return record
 
 
+def _blob(shard: ShardReader, name: str, payload: Payload) -> Blob:
+    extent = shard.extent(name, [payload])
+    file, offset, size = extent.span
+    length = sum(block.length for block in extent.blocks)
+    snappy = f"{length} {extent.skip} {payload.size}" if length else ""
+    return Blob(file.location.url, "checked", offset, size, column=snappy, block=payload.crc)
+
+
 def _record(
     shard: ShardReader, row: int, record: Record, features: manifest.FeatureInfo | None
 ) -> Record:
     for name, field in shard.fields.items():
         if not (payload := shard.index.payload(name, row)).size:
             continue
-        tar = shard.file_of(name).location.url
-        blob = Blob(tar, "checked", offset=payload.offset, size=payload.size, block=payload.crc)
+        blob = _blob(shard, name, payload)
         start, end = payload.start, payload.start + payload.frames
         if name == AUDIO:
             record.audio, record.start, record.end, record.in_samples = (blob,), start, end, True

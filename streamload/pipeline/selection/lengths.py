@@ -87,13 +87,13 @@ def shortest_aligned(index: Index, contents: Contents) -> np.ndarray:
 def clock_of(index: Index, sampling: Sampling) -> Clock:
     rows = index.rows
     if not sampling.chunks:
-        return Clock(rows["frames"], rows["rate"], rows["follows"])
+        return Clock(rows["frames"], rows["rate"], index.continues)
     has_audio = rows["rate"] > 0
     return Clock(
         np.where(has_audio, rows["frames"], rows["micros"]),
         np.where(has_audio, rows["rate"], MICROS),
         # The arrays of a recording's parts have frames of their own, which do not join up.
-        (rows["follows"] > 0) & (sampling.grid is None),
+        index.continues & (sampling.grid is None),
         sampling.grid,
     )
 

@@ -2,13 +2,14 @@
 
     header | a ROW for each sample | a PAYLOAD for each sample, for each further field | labels
 
-The seek tables of any long members follow the labels.
+The seek tables of any long members follow the labels. In version 3, a table of files comes
+before the labels, and there is no tar.
 
 Batches are planned on all that precedes the labels. An index with no further fields has version 1.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
 from streamload.shards.format.fields import AUDIO, CORE_FIELDS, FEATURES
+from streamload.shards.format.file_table import FileTable, Place, list_files
 from streamload.shards.format.labels import Label
 from streamload.units import MICROS, to_micros
 
@@ -45,9 +47,11 @@ ROW = np.dtype(
         ("feature_frames", "<u4"),
         ("characters", "<u4"),
         ("channels", "<u2"),
-        ("follows", "<u2"),  # 1 if the audio continues that of the row before
+        ("follows", "<u2"),  # the sum of those of these flags that hold:
     ]
 )
+_CONTINUES = 1  # the audio continues that of the row before
+_AFTER_LEFT_OUT = 2  # see `Index.after_left_out`
 
 
 class Payload(msgspec.Struct, frozen=True, gc=False):
@@ -80,13 +84,16 @@ class Entry(NamedTuple):
     characters: int
     payloads: dict[str, Payload]
     follows: bool = False
+    after_left_out: bool = False
 
 
 class Index:
     """The rows of one shard, and the payloads of its further fields."""
 
-    def __init__(self, rows: np.ndarray, further: dict[str, np.ndarray]) -> None:
-        self.rows, self.further = rows, further
+    def __init__(
+        self, rows: np.ndarray, further: dict[str, np.ndarray], files: FileTable | None = None
+    ) -> None:
+        self.rows, self.further, self.files = rows, further, files
         self._payloads = dict(further)
 
     @classmethod
@@ -98,6 +105,7 @@ class Index:
         rows = np.zeros(len(entries), ROW)
         for column in ("micros", "characters", "follows"):
             rows[column] = [getattr(entry, column) for entry in entries]
+        rows["follows"][[entry.after_left_out for entry in entries]] |= _AFTER_LEFT_OUT
         for name in CORE_FIELDS:
             payloads = table(name)
             for column, part in zip(_COLUMNS[name], _PARTS):
@@ -126,8 +134,52 @@ class Index:
 
     def entry(self, row: int) -> Entry:
         payloads = {name: self.payload(name, row) for name in (*CORE_FIELDS, *self.further)}
-        micros, characters, follows = self.rows[["micros", "characters", "follows"]].item(row)
-        return Entry(micros, characters, payloads, bool(follows))
+        micros, characters, flags = self.rows[["micros", "characters", "follows"]].item(row)
+        return Entry(
+            micros,
+            characters,
+            payloads,
+            follows=bool(flags & _CONTINUES),
+            after_left_out=bool(flags & _AFTER_LEFT_OUT),
+        )
+
+    @property
+    def continues(self) -> np.ndarray:
+        """For every row, whether its audio continues that of the row before without a gap."""
+        return self.rows["follows"] & _CONTINUES > 0
+
+    @property
+    def same_recording(self) -> np.ndarray:
+        """For every row, whether its audio is of the same stored file as that of the row before."""
+        offsets = np.where(self.rows["audio_size"], self.rows["audio_offset"], -1)
+        return (np.diff(offsets, prepend=-1) == 0) & (offsets >= 0)
+
+    @property
+    def after_left_out(self) -> np.ndarray:
+        """For every row, whether the pause between it and the row before may hold speech.
+
+        That is so if the set lacks a segment that lay between the two, or overlapped either.
+        """
+        return self.rows["follows"] & _AFTER_LEFT_OUT > 0
+
+    def mark_left_out(self, left_out: np.ndarray) -> None:
+        """Set `after_left_out`, given the `PAYLOAD` of the audio of rows that the set lacks."""
+        own, rows = self.payloads(AUDIO), np.flatnonzero(self.same_recording)
+        if not len(rows):
+            return
+        # All recordings are laid on one line, far enough apart that their segments cannot meet.
+        both = np.concatenate([own, left_out])
+        begins = (np.unique(both["offset"], return_inverse=True)[1] << 33) + both["start"]
+        ends = begins + both["frames"]
+        pair_begins = np.minimum(begins[rows - 1], begins[rows])
+        pair_ends = np.maximum(ends[rows - 1], ends[rows])
+        begun = np.sort(begins[len(own) :]).searchsorted(pair_ends)
+        ended = np.sort(ends[len(own) :]).searchsorted(pair_begins, "right")
+        self.rows["follows"][rows[begun > ended]] |= _AFTER_LEFT_OUT
+
+    def part_rows(self) -> None:
+        """Let no row continue the one before."""
+        self.rows["follows"] &= _AFTER_LEFT_OUT
 
     def join_parts(self, labels: Sequence[Label]) -> None:
         """Mark each row whose audio continues that of the row before, in one named recording."""
@@ -138,7 +190,8 @@ class Index:
             if label.recording and label.recording == before.recording:
                 gap = label.offset - before.offset - rows["micros"][row - 1] / MICROS
                 is_alike = all(rows[of][row] == rows[of][row - 1] for of in ("rate", "channels"))
-                rows["follows"][row] = is_alike and abs(gap) < 1e-3
+                joined = _CONTINUES if is_alike and abs(gap) < 1e-3 else 0
+                rows["follows"][row] = rows["follows"][row] & _AFTER_LEFT_OUT | joined
 
     @cached_property
     def weights(self) -> np.ndarray:
@@ -157,35 +210,61 @@ class Index:
         return np.where(micros, micros, longest)
 
     def select(self, rows: np.ndarray) -> "Index":
-        return Index(self.rows[rows], {name: table[rows] for name, table in self.further.items()})
+        """These rows, in rising order, as the index of a set that lacks the others."""
+        further = {name: table[rows] for name, table in self.further.items()}
+        chosen = Index(self.rows[rows], further, self.files)
+        chosen.rows["follows"][np.diff(rows, prepend=-1) > 1] = _AFTER_LEFT_OUT
+        if chosen.same_recording.any():
+            chosen.mark_left_out(np.delete(self.payloads(AUDIO), rows))
+        return chosen
+
+    def in_place(self, places: Sequence[Mapping[str, Place]]) -> tuple["Index", str]:
+        """This index over other files, given each row's places by field, and the files' folder."""
+        folder, files, addresses = list_files([p for row in places for p in row.values()])
+        further = {name: table.copy() for name, table in self.further.items()}
+        rows, keys = self.rows.copy(), ((row, n) for row, own in enumerate(places) for n in own)
+        offsets = {name: table["offset"] for name, table in further.items()}
+        offsets |= {name: rows[_COLUMNS[name][0]] for name in CORE_FIELDS}
+        for (row, name), address in zip(keys, addresses):
+            offsets[name][row] = address
+        return Index(rows, further, files), folder
 
     def encode(self, labels: Sequence[bytes]) -> tuple[bytes, int]:
         """The file with these encoded labels, and the CRC of all that comes before them."""
-        rows = self.rows.copy()
+        rows, files = self.rows.copy(), self.files.data if self.files else b""
         sizes = np.array([len(label) for label in labels], np.int64)
+        labels_at = head_size(len(rows), len(self.further)) + len(files)
         rows["label_size"] = sizes
-        rows["label_offset"] = head_size(len(rows), len(self.further)) + np.cumsum(sizes) - sizes
+        rows["label_offset"] = labels_at + np.cumsum(sizes) - sizes
         rows["label_crc"] = [crc32(label) for label in labels]
-        tables = [rows, *self.further.values()]
-        head = _header(len(rows), len(self.further)) + b"".join(t.tobytes() for t in tables)
+        rows["follows"][~self.same_recording] &= _CONTINUES
+        tables = [table.tobytes() for table in (rows, *self.further.values())]
+        head = b"".join([_header(len(rows), len(self.further), len(files)), *tables, files])
         return head + b"".join(labels), crc32(head)
 
     @classmethod
-    def decode(cls, head: bytes, count: int, further: Sequence[str], crc: int) -> "Index":
-        """Parse the first `head_size` bytes of a file, if they are what the manifest says."""
-        is_whole = len(head) == head_size(count, len(further)) and crc32(head) == crc
-        if not is_whole or not head.startswith(_header(count, len(further))):
+    def decode(
+        cls, head: bytes, count: int, further: Sequence[str], crc: int, file_table: int = 0
+    ) -> "Index":
+        """Parse all that precedes the labels, if it is what the manifest says."""
+        files_at = head_size(count, len(further))
+        is_whole = len(head) == files_at + file_table and crc32(head) == crc
+        if not is_whole or not head.startswith(_header(count, len(further), file_table)):
             raise DataError("is damaged, or is not the one that the manifest lists")
         tables = {
             name: np.frombuffer(head, PAYLOAD, count, head_size(count, before))
             for before, name in enumerate(further)
         }
-        return cls(np.frombuffer(head, ROW, count, _HEADER.size), tables)
+        files = FileTable(memoryview(head)[files_at:]) if file_table else None
+        return cls(np.frombuffer(head, ROW, count, _HEADER.size), tables, files)
 
 
 def head_size(count: int, further_fields: int) -> int:
+    """The bytes before the table of files or, if there is none, before the labels."""
     return _HEADER.size + count * (ROW.itemsize + further_fields * PAYLOAD.itemsize)
 
 
-def _header(count: int, further_fields: int) -> bytes:
+def _header(count: int, further_fields: int, file_table: int) -> bytes:
+    if file_table:
+        return _HEADER.pack(MAGIC, 3, count)
     return _HEADER.pack(MAGIC, 2 if further_fields else 1, count)

@@ -28,9 +28,10 @@ from streamload.shards.format.index import Index
 from streamload.storage.location import Location
 
 NAME = "manifest.json"
-FORMAT, VERSION = "streamload", 2
+FORMAT, VERSION = "streamload", 3  # a set gets version 2 unless a shard has a table of files
 QUANTILES = np.linspace(0, 1, 17)
 _START = re.compile(rb'\s*\{\s*"format"\s*:\s*"streamload"')
+_SHARDS = re.compile(rb'"shards"\s*:\s*\[')
 
 
 class FeatureInfo(msgspec.Struct):
@@ -76,7 +77,7 @@ class AddedTar(msgspec.Struct):
 
 
 class Shard(msgspec.Struct, omit_defaults=True):
-    tar: str  # relative to the set's folder, or absolute
+    tar: str  # relative to the set's folder, or absolute; with a table of files, their folder
     index: str
     samples: int
     micros: int
@@ -92,6 +93,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     fields: dict[str, FieldTotals] = {}  # the further ones, in the order of the index's tables
     untimed: int = 0  # the `Index.weights` of the samples that have no duration
     added: list[AddedTar] = []
+    file_table: int = 0  # its size in the index
 
     def __post_init__(self) -> None:
         """Version 1 has no checksum, and planning on such numbers would take all memory or time."""
@@ -135,6 +137,9 @@ class Manifest(msgspec.Struct):
     count: int | None = None  # of shards; version 1 has neither this nor a checksum
     checksum: int | None = None
     origin: str | None = None  # the folder in which the set was made, if its tars lie outside
+    # The checksum leaves these out.
+    group_by: str | None = None  # the label whose samples lie together
+    moved: dict[str, str] = {}  # for users to fill in: where the files of a folder lie now
 
     def stored_fields(self) -> dict[str, Field]:
         features = [self.features.field()] if self.features else []
@@ -189,6 +194,7 @@ def describe(
         channels=audio.channels,
         fields={name: FieldTotals.of(payloads) for name, payloads in index.further.items()},
         untimed=int(index.weights.sum() - total[-1]),
+        file_table=len(index.files.data) if index.files else 0,
     )
 
 
@@ -200,7 +206,8 @@ def _start_checksum(features: FeatureInfo | None, fields: Sequence[Field]) -> in
 
 def _add_shard(checksum: int, shard: Shard) -> int:
     """File names are left out, so that they can be mended after a move. CRCs guard the files."""
-    return crc32(msgspec.json.encode(msgspec.structs.astuple(shard)[2:-1]), checksum)
+    _, _, *totals, _, file_table = msgspec.structs.astuple(shard)
+    return crc32(msgspec.json.encode([*totals, file_table] if file_table else totals), checksum)
 
 
 def encode_manifest(
@@ -208,19 +215,23 @@ def encode_manifest(
     features: FeatureInfo | None,
     fields: Iterable[Field] = (),
     origin: str | None = None,
+    group_by: str | None = None,
 ) -> bytes:
     """JSON with one shard to a line."""
     fields = sorted(fields, key=lambda field: field.name)
     checksum = functools.reduce(_add_shard, shards, _start_checksum(features, fields))
+    lists_files = any(shard.file_table for shard in shards)
     head = msgspec.json.encode(
         {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if lists_files else 2,
             "features": features,
             "fields": [f.stored() for f in fields],
         }
         | {"count": len(shards), "checksum": checksum}
         | ({"origin": origin} if origin else {})
+        | ({"group_by": group_by} if group_by else {})
+        | ({"moved": {}} if lists_files else {})
     )
     return head[:-1] + b',"shards":[\n' + b",\n".join(map(msgspec.json.encode, shards)) + b"\n]}\n"
 
@@ -236,7 +247,7 @@ def features_of(file: Location) -> FeatureInfo | None:
     """What a manifest says of stored features, without reading its list of shards."""
     if not is_ours(file):
         return None
-    head = file.read(0, 1 << 20).partition(b'"shards"')[0]
+    head = _SHARDS.split(file.read(0, 1 << 20), maxsplit=1)[0]
     return decode_manifest(head + b'"shards":[]}').features
 
 

@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
 from streamload.audio.codecs.seeking import seek_points
 from streamload.errors import DataError
-from streamload.shards.format.index import Payload
+from streamload.shards.format.fields import AUDIO, CORE_FIELDS
+from streamload.shards.format.index import Index, Payload
 
 LONG_MEMBER = 1 << 20  # bytes; anything shorter is read whole, and its neighbours along with it
+LONG_RECORDING = 1 << 17  # the same for a listed file of which rows are only stretches
 _BLOCK_BYTES = 1 << 15
 _BLOCK = np.dtype([("offset", "<u4"), ("frame", "<i8"), ("crc", "<u4")])
 
@@ -34,13 +37,23 @@ class SeekTable(msgspec.Struct, frozen=True, array_like=True):
     lead: int
     blocks: bytes
 
-    def excerpt(self, payload: Payload, start: int, frames: int) -> Excerpt:
-        blocks = np.frombuffer(self.blocks, _BLOCK)
+    def block_range(self, start: int, frames: int) -> tuple[int, int]:
+        """The first block that some frames need, and the one after the last."""
         # A lossy decoder also looks a little past the last frame that it gives.
         bounds = start - self.lead + 1, start + frames + 2 * self.lead
-        first, stop = blocks["frame"].searchsorted(bounds).tolist()
+        first, stop = np.frombuffer(self.blocks, _BLOCK)["frame"].searchsorted(bounds).tolist()
         first = max(first - 1, 0)
-        chosen = blocks[first : max(stop, first + 1) + 1].tolist()
+        return first, max(stop, first + 1)
+
+    def saves_reading(self, payload: Payload) -> bool:
+        """Whether a row needs only a part of its member."""
+        stop = self.block_range(payload.start, payload.frames)[1]
+        return payload.start > 0 or stop * _BLOCK.itemsize < len(self.blocks)
+
+    def excerpt(self, payload: Payload, start: int, frames: int) -> Excerpt:
+        blocks = np.frombuffer(self.blocks, _BLOCK)
+        first, stop = self.block_range(start, frames)
+        chosen = blocks[first : stop + 1].tolist()
         ends = [offset for offset, _, _ in chosen[1:]]
         if stop >= len(blocks):
             ends.append(self.size)
@@ -54,9 +67,10 @@ class SeekTable(msgspec.Struct, frozen=True, array_like=True):
 SeekTables = dict[tuple[int, int], SeekTable]  # by the member's size and CRC
 
 
-def make_table(data: bytes, payload: Payload) -> SeekTable | None:
+def make_table(data: bytes, payload: Payload, is_stretch: bool = False) -> SeekTable | None:
     """The table of a member, if that is long and its format has points to start from."""
-    found = seek_points(data, payload.rate, _BLOCK_BYTES) if len(data) >= LONG_MEMBER else None
+    is_long = len(data) >= (LONG_RECORDING if is_stretch else LONG_MEMBER)
+    found = seek_points(data, payload.rate, _BLOCK_BYTES) if is_long else None
     points = list(found.points) if found else []
     if not found or len(points) < 2 or points[0][1] > 0:
         return None
@@ -69,10 +83,35 @@ def make_table(data: bytes, payload: Payload) -> SeekTable | None:
     return SeekTable(payload.size, payload.crc, found.head, found.lead, table)
 
 
-def add_table(tables: SeekTables, data: bytes, payload: Payload) -> None:
+def add_table(tables: SeekTables, data: bytes, payload: Payload, is_stretch: bool = False) -> None:
     key = payload.size, payload.crc
-    if key not in tables and (table := make_table(data, payload)):
+    if key not in tables and (table := make_table(data, payload, is_stretch)):
         tables[key] = table
+
+
+def needed_parts(tables: SeekTables, index: Index) -> SeekTables:
+    """The tables without the blocks that neither a row nor a pause between two rows needs.
+
+    The block after each needed run stays, since it tells where the run ends.
+    """
+    needed: dict[tuple[int, int], np.ndarray] = {}
+    has_pause = index.same_recording & ~index.after_left_out
+    for name in (*CORE_FIELDS, *index.further) if tables else ():
+        first_before = stop_before = 0
+        for row in range(len(index)):
+            payload = index.payload(name, row)
+            if table := tables.get(key := (payload.size, payload.crc)):
+                first, stop = table.block_range(payload.start, payload.frames)
+                if key not in needed:
+                    needed[key] = np.zeros(len(table.blocks) // _BLOCK.itemsize, bool)
+                needed[key][first : stop + 1] = True
+                if name == AUDIO and has_pause[row]:
+                    needed[key][min(first, first_before) : max(stop, stop_before)] = True
+                first_before, stop_before = first, stop
+    return {
+        key: replace(tables[key], blocks=np.frombuffer(tables[key].blocks, _BLOCK)[kept].tobytes())
+        for key, kept in needed.items()
+    }
 
 
 def encode_tables(tables: SeekTables) -> bytes:

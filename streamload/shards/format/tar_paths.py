@@ -2,12 +2,17 @@
 
 A set in /data/long over the tars of /data/train names them ../train/shard-000000.tar and so on, and
 notes /data/long as its origin. If the tars are not beside it any more, they are sought from there.
+The folder of a shard's listed files is named and sought in the same way.
 """
 
+import contextlib
 import os
 import posixpath
+import urllib.parse
+from collections.abc import Mapping, Sequence
 
 from streamload.storage.location import Location
+from streamload.storage.urls import is_http
 
 _UP = "../"
 
@@ -26,6 +31,11 @@ def name_from(folder: Location, tar: Location) -> str:
     return posixpath.relpath(*("/" + path.removeprefix(_store(tar)) for path in paths))
 
 
+def folder_name_from(folder: Location, url: str) -> str:
+    """The same for the folder of a shard's listed files. Both end in a slash, or are empty."""
+    return url and name_from(folder, folder.at(url + "file")).removesuffix("file")
+
+
 def leads_outside(name: str) -> bool:
     return name.startswith(_UP)
 
@@ -35,30 +45,55 @@ def _store(location: Location) -> str:
     return "/".join(location.url.split("/")[:3]) if location.is_remote else ""
 
 
-class TarFinder:
-    """Looks for one tar in each outside folder, and takes its neighbours to lie with it."""
+class Finder:
+    """Looks for a file or a few in each outside folder, and takes the others to lie with them.
 
-    def __init__(self, folder: Location, origin: str | None) -> None:
+    `moved` maps folders, as they would be found otherwise, to where their files lie now.
+    """
+
+    def __init__(self, folder: Location, origin: str | None, moved: Mapping[str, str]) -> None:
         self._folder, self._origin = folder, origin
-        self._starts: dict[str, Location] = {}
+        self._found: dict[str, Location] = {}
+        inner_first = sorted(moved, key=len, reverse=True)
+        self._moved = {old.rstrip("/") + "/": _joined(folder, moved[old]) for old in inner_first}
 
-    def find(self, name: str, size: int | None) -> Location:
+    def tar(self, name: str, size: int | None) -> Location:
+        if not leads_outside(name):
+            return self._after_move(self._folder / name)
+        folder, name = posixpath.split(name)
+        return self.file(self.folder(folder + "/", [(name, size or 0)]), name)
+
+    def folder(self, name: str, files: Sequence[tuple[str, int]]) -> Location:
+        """A folder that the manifest names, given some files in it with their sizes or 0."""
         if not leads_outside(name):
             return self._folder / name
-        if (key := posixpath.dirname(name)) not in self._starts:
-            self._starts[key] = self._start_of(name, size)
-        return _joined(self._starts[key], name)
+        if name not in self._found:
+            here = real(self._folder)
+            starts = list(dict.fromkeys([here, here.at(self._origin or here.url)]))
+            for folder in (_joined(start, name) for start in starts):
+                if len(starts) == 1 or any(self._holds(folder, *file) for file in files):
+                    return self._found.setdefault(name, folder)
+            return folder  # messages then name the place that the files had at first
+        return self._found[name]
 
-    def _start_of(self, name: str, size: int | None) -> Location:
-        here = real(self._folder)
-        if self._origin in (None, here.url):
-            return here
-        for start in (here, here.at(self._origin or "")):
-            if (found := _joined(start, name).size()) is not None and size in (None, found):
-                return start
-        return here
+    def file(self, folder: Location, name: str, is_escaped: bool = False) -> Location:
+        """A name `is_escaped` if it was cut from a web address."""
+        return self._after_move(folder.at(folder.url + name) if is_escaped else folder / name)
+
+    def _holds(self, folder: Location, name: str, size: int) -> bool:
+        with contextlib.suppress(PermissionError):
+            found = self.file(folder, name).size()
+            return found is not None and size in (0, found)
+        return False
+
+    def _after_move(self, file: Location) -> Location:
+        for old, new in self._moved.items():
+            if file.url.startswith(old):
+                name = file.url.removeprefix(old)
+                return new / (urllib.parse.unquote(name) if is_http(old) else name)
+        return file
 
 
 def _joined(folder: Location, name: str) -> Location:
-    tar = folder / name
-    return tar if tar.is_remote else tar.at(os.path.normpath(tar.url))
+    path = folder / name
+    return path if path.is_remote else path.at(os.path.normpath(path.url))

@@ -1,0 +1,147 @@
+"""The table of files, by which a shard of format 3 needs no tar of its own.
+
+    counts | a FILE for each file | a BLOCK for each Snappy block | the files' names
+
+In such a shard, a payload's offset is an address: a file's number times 2**40, plus an offset in
+that file. A file with Snappy blocks counts as what its listed blocks unwrap to, end to end:
+
+    in the file   ...|-- 900 bytes --|- 700 bytes -|...      the blocks that hold some payload
+    unwrapped        |----- 65,536 -----|----- 65,536 -----|
+    a payload                     |-----------|              its size and CRC are of these bytes
+"""
+
+import os
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from streamload.errors import DataError, require
+from streamload.storage.urls import redact, store_of, without_login
+
+_OFFSET_BITS = 40
+_MAX_FILES = 1 << 23
+_COUNTS = struct.Struct("<II")  # of files and of blocks
+_FILE = np.dtype([("size", "<i8"), ("name_at", "<u4"), ("name_size", "<u2"), ("snappy", "<u2")])
+_BLOCK = np.dtype([("address", "<i8"), ("offset", "<i8"), ("size", "<u4"), ("length", "<u4")])
+
+
+class Block(NamedTuple):
+    """A part of a Snappy stream that unwraps without the rest."""
+
+    offset: int  # in the file
+    size: int
+    length: int  # once unwrapped
+
+
+class Place(NamedTuple):
+    """Where a payload starts."""
+
+    url: str  # an absolute path or a URL
+    offset: int = 0  # in the file or, if there are blocks, in what they unwrap to
+    blocks: Sequence[Block] = ()  # those that hold the payload, which lie end to end
+    file_size: int = 0  # if it is known
+
+
+class FileTable:
+    """A view of an encoded table, so that a file takes no Python object until it is read."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self.data = data
+        files, blocks = _COUNTS.unpack_from(data)
+        blocks_at = _COUNTS.size + files * _FILE.itemsize
+        self._files = np.frombuffer(data, _FILE, files, _COUNTS.size)
+        self._blocks = np.frombuffer(data, _BLOCK, blocks, blocks_at)
+        self._addresses = self._blocks["address"].copy()  # a search needs them contiguous
+        self._names_at = blocks_at + blocks * _BLOCK.itemsize
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return FileTable, (bytes(self.data),)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def file(self, number: int) -> tuple[str, int]:
+        """A file's name in the shard's folder, and its size or 0."""
+        size, name_at, name_size, _ = self._files.item(number)
+        at = self._names_at + name_at
+        return os.fsdecode(bytes(self.data[at : at + name_size])), size
+
+    def find(self, address: int, size: int) -> tuple[int, int, list[Block]]:
+        """The number of the file that holds some bytes, and their `Place.offset` and blocks."""
+        number, offset = divmod(address, 1 << _OFFSET_BITS)
+        if not len(self._blocks) or not self._files["snappy"].item(number):
+            return number, offset, []
+        after_first, stop = self._addresses.searchsorted((address + 1, address + size)).tolist()
+        found = self._blocks[after_first - 1 : stop].tolist()
+        return number, address - found[0][0], [Block(*block[1:]) for block in found]
+
+
+def list_files(places: Sequence[Place]) -> tuple[str, FileTable, list[int]]:
+    """The folder that all these places lie in, their table, and the address of each.
+
+    Names are relative to that folder, so the table is the same wherever the corpus lies.
+    """
+    held: dict[tuple[str, bool], set[Block]] = {}  # a file may have plain and Snappy parts
+    for place in places:
+        held.setdefault((place.url, bool(place.blocks)), set()).update(place.blocks)
+    if len(held) > _MAX_FILES or any(place.offset >> _OFFSET_BITS for place in places):
+        raise DataError("a shard lists at most 8 million files of up to 1 TiB; use `convert`")
+    sizes = {place.url: place.file_size for place in places}
+    urls = {url: without_credentials(url) for url in sizes}
+    folder = _common_folder(urls.values())
+
+    files, names, starts = [], bytearray(), {}
+    block_addresses: dict[tuple[str, Block], int] = {}
+    for number, ((url, is_snappy), blocks) in enumerate(held.items()):
+        name = os.fsencode(urls[url].removeprefix(folder))
+        files.append((sizes[url], len(names), len(name), is_snappy))
+        names += name
+        starts[url, is_snappy] = address = number << _OFFSET_BITS
+        for block in sorted(blocks):
+            block_addresses[url, block] = address
+            address += block.length
+    listed = [(address, *block) for (_, block), address in block_addresses.items()]
+    arrays = np.array(files, _FILE).tobytes() + np.array(listed, _BLOCK).tobytes()
+    addresses = [
+        offset + (block_addresses[url, blocks[0]] if blocks else starts[url, False])
+        for url, offset, blocks, _ in places
+    ]
+    return folder, FileTable(_COUNTS.pack(len(files), len(listed)) + arrays + names), addresses
+
+
+def _common_folder(urls: Iterable[str]) -> str:
+    """It ends in a slash, or is empty if the files are in different stores."""
+    start = os.path.commonprefix(list(urls))  # noqa: RUF071, as commonpath spoils URLs
+    folder = start[: start.rfind("/") + 1]
+    return folder if folder.startswith(("/", store_of(folder) + "/")) else ""
+
+
+def without_credentials(url: str) -> str:
+    return url if url.startswith("/") else redact(url)
+
+
+def check_storable(url: str) -> None:
+    """A query may be a signature, which must not be stored, or may tell files apart."""
+    if not url.startswith("/") and redact(url) != without_login(url):
+        raise DataError(
+            f"the address of {redact(url)} has a query, which may be a credential and so is never "
+            "stored; give credentials in storage_options, or copy the audio with `convert`"
+        )
+
+
+def unwrap(data: bytes, length: int) -> memoryview:
+    """What consecutive Snappy blocks hold. It is empty if they do not unwrap to that length."""
+    cramjam = require("cramjam", "parquet")
+    preamble, rest = bytearray(), length  # a stream starts with its length, seven bits at a time
+    while rest > 127:
+        preamble.append(rest & 127 | 128)
+        rest >>= 7
+    preamble.append(rest)
+    values = np.empty(length, np.uint8)
+    try:
+        cramjam.snappy.decompress_raw_into(bytes(preamble) + data, values)
+    except cramjam.DecompressionError:
+        return memoryview(b"")
+    return values.data
