@@ -93,14 +93,13 @@ class _Pool:
     def run(self, job: Job) -> Iterator[Message]:
         """The workers' messages, which come from each in turn until it has sent its last."""
         self._arena.mailbox().post(msgspec.json.encode(job))
-        if self._supervisor.is_alive():  # the workers first finish what an abandoned job asked for
-            self._supervisor.wait_for(range(self._count), job.rank, self._begin)
-        else:
-            if sys.version_info < (3, 11):
-                # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
-                # the interpreter, as gloo's do just after a collective. Let them finish.
-                time.sleep(0.1)
-            self._begin()
+        if sys.version_info < (3, 11):
+            # A child of Python 3.10 deadlocks if it is forked while a native thread is entering
+            # the interpreter, as gloo's do just after a collective. Let them finish.
+            time.sleep(0.1)
+        # Persistent workers first finish what an abandoned job asked of them.
+        self._supervisor.wait_for(range(self._count), job.rank, self._begin)
+        if not self._supervisor.is_alive():
             self._supervisor.start()  # after the forks, which other threads make less safe
         turns = collections.deque(range(self._count))
         while turns:
