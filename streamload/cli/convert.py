@@ -41,6 +41,14 @@ def convert(
         str | None,
         Option(metavar="mix|N", help="Make audio mono: the channels' mean, or channel N."),
     ] = None,
+    whole_recordings: Annotated[
+        bool,
+        Option("--whole-recordings", help="Store recordings as they are; segments are stretches."),
+    ] = False,
+    group_by: Annotated[
+        str | None,
+        Option(metavar="LABEL", help="Keep samples with one value of this label together."),
+    ] = None,
     shard_size: Annotated[
         float | None,
         Option(metavar="MB", help="About this size. Default: 32 to 512, by the corpus's size."),

@@ -83,6 +83,8 @@ def convert(
     feature_codec: str = "lilcom",
     sample_rate: int | None = None,
     channel: int | str | None = None,
+    whole_recordings: bool = False,
+    group_by: str | None = None,
     shard_size: float | None = None,
     shuffle: bool = True,
     seed: int = 0,
@@ -130,6 +132,10 @@ def convert(
         feature_codec: How features are stored: "lilcom" or "float16".
         sample_rate: Resample all audio fields to this. Without it, each keeps its own rate.
         channel: Make all audio fields mono: "mix" for the channels' mean, or a channel from 0.
+        whole_recordings: Store each recording once, as it is, with its segments as stretches of
+            it. One that cannot be read in stretches, such as m4a or long Ogg Vorbis, becomes FLAC.
+        group_by: A label in `meta`, such as "speaker". Samples with one value of it lie together,
+            in shuffled runs of at most 128.
         shard_size: About so many MB in a shard. The default is 32 to 512, by the corpus's size.
         shuffle, seed: Shuffle the corpus, keeping each recording in one shard.
         on_error: "stop" at a bad sample, or "skip" it and list it in `out`/skipped.jsonl.
@@ -173,6 +179,8 @@ def convert(
     if time_unit is not None:
         check_choice("time_unit", time_unit, TIME_UNITS)
     check_part(part, finish)
+    if whole_recordings:
+        _check_nothing_changes_audio(audio, sample_rate, channel)
     skipping = skips_errors(on_error)
     recipe = Recipe(
         audio=audio,
@@ -181,6 +189,8 @@ def convert(
         sample_rate=None if sample_rate is None else int(sample_rate),
         channel=check_channel(channel),
         seed=int(seed) if shuffle else None,
+        whole_recordings=bool(whole_recordings),
+        group_by=group_by,
     )
     column_names = re.split("[,|]", columns) if isinstance(columns, str) else columns
     options = ReadOptions(
@@ -221,6 +231,15 @@ def convert(
         return run.make_shards(layout, spool, jobs=jobs, scheduler=scheduler, progress=progress)
 
 
+def _check_nothing_changes_audio(audio: str, sample_rate: object, channel: object) -> None:
+    reason = "whole_recordings stores each recording as it is"
+    if audio != "copy":
+        raise ValueError(f"{reason}, so it cannot go with audio={audio!r}; leave one of them out")
+    for name, value in {"sample_rate": sample_rate, "channel": channel}.items():
+        if value is not None:
+            raise ValueError(f"{reason}, so it cannot go with {name}=; give that when loading")
+
+
 @dataclass(frozen=True)
 class _Run:
     out: Location
@@ -258,7 +277,12 @@ class _Run:
             layout=layout.digest,
             label_check=UnusedLabelCheck.of(self.options),
         )
-        tasks = (task(n, layout.lines(n), earlier=earlier.get(n)) for n in numbers)
+        tasks = (
+            task(
+                n, layout.lines(n), earlier=earlier.get(n), after_left_out=layout.after_left_out(n)
+            )
+            for n in numbers
+        )
         if self.finish:
             found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **pool)
             results = [(receipt, False) for receipt in _all_present(found, claim.parts, self.out)]
@@ -285,7 +309,7 @@ class _Run:
     def _complete(self, layout: ShardLayout, receipts: list[Receipt]) -> None:
         check_shards_alike(receipts)
         (self.out / CLAIM).write(msgspec.json.encode(Claim(layout.digest, 1, receipts)))
-        complete(self.out, receipts, self.skips, owns_tars=True)
+        complete(self.out, receipts, self.skips, owns_tars=True, group_by=self.recipe.group_by)
 
 
 def _reads_unverifiable_data(layout: ShardLayout) -> bool:

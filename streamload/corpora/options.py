@@ -1,9 +1,11 @@
 """What the user tells a reader, and what the reader tells back about the corpus."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from streamload.corpora.record import Record
 from streamload.storage.location import suffix_of
 
 NO_COLUMN = "none"  # as the value of a column option: the corpus has no such column
@@ -33,11 +35,17 @@ class Notes:
     unnamed: set[str] = field(default_factory=set)  # what looks like a field, but was not named
     unused: Counter[str] = field(default_factory=Counter)  # such as "rows marked _skipme"
     warnings: set[str] = field(default_factory=set)
+    # Is told of segments that are passed over, since they leave speech between their neighbours.
+    on_left_out: Callable[[Record], None] | None = None
 
     def add(self, other: "Notes") -> None:
         self.unnamed |= other.unnamed
         self.unused += other.unused
         self.warnings |= other.warnings
+
+    def leave_out(self, segment: Record) -> None:
+        if self.on_left_out:
+            self.on_left_out(segment)
 
     def count_unused_file(self, name: str, kind: str) -> None:
         """`kind` is "files", or "members" of a tar."""
@@ -81,6 +89,7 @@ class ReadOptions:
     # The rest describe the run and not the corpus.
     allow_shell: bool = False
     needs_audio: bool = True  # False if only stored features are kept
+    in_place: bool = False  # the audio is to be indexed, so it must be readable by range
     is_preview: bool = False  # only the first records are wanted, and soon
     is_streaming: bool = False  # a loader is reading, whose user has none of these options
     notes: Notes = field(default_factory=Notes)

@@ -8,7 +8,10 @@ from benchmarks.range_server import RangeHandler, web_server
 from support.servers import Conditional
 
 import streamload
+from streamload.converting.samples.fetch import Fetcher
+from streamload.corpora.record import Blob
 from streamload.storage.location import Location
+from streamload.storage.remote.client import Remote
 
 SIZE = 17 << 20  # three requests of an open file
 VALIDATORS = {
@@ -114,3 +117,9 @@ def test_a_read_stays_with_its_mirror_until_that_fails(folder, second, outcome):
                 stream(f"{home.url}/a.wav")
         else:
             assert holds(folder / "old", stream(f"{home.url}/a.wav"))
+
+
+@pytest.mark.parametrize("validators", VALIDATORS)
+def test_a_corpus_file_that_takes_two_requests_is_of_one_version(folder, validators):
+    with web_server(folder, handler=serving(old_and_then("new"), validators)) as server:
+        assert holds(folder / "new", Fetcher(Remote(), "").read(Blob(f"{server.url}/a.wav")))

@@ -15,14 +15,15 @@ import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from streamload.converting.output.sizing import estimate_bytes
+from streamload.converting.output.order import first_of, runs_of, shuffled
+from streamload.converting.output.segments import SegmentTimes
+from streamload.converting.output.sizing import estimate_bytes, recording_bytes
 from streamload.converting.samples.prepare import Recipe
 from streamload.converting.samples.spool import Spool
-from streamload.corpora.options import ReadOptions
+from streamload.corpora.options import Notes, ReadOptions
 from streamload.corpora.parsing.times import SAY_HOW_TO_CUT
 from streamload.corpora.record import FieldSource, Record, decode_record
 from streamload.errors import DataError
-from streamload.hashing import mix
 from streamload.storage.location import Location
 
 _EXAMPLES = 9  # of each field, which show what it usually is
@@ -42,16 +43,20 @@ class ShardLayout:
         reject: Callable[[Record, str], None],
         options: ReadOptions,
     ) -> None:
-        self._lines = lines
+        self._lines, self._recipe = lines, recipe
         self.examples: dict[str, list[FieldSource]] = defaultdict(list)
         offsets, durations = array("q", [0]), array("f")
         ids, recordings, groups, texts = array("Q"), array("Q"), array("Q"), array("I")  # hashes
+        values, times = _GroupValues(recipe.group_by), SegmentTimes()
+        if recipe.whole_recordings:
+            options.notes.on_left_out = times.leave_out
         digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
         encode = msgspec.json.Encoder().encode
         previous, recording_hash = None, 0
         for record in records:
             if record.problem:
                 reject(record, record.problem)
+                options.notes.leave_out(record)
                 continue
             spool.take_in(record)
             try:
@@ -59,6 +64,7 @@ class ShardLayout:
             except UnicodeError:
                 problem = "its path or labels are not valid Unicode"
                 reject(record, f"{problem}; rename the file or mend the text")
+                options.notes.leave_out(record)
                 continue
             self._note_fields(record)
             lines.write(line)
@@ -68,6 +74,10 @@ class ShardLayout:
             recording, container = here = _origin(record)
             if here != previous:
                 previous, recording_hash = here, _hash(encode(recording))
+            if recipe.whole_recordings:
+                times.add(record)
+            if recipe.group_by:
+                values.add(record, recording_hash)
             recordings.append(recording_hash)
             groups.append(recording_hash if container is None else _hash(encode(container)))
             durations.append(_stated_duration(record))
@@ -79,15 +89,26 @@ class ShardLayout:
             self._check_one_text_a_file(np.asarray(recordings), np.asarray(texts))
         names, kept = np.asarray(ids), np.ones(len(ids), bool)
         kept[self._duplicates(names, reject)] = False
-        order = _order(np.asarray(groups), names, recipe.seed)
+        order = shuffled(np.asarray(groups), names, recipe.seed)
         self._order = order[kept[order]]
         if not len(self._order):
             raise DataError("the corpus holds no usable samples")
-        seconds = np.asarray(durations)[self._order]
-        sizes = estimate_bytes(
-            seconds, lambda at: decode_record(self._line(self._order[at])), recipe, spool.path
-        )
-        self._bounds = _shard_bounds(sizes, np.asarray(recordings)[self._order], shard_bytes)
+        together = np.asarray(recordings)  # a shard never ends between records that agree in this
+        if recipe.whole_recordings:
+            self._order = times.in_time(self._order)
+        in_recordings = self._order
+        if recipe.group_by:
+            values.check(options.notes)
+            together = self._arrange_in_runs(np.asarray(values.hashes), together, names)
+        sizes = self._sizes(np.asarray(durations), np.asarray(recordings), spool.path)
+        self._bounds = _shard_bounds(sizes, together[self._order], shard_bytes)
+        if recipe.group_by and recipe.copies_recordings:
+            self._regroup_each_shard(np.asarray(values.hashes), names)
+        self._after_left_out = np.zeros(len(names), bool)
+        if recipe.whole_recordings:
+            self._after_left_out = times.after_left_out(kept)
+            self._after_left_out |= times.parted(in_recordings, self._order)
+            digest.update(self._after_left_out.tobytes())
         digest.update(repr(self._bounds).encode())  # they move when probed files change or go
         self.digest = digest.hexdigest()
 
@@ -96,8 +117,45 @@ class ShardLayout:
 
     def lines(self, shard: int) -> bytes:
         """A shard's records as JSON lines."""
-        numbers = self._order[self._bounds[shard] : self._bounds[shard + 1]]
-        return b"".join(map(self._line, numbers.tolist()))
+        return b"".join(map(self._line, self._numbers(shard).tolist()))
+
+    def after_left_out(self, shard: int) -> list[int]:
+        """Those of a shard's records, by their places in it, whose pause may hold speech."""
+        return np.flatnonzero(self._after_left_out[self._numbers(shard)]).tolist()
+
+    def _numbers(self, shard: int) -> np.ndarray:
+        return self._order[self._bounds[shard] : self._bounds[shard + 1]]
+
+    def _arrange_in_runs(
+        self, values: np.ndarray, recordings: np.ndarray, names: np.ndarray
+    ) -> np.ndarray:
+        """Returns each record's run. A recording that is copied goes with its first segment."""
+        order, runs = self._order, np.zeros(len(values), np.int64)
+        if self._recipe.copies_recordings:
+            first = first_of(recordings[order])
+            runs[order] = runs_of(values[order][first])[first]
+        else:
+            runs[order] = runs_of(values[order])
+        self._order = order[shuffled(runs[order], names[order], self._run_seed)]
+        return runs
+
+    def _regroup_each_shard(self, values: np.ndarray, names: np.ndarray) -> None:
+        for numbers in map(self._numbers, range(len(self))):
+            numbers[:] = numbers[shuffled(runs_of(values[numbers]), names[numbers], self._run_seed)]
+
+    @property
+    def _run_seed(self) -> int | None:
+        """The recipe's own would leave the runs in the order of their first records."""
+        return None if self._recipe.seed is None else self._recipe.seed + 1
+
+    def _sizes(self, durations: np.ndarray, recordings: np.ndarray, spool: str) -> np.ndarray:
+        def record_at(at: int) -> Record:
+            return decode_record(self._line(self._order[at]))
+
+        sizes = estimate_bytes(durations[self._order], record_at, self._recipe, spool)
+        if self._recipe.copies_recordings:
+            return recording_bytes(sizes, recordings[self._order], record_at)
+        return sizes
 
     def _line(self, number: int) -> bytes:
         start, end = self._offsets[number : number + 2].tolist()
@@ -140,6 +198,37 @@ class ShardLayout:
                 self.examples[name].append(source)
 
 
+class _GroupValues:
+    """A hash of each record's value of the label `group_by`."""
+
+    def __init__(self, label: str | None) -> None:
+        self._label, self.hashes = label or "", array("Q")
+        self._lacking, self._first_lacking = 0, ""
+        self._others: dict[str, None] = {}
+
+    def add(self, record: Record, recording: int) -> None:
+        """Records that lack the label stay with their recording."""
+        if (value := record.meta.get(self._label)) not in (None, ""):
+            self.hashes.append(_hash(msgspec.json.encode(value)))
+            return
+        self.hashes.append(recording)
+        if not self._lacking:
+            self._first_lacking, self._others = record.where, dict.fromkeys(record.meta)
+        self._lacking += 1
+
+    def check(self, notes: Notes) -> None:
+        if self._lacking == len(self.hashes):
+            raise DataError(
+                f"--group-by: no sample has the label {self._label!r} in its meta; "
+                f"the first has {', '.join(self._others) or 'no labels'}"
+            )
+        if self._lacking:
+            notes.warnings.add(
+                f"{self._lacking:,} samples lack the label {self._label!r}, so they are in no "
+                f"group; the first is at {self._first_lacking}"
+            )
+
+
 def _hash(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
@@ -165,26 +254,13 @@ def _origin(record: Record) -> tuple[object, object]:
     return blob, (blob.path, blob.block) if blob.kind in ("gzip", "parquet") else None
 
 
-def _order(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarray:
-    """Shuffle the groups, keeping the records of each together and in the corpus's order.
-
-    A group is known by its first record's id, not its path, so that moving the corpus changes
-    nothing.
-    """
-    _, first, member = np.unique(groups, return_index=True, return_inverse=True)
-    keys = first if seed is None else mix(names[first], seed)
-    return np.argsort(keys[member], kind="stable")
-
-
-def _shard_bounds(
-    sizes: np.ndarray, recordings: np.ndarray, shard_bytes: float | None
-) -> list[int]:
+def _shard_bounds(sizes: np.ndarray, together: np.ndarray, shard_bytes: float | None) -> list[int]:
     total = np.cumsum(sizes)
     # Enough shards to keep many cores busy, and few enough files for any file system.
     if shard_bytes is None:
         shard_bytes = min(max(total[-1] / 256, 32e6), 512e6)
     count = min(math.ceil(total[-1] / shard_bytes), len(sizes))
     wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
-    # A shard never ends inside a recording.
-    allowed = np.append(np.flatnonzero(recordings[1:] != recordings[:-1]) + 1, len(sizes))
+    # A shard never ends inside a recording or a run.
+    allowed = np.append(np.flatnonzero(together[1:] != together[:-1]) + 1, len(sizes))
     return sorted({0, len(sizes), *allowed[np.searchsorted(allowed, wanted)].tolist()})

@@ -5,11 +5,15 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from streamload.converting.output.folder import check_still_claimed
 from streamload.converting.output.receipts import Receipt, Skip, receipt_name, reject, shard_name
+from streamload.converting.output.recordings import RecordingWriter
+from streamload.converting.output.segments import SegmentTimes
 from streamload.converting.samples.prepare import Recipe, prepare
 from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
@@ -20,10 +24,14 @@ from streamload.shards.format import manifest
 from streamload.shards.format.fields import StoredField, add_field
 from streamload.shards.format.index import Index
 from streamload.shards.format.labels import decode_label
-from streamload.shards.writer import Encoded, TarWriter
+from streamload.shards.writer import Encoded
 from streamload.storage.location import Location
 
-_Group = tuple[str, list[Encoded]]  # samples that stay together, and the name they are shuffled by
+
+class _Prepared(NamedTuple):
+    place: int  # among the shard's records
+    record: Record
+    samples: list[Encoded]
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class ShardTask:
     earlier: Receipt | None  # from the last finished conversion into this folder
     layout: str  # the digest with which the folder was claimed
     label_check: UnusedLabelCheck
+    after_left_out: list[int]  # the places of the records that the layout marked
 
 
 def find_shard(task: ShardTask) -> Receipt | None:
@@ -71,9 +80,12 @@ def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
     receipt_file = task.out / receipt_name(task.number)
     tar, index_file = (task.out / shard_name(task.number, suffix) for suffix in ("tar", "idx"))
     with tar.create() as file:
-        writer, records = TarWriter(file), _records(task)
-        for _, samples in _in_final_order(records, task, receipt):
-            for sample in samples:
+        writer, records = RecordingWriter(file), _records(task)
+        prepared = _in_final_order(records, task, receipt)
+        if task.recipe.whole_recordings:
+            writer.add_all(_marked(list(prepared), records, task))
+        else:
+            for sample in (sample for one in prepared for sample in one.samples):
                 writer.add(sample)
         writer.finish()
         check_still_claimed(task.out, task.layout)
@@ -96,19 +108,66 @@ def _records(task: ShardTask) -> list[Record]:
     return [decode_record(line) for line in task.lines.splitlines()]
 
 
-def _in_final_order(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Group]:
+def _in_final_order(
+    records: list[Record], task: ShardTask, receipt: Receipt
+) -> Iterable[_Prepared]:
     """Records that share a recording or container are encoded together, and then shuffled."""
-    encoded, seed = _encode(records, task, receipt), task.recipe.seed
+    places, seed = range(len(records)), task.recipe.seed
     paths = [record.audio[0].path for record in records if record.audio and record.audio[0].path]
-    if seed is None or len(set(paths)) == len(paths):
+    if len(set(paths)) == len(paths):
+        return _encode(records, places, task, receipt)
+    if task.recipe.group_by:  # the layout's order is final
+        as_they_lie = sorted(places, key=lambda place: _position(records[place]))
+        return sorted(_encode(records, as_they_lie, task, receipt), key=lambda one: one.place)
+    encoded = _encode(records, places, task, receipt)
+    if seed is None:
         return encoded
-    return iter(sorted(encoded, key=lambda group: digest(seed, group[0])))
+    names: dict[object, str] = {}
+
+    def rank(one: _Prepared) -> int:
+        name = one.samples[0].id
+        if one.record.offset is not None:
+            name = one.record.recording or ""
+        elif task.recipe.whole_recordings and one.record.audio:
+            name = names.setdefault(one.record.audio[0], name)
+        return digest(seed, name)
+
+    return sorted(encoded, key=rank)
 
 
-def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterator[_Group]:
+def _position(record: Record) -> tuple[object, ...]:
+    if not record.audio:
+        return ()
+    blob = record.audio[0]
+    block = blob.block if blob.kind == "parquet" else 0
+    return blob.path, block, blob.offset, record.channels or (), record.effects, record.start
+
+
+def _marked(prepared: list[_Prepared], records: list[Record], task: ShardTask) -> list[Encoded]:
+    """The samples, of which those after a left-out segment say so."""
+    marked = np.zeros(len(records), bool)
+    if len(prepared) < len(records):
+        kept, times = np.zeros(len(records), bool), SegmentTimes()
+        kept[[one.place for one in prepared]] = True
+        for record in records:
+            times.add(record)
+        marked = times.after_left_out(kept)
+    marked[task.after_left_out] = True
+    samples = []
+    for place, _, (first, *parts) in prepared:
+        if marked[place]:
+            first = first._replace(entry=first.entry._replace(after_left_out=True))
+        samples += [first, *parts]
+    return samples
+
+
+def _encode(
+    records: list[Record], places: Iterable[int], task: ShardTask, receipt: Receipt
+) -> Iterator[_Prepared]:
     has_speech, fields = False, {field.name: field for field in task.fields}
     with contextlib.closing(RecordLoader(task.out.remote, task.spool)) as loader:
-        for record in records:
+        for place in places:
+            record = records[place]
             try:
                 samples, features = prepare(record, loader, task.recipe, task.label_check)
                 for field in samples[0].fields or ():
@@ -123,7 +182,7 @@ def _encode(records: list[Record], task: ShardTask, receipt: Receipt) -> Iterato
                     _check_alike(receipt.features, features, record.where)
                 has_speech, receipt.features = True, features
             receipt.fields = list(fields.values())
-            yield samples[0].id if record.offset is None else record.recording or "", samples
+            yield _Prepared(place, record, samples)
 
 
 def check_shards_alike(receipts: Iterable[Receipt]) -> None:
@@ -150,6 +209,8 @@ def _check_alike(
 def _inputs(task: ShardTask) -> str:
     """A hash of the recipe, the records, and the size and age of their local files."""
     state = hashlib.blake2b(repr(task.recipe).encode() + task.lines, digest_size=16)
+    if task.after_left_out:
+        state.update(repr(task.after_left_out).encode())
     for field in task.fields:
         state.update(msgspec.json.encode(field))
     blobs = (blob for record in _records(task) for blob in record.blobs())

@@ -46,6 +46,22 @@ def estimate_bytes(
     return durations * per_second + _TAR_OVERHEAD + sum(further) / len(records)
 
 
+def recording_bytes(
+    sizes: np.ndarray, recordings: np.ndarray, record_at: Callable[[int], Record]
+) -> np.ndarray:
+    """The sizes where recordings are stored whole: their segments share the file's size."""
+    _, first, member, counts = np.unique(
+        recordings, return_index=True, return_inverse=True, return_counts=True
+    )
+    totals = np.bincount(member, sizes)
+    for number, record in enumerate(map(record_at, first.tolist())):
+        if record.audio and (record.start or record.end):
+            blob = record.audio[0]
+            if blob.size or (blob.kind == "file" and os.path.isfile(blob.path)):
+                totals[number] = blob.size or os.path.getsize(blob.path)
+    return (totals / counts)[member]
+
+
 def _field_bytes(source: FieldSource, recipe: Recipe, spool: str, usual_seconds: float) -> float:
     """A field that cannot be probed is taken for audio of the usual length."""
     blob, size = source.blobs[0], source.blobs[0].size

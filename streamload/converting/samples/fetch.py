@@ -4,7 +4,7 @@ import io
 import os
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
@@ -15,6 +15,7 @@ from streamload.limits import MAX_MEMBER_BYTES
 from streamload.shards.format.file_table import unwrap
 from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote
+from streamload.storage.remote.pin import Pin, Replaced
 from streamload.storage.unzip import GZIP_ERRORS, unzipped
 
 _PIECE = 16 << 20
@@ -114,14 +115,24 @@ def _from_file(file: Location, offset: int, size: int | None) -> bytes:
         present = max(0, os.path.getsize(file.url) - offset)
         size = present if size is None else min(size, present)
         _check_size(size)
-    elif size is None:  # a web server need not tell a file's size, so probe for it
-        data = file.read(offset, _PIECE)
-        if len(data) < _PIECE:
-            return data
-        if file.read(offset + MAX_MEMBER_BYTES, 1):
-            _check_size(MAX_MEMBER_BYTES + 1)
-        return data + file.read(offset + _PIECE)
+    elif size is None:
+        return _whole_remote_file(file, offset)
     return file.read(offset, size)
+
+
+def _whole_remote_file(file: Location, offset: int) -> bytes:
+    """One version of a file, whose size a web server need not tell."""
+    pin, start = Pin(), None
+    with suppress(Replaced):
+        start = file.remote.read(file.url, offset, _PIECE, pin=pin)
+        if len(start) < _PIECE:
+            return start
+    if file.read(offset + MAX_MEMBER_BYTES, 1):
+        _check_size(MAX_MEMBER_BYTES + 1)
+    if start and (pin.etag or pin.last_modified):  # by which the rest is known to belong to it
+        with suppress(Replaced):
+            return start + file.remote.read(file.url, offset + _PIECE, None, pin=pin)
+    return file.read(offset)
 
 
 def _check_size(size: int, what: str = "the data") -> None:

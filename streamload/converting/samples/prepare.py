@@ -1,8 +1,8 @@
 """One corpus record to the samples that a shard stores."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from streamload.audio.resample import resample, resampled_length, to_mono
 from streamload.converting.samples.describe import Loaded, describe, duration
 from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
-from streamload.corpora.record import Record
+from streamload.corpora.record import FieldSource, Record
 from streamload.errors import CorpusError, DataError
 from streamload.hashing import digest
 from streamload.shards.format.fields import AUDIO, FEATURES, AudioField, StoredField
@@ -28,7 +28,7 @@ from streamload.shards.writer import Encoded
 PART_SECONDS = 30  # recordings with speaker turns are stored in parts of about this length
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Recipe:
     """Everything but the records that decides a shard's bytes. A rerun compares its `repr`."""
 
@@ -38,6 +38,18 @@ class Recipe:
     sample_rate: int | None = None
     channel: int | str | None = None
     seed: int | None = None  # None: keep the corpus's order
+    whole_recordings: bool = False
+    group_by: str | None = None
+
+    @property
+    def copies_recordings(self) -> bool:
+        return self.whole_recordings
+
+    def __repr__(self) -> str:
+        """What follows `seed` shows only where it is set, as earlier releases did not have it."""
+        fields = dataclasses.fields(self)
+        shown = [*fields[:6], *(field for field in fields[6:] if getattr(self, field.name))]
+        return f"Recipe({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in shown)})"
 
 
 class StoredMember(NamedTuple):
@@ -69,9 +81,14 @@ def prepare(
             raise CorpusError(f"{record.where}: {unused.cause}; {unused.remedy}")
         sound = _with_rate_and_channel(sound, recipe)
     further = list(further_members(record, loader, recipe))
-    samples, info = [], None
+    samples, info, done = [], None, 0
     for number, (label, part) in enumerate(_parts(record, sound)):
-        members = [_audio_member(AudioField(name=AUDIO), part, recipe.audio)] if part else []
+        members, audio = [], Loaded(AudioField(name=AUDIO), part) if part else None
+        if audio and recipe.whole_recordings and not record.tracks:
+            members.append(_stretch_member(audio, record.audio_source(), loader, skip=done))
+            done += audio.payload.frames
+        elif part:
+            members.append(_audio_member(AudioField(name=AUDIO), part, recipe.audio))
         if takes_features and (stored := record.features):
             features, lilcom = loader.features(stored)
             info = FeatureInfo(features.shape[1], stored.frame_shift, stored.settings)
@@ -90,7 +107,9 @@ def further_members(record: Record, loader: RecordLoader, recipe: Recipe) -> Ite
     for name, source in sorted(record.fields.items()):
         try:
             loaded: Loaded | None = describe(name, source, loader.for_field(name).load(source))
-            if loaded and isinstance(loaded.value, Sound):
+            if loaded and isinstance(loaded.value, Sound) and recipe.whole_recordings:
+                yield _stretch_member(loaded, source, loader.for_field(name))
+            elif loaded and isinstance(loaded.value, Sound):
                 codec = "copy" if recipe.audio == "none" else recipe.audio
                 yield _audio_member(
                     loaded.field, _with_rate_and_channel(loaded.value, recipe), codec
@@ -148,6 +167,19 @@ def _audio_member(field: StoredField, sound: Sound, codec: str) -> StoredMember:
     if suffix == "opus" and stored != sound.original:
         payload = replace(payload, frames=audio_info(data)[0])
     return StoredMember(field, payload, stored)
+
+
+def _stretch_member(
+    loaded: Loaded, source: FieldSource, loader: RecordLoader, skip: int = 0
+) -> StoredMember:
+    """Audio as a stretch of its whole recording, from `skip` frames after the source's start."""
+    recording = loader.whole(source)
+    whole = recording.sound
+    first, _ = source.frame_range(len(whole.samples), whole.rate)
+    payload = replace(loaded.payload, start=first + skip)
+    if payload.frames == len(whole.samples):
+        return _audio_member(loaded.field, whole, "copy")
+    return StoredMember(loaded.field, payload, recording.member)
 
 
 def _features_member(

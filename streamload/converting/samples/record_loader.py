@@ -12,6 +12,7 @@ from streamload.audio.codecs.decode import Sound, check_length
 from streamload.audio.codecs.ffmpeg import decode_any
 from streamload.audio.resample import resample, to_mono
 from streamload.converting.samples.fetch import Fetcher
+from streamload.converting.samples.recording import Recording
 from streamload.corpora.formats.kaldi_ark import ark_array, ark_audio, is_array
 from streamload.corpora.record import MAX_OVERSHOOT, Blob, FieldSource, StoredFeatures
 from streamload.errors import DataError
@@ -30,9 +31,10 @@ class RecordLoader:
         self._blobs: tuple[Blob, ...] = ()
         self._decoded: Sound | str = ""  # or why it failed, which is not worth finding out twice
         self._changed: tuple[object, Sound] | None = None
+        self._whole: tuple[FieldSource, Recording] | None = None
 
     def close(self) -> None:
-        self._blobs, self._decoded, self._changed = (), "", None
+        self._forget()
         self._audio_bytes.close()
         self._feature_bytes.close()
         for other in self._others.values():
@@ -65,6 +67,13 @@ class RecordLoader:
                     self._changed = source.effects, _apply(sound, source)
                 sound = self._changed[1]
             return _cut(sound, source)
+
+    def whole(self, source: FieldSource) -> Recording:
+        """All that a source is cut from. Consecutive segments get the same object."""
+        uncut = FieldSource(source.blobs, "audio", channels=source.channels, effects=source.effects)
+        if self._whole is None or self._whole[0] != uncut:
+            self._whole = uncut, Recording(self.sound(uncut))
+        return self._whole[1]
 
     def features(self, stored: StoredFeatures) -> tuple[np.ndarray, bytes | None]:
         """The features, and their bytes if they are exactly one lilcom blob."""
@@ -119,9 +128,12 @@ class RecordLoader:
             raise DataError(f"an array of shape {values.shape} has no axis {source.time_axis}")
         return np.moveaxis(values, source.time_axis, 0)[stored.first_row :][: stored.rows]
 
+    def _forget(self) -> None:
+        self._blobs, self._decoded, self._changed, self._whole = (), "", None, None
+
     def _recording(self, blobs: tuple[Blob, ...]) -> Sound:
         if blobs != self._blobs:
-            self._blobs, self._decoded, self._changed = (), "", None
+            self._forget()
             try:
                 self._decoded = _stack([self._decode(blob) for blob in blobs], blobs)
             except DataError as error:

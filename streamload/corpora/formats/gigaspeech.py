@@ -29,12 +29,12 @@ def read_gigaspeech(source: Location, options: ReadOptions) -> Iterator[Record]:
         for number, segment in enumerate(_segments(recording, where), 1):
             subsets = {_plain(str(name)) for name in segment.get("subsets") or ()}
             seen |= subsets
+            row = segment | {"path": recording.get("path"), "aid": recording.get("aid")}
             if not wanted:
                 _check_one_split(seen, source)
             elif wanted not in subsets:
-                options.notes.unused[f"segments outside the subset {wanted}"] += 1
+                rows.leave_out(row, where, f"segments outside the subset {wanted}")
                 continue
-            row = segment | {"path": recording.get("path"), "aid": recording.get("aid")}
             yield rows.record(row, f"{where}, segment {number}")
     if wanted and wanted not in seen:
         raise DataError(f"{source} has no subset {wanted!r}, only {', '.join(sorted(seen))}")

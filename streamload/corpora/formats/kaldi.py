@@ -103,6 +103,7 @@ class _Directory:
                 record = self._record(key, f"{name}:{number}", rest)
             except DataError as error:
                 record = unusable(key, f"{name}:{number}", error)
+                self._leave_out(Record(key, record.where), rest)
             yield record
         if "text" in self._tables and self._transcribed != self._tables["text"].count:
             listed, name = DiskTable(self._entries(self._list)), self._folder / "text"
@@ -110,6 +111,12 @@ class _Directory:
                 if not listed.get(key):
                     problem = f"{key!r} is not in {self._list}; {_MEND}"
                     yield unusable(key, f"{name}:{number}", problem)
+
+    def _leave_out(self, segment: Record, line: str) -> None:
+        if self._list == "segments":
+            with suppress(DataError):
+                self._segment(segment, line.split())
+                self._options.notes.leave_out(segment)
 
     def _entries(self, name: str) -> Iterator[tuple[str, int, str]]:
         path = self._folder / name

@@ -23,12 +23,16 @@ def is_own_set(source: Location) -> bool:
 def read_own_set(source: Location, options: ReadOptions) -> Iterator[Record]:
     shards = SetReader(source)
     for shard in shards.shards():
+        after_left_out = shard.index.after_left_out
         for row, label in enumerate(shard.labels()):
             where = f"{shard}, sample {row}"
             if label is None:
                 yield unusable("", where, f"its labels are damaged; {REPAIR}")
-            else:
-                yield _record(shard, row, record_of(label, where), shards.features)
+                continue
+            record = _record(shard, row, record_of(label, where), shards.features)
+            if after_left_out[row]:
+                options.notes.leave_out(replace(record, end=record.start))
+            yield record
 
 
 def record_of(label: Label, where: str) -> Record:

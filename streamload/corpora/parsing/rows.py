@@ -1,6 +1,7 @@
 """A row with named columns, from JSON, a table or parquet, as a `Record`."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, FieldOption, ReadOptions
@@ -95,12 +96,25 @@ class Rows:
                 if source := self._field(option, value):
                     record.fields[option.name] = cut_like(source, record)
         except DataError as error:
+            self._notes.leave_out(record)
             return unusable(record.id or name, where, error)
         if not record.id:
             is_segment = record.start or record.end
             record.id = segment_id(name, record.start, record.end) if is_segment else name
             record.id += f"/{record.channels[0]}" if record.channels else ""
         return record
+
+    def leave_out(self, row: dict[str, Any], where: str, reason: str) -> None:
+        """Pass over a row. Only its place in a recording is read, and only if that is wanted."""
+        self._notes.unused[reason] += 1
+        if self._notes.on_left_out:
+            record, found = Record("", where, meta=row), columns(tuple(row), self._named)
+            with suppress(DataError):
+                self._times.apply(record, row, found)
+                self._set_audio(record, row, found)
+                if self._named.channel:
+                    self._set_channel(record, row, found)
+            self._notes.leave_out(record)
 
     def _take_fields(self, row: dict[str, Any]) -> dict[FieldOption, Any]:
         if not self._fields:

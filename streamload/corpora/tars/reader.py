@@ -19,6 +19,7 @@ from streamload.corpora.record import Blob, Record, StoredFeatures
 from streamload.corpora.tars.groups import Group, Grouper, is_data, is_source
 from streamload.corpora.tars.nemo import nemo_labels, nemo_samples
 from streamload.corpora.tars.patterns import expand, is_tar
+from streamload.corpora.tars.stretches import stored_segments
 from streamload.corpora.tars.unused_members import UnusedMembers
 from streamload.errors import CorpusError, DataError
 from streamload.limits import MAX_LINE_BYTES
@@ -76,7 +77,8 @@ class _TarReader:
             if scanned := self._sample(group):
                 found, (record, data) = True, scanned
                 self._unused.note_sample(group.key, bool(record.text))
-                yield from ((segment, data) for segment in _cue_segments(record))
+                segments = stored_segments(record) or _cue_segments(record)
+                yield from ((segment, data) for segment in segments)
             else:
                 for member in group.members.values():
                     other = member.name
