@@ -50,6 +50,7 @@ from streamload.converting.samples.prepare import Recipe
 from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.spool import Spool
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
+from streamload.corpora.columnar.hf_dataset import is_dataset, read_dataset
 from streamload.corpora.formats.iterable import read_iterable
 from streamload.corpora.options import TIME_UNITS, ReadOptions
 from streamload.corpora.parsing.further_fields import parse_field_options
@@ -330,6 +331,8 @@ def _read(source: Corpus, options: ReadOptions, out: Location) -> Iterator[Recor
             source = "::".join(names)  # as WebDataset joins patterns
     if isinstance(source, str | os.PathLike):
         return read_corpus(os.fspath(source), options, out.remote)
+    if is_dataset(source):
+        return read_dataset(source, options)
     if options.format or options.allow_shell or set(options.given()) - {"audio_root"}:
         raise ValueError(
             "format, the column options, fields, rttm, uem and allow_shell describe a corpus on "

@@ -1,8 +1,9 @@
-"""Telling a corpus's format from its name and its first lines."""
+"""Telling a corpus's format from its name and its first bytes or lines."""
 
 from contextlib import suppress
 from itertools import islice
 
+from streamload.corpora.columnar.files import format_of, is_saved_dataset, may_be_columnar
 from streamload.corpora.formats.fairseq import is_fairseq
 from streamload.corpora.formats.folder import METADATA_NAMES
 from streamload.corpora.formats.lhotse import kind_of
@@ -16,13 +17,21 @@ from streamload.corpora.parsing.columns import columns
 from streamload.corpora.parsing.json_rows import objects, shape_of
 from streamload.corpora.parsing.paths import is_audio, visible_names
 from streamload.corpora.parsing.text import lines, share
-from streamload.corpora.tars.patterns import LIST_SUFFIXES, NEMO_MANIFEST, is_bucket, is_tar
+from streamload.corpora.tars.patterns import (
+    LIST_SUFFIXES,
+    NEMO_MANIFEST,
+    expand,
+    expand_braces,
+    is_bucket,
+    is_tar,
+)
 from streamload.errors import DataError
 from streamload.storage.location import Location, suffix_of
+from streamload.storage.urls import is_http
 
 _JSON_SUFFIXES = ("jsonl", "json", "ndjson")
 _MANIFEST_SUFFIXES = (*_JSON_SUFFIXES, "csv", "tsv", "list")
-_UNREAD_SUFFIXES = ("xlsx", "xls", "ods", "zip", "arrow", "7z", "rar", "bz2", "xz", "zst")
+_UNREAD_SUFFIXES = ("xlsx", "xls", "ods", "zip", "7z", "rar", "bz2", "xz", "zst")
 
 
 def detect(source: Location, options: ReadOptions) -> tuple[str, Location]:
@@ -34,12 +43,29 @@ def detect(source: Location, options: ReadOptions) -> tuple[str, Location]:
     if is_own_set(source):
         return "streamload", source
     if source.is_folder():
-        return _of_folder(source, options)
-    if format := _of_file(source, options):
-        return format, source
-    raise DataError(
-        f"the format of {source} is not recognised; name it with --format, or {USE_AN_ITERABLE}"
-    )
+        format, source = _of_folder(source, options)
+    elif is_http(source.url) and not source.suffix.isalpha() and is_saved_dataset(source):
+        format = "arrow"  # a web server does not show that this is a folder
+    elif found := _columnar_format(source) or _of_file(source, options):
+        format = found
+    else:
+        raise DataError(
+            f"the format of {source} is not recognised; name it with --format, or {USE_AN_ITERABLE}"
+        )
+    return tar_or_columnar(source) if format == "tar" else format, source
+
+
+def tar_or_columnar(source: Location) -> str:
+    """The format of files that are named as tars. CosyVoice names its parquet files so."""
+    with suppress(DataError):
+        return format_of(expand(source.url, source.remote)[0]) or "tar"
+    return "tar"
+
+
+def _columnar_format(source: Location) -> str | None:
+    """By the file's content, or that of the first file of a pattern."""
+    first = source.at(expand_braces(source.url)[0]) if "{" in source.url else source
+    return format_of(first.matches()[0] if first.is_glob else first)
 
 
 def _of_file(path: Location, options: ReadOptions) -> str | None:
@@ -109,6 +135,8 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
     stems = {name.rpartition(".")[0] for name in names if is_audio(name)}
     if "wav.scp" in names or "feats.scp" in names:
         return "kaldi", folder
+    if {"state.json", "dataset_dict.json"} & set(names) and is_saved_dataset(folder):
+        return "arrow", folder
     if is_shar(names):
         return "shar", folder
     for kind in ("rttm", "stm"):
@@ -138,7 +166,8 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
             "name one, or take only the audio with --format folder"
         )
     if not manifests:
-        return "folder", folder
+        others = [] if stems else [folder / name for name in names if may_be_columnar(name)]
+        return next(filter(None, map(format_of, others[:5])), "folder"), folder
     name, format = manifests.popitem()
     return format, folder / name
 

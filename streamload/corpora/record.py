@@ -27,11 +27,13 @@ class Blob(Struct, frozen=True, array_like=True, omit_defaults=True):
     """
 
     path: str  # an absolute path, a URL, the shell command, or "" for the conversion's spool
-    kind: Literal["file", "ark", "gzip", "parquet", "command", "samples", "checked"] = "file"
+    kind: Literal["file", "ark", "gzip", "parquet", "arrow", "command", "samples", "checked"] = (
+        "file"
+    )
     offset: int = 0  # in the file or the decompressed stream; for parquet, the row in its group
     size: int | None = None  # None: up to the end
-    column: str = ""  # of a parquet file; in the spool, a hash of the bytes
-    block: int = 0  # parquet only: the row group, whose blobs are converted together
+    column: str = ""  # of a parquet or Arrow file; in the spool, a hash of the bytes
+    block: int = 0  # the row group or record batch, whose blobs are converted together
 
     @classmethod
     def in_tar(cls, tar: Location, member: Member) -> "Blob":

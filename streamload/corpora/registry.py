@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from streamload.corpora.detect import detect
+from streamload.corpora.columnar.reader import read_columnar
+from streamload.corpora.detect import detect, tar_or_columnar
 from streamload.corpora.formats.fairseq import read_fairseq
 from streamload.corpora.formats.folder import METADATA_NAMES, read_folder
 from streamload.corpora.formats.gigaspeech import read_gigaspeech
@@ -15,7 +16,6 @@ from streamload.corpora.formats.lhotse_shar import read_shar
 from streamload.corpora.formats.lists import read_list
 from streamload.corpora.formats.mls import read_mls
 from streamload.corpora.formats.own_sets import read_own_set
-from streamload.corpora.formats.parquet import read_parquet
 from streamload.corpora.formats.rttm import read_rttm
 from streamload.corpora.formats.stm import read_stm
 from streamload.corpora.formats.tables import read_common_voice, read_table
@@ -42,7 +42,7 @@ def _read_audiofolder(source: Location, options: ReadOptions) -> Iterator[Record
             raise DataError(f"{source} holds none of {', '.join(METADATA_NAMES)}")
         source = source / found[0]
     options = replace(options, audio_root=options.audio_root or source.parent.url)
-    read = {"jsonl": read_jsonl, "parquet": read_parquet}.get(source.suffix, read_table)
+    read = {"jsonl": read_jsonl, "parquet": read_columnar}.get(source.suffix, read_table)
     return read(source, options, segments=False)
 
 
@@ -57,7 +57,8 @@ _READERS = {
     "commonvoice": _Reader(read_common_voice, _OF_ROWS, has_rows=True),
     "ljspeech": _Reader(read_list, (*_OF_ROWS, "columns"), has_rows=True),
     "audiofolder": _Reader(_read_audiofolder, _OF_ROWS, has_rows=True),
-    "parquet": _Reader(read_parquet, _OF_ROWS, has_rows=True),
+    "parquet": _Reader(read_columnar, _OF_ROWS, has_rows=True),
+    "arrow": _Reader(read_columnar, _OF_ROWS, has_rows=True),
     "gigaspeech": _Reader(read_gigaspeech, (*_OF_ROWS, "subset")),
     "fairseq": _Reader(read_fairseq, ("text_column", "audio_root"), has_rows=True),
     "mls": _Reader(read_mls, ("audio_root",), has_rows=True),
@@ -112,7 +113,9 @@ def _choose(source: Location, options: ReadOptions) -> tuple[str, Location]:
     if format is not None and format not in FORMATS:
         raise DataError(f"there is no format {format!r}; choose from {', '.join(FORMATS)}")
     if format == "tar" or (format is None and is_tar(source.url)):
-        return "tar", source  # a pattern is not a path yet
+        format = format or tar_or_columnar(source)
+        if format == "tar":
+            return format, source  # a pattern is not a path yet
     source = source.at(absolute(source.url))
     if format == "csv" and options.columns:
         return "ljspeech", source

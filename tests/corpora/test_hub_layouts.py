@@ -24,7 +24,7 @@ def test_parquet_written_by_datasets(tmp_path):
     records = read(tmp_path)
     assert [(r.id, r.text) for r in records] == [(f"data/train-00000-of-00001/{n}", "abcde"[n]) for n in range(5)]
     assert all(holds(record, noise(n)) for n, record in enumerate(records))
-    assert records[0].meta == {"start": 7.0, "score": None}
+    assert records[0].meta == {"start": 7.0, "score": None, "speech.path": "same.flac"}
     dataset.to_parquet(tmp_path / "data/test-00000-of-00001.parquet")
     with pytest.raises(DataError, match="several splits"):
         read(tmp_path)

@@ -127,13 +127,19 @@ def _add(record: Record, key: str, value: Any, paths: Paths) -> None:
         if not isinstance(value, str | None):
             raise DataError(f"the text is {value!r:.60}, not a string")
         record.text = str(value or "")
-    elif key == "turns":
-        record.turns = None if value is None else _turns(value)
-    elif key == "meta" and isinstance(value, Mapping):
-        for inner, label in value.items():
-            _add_label(record, inner, label)
     elif key != "id":
-        _add_label(record, key, value)
+        add_labels(record, {key: value})
+
+
+def add_labels(record: Record, labels: Mapping[str, Any]) -> None:
+    for key, value in labels.items():
+        if key == "turns":
+            record.turns = None if value is None else _turns(value)
+        elif key == "meta" and isinstance(value, Mapping):
+            for inner, label in value.items():
+                _add_label(record, inner, label)
+        else:
+            _add_label(record, key, value)
 
 
 def _add_label(record: Record, key: str, value: Any) -> None:
@@ -159,7 +165,11 @@ def _add_label(record: Record, key: str, value: Any) -> None:
 
 
 def _set_audio(record: Record, value: Any, paths: Paths) -> None:
-    if isinstance(value, (str, os.PathLike, *_ENCODED)):
+    if found := hub_audio(value):
+        value = found[0] or found[1]
+        if all(found):
+            _add_label(record, f"{AUDIO}.path", found[1])
+    if isinstance(value, str | os.PathLike):
         value = Audio(value)
     if not isinstance(value, Audio) or not value.aligned:
         raise DataError(
@@ -171,14 +181,32 @@ def _set_audio(record: Record, value: Any, paths: Paths) -> None:
     record.channels, record.effects = source.channels, source.effects
 
 
+def hub_audio(value: Any) -> tuple[Audio | None, str | None] | None:
+    """The sound and the path in a value of `datasets`, decoded or not. None for other values."""
+    if isinstance(value, _ENCODED):
+        return Audio(value), None
+    if hasattr(value, "get_all_samples"):  # torchcodec's decoder, from datasets 4.0 on
+        decoded = value.get_all_samples()
+        return Audio(decoded.data, rate=decoded.sample_rate), None
+    if isinstance(value, Mapping):
+        if value.get("array") is not None and value.get("sampling_rate"):
+            return Audio(value["array"], rate=value["sampling_rate"]), value.get("path")
+        if isinstance(value.get("bytes"), _ENCODED):
+            return Audio(value["bytes"]), value.get("path")
+        if value.keys() == {"bytes", "path"}:
+            return None, value["path"]
+    return None
+
+
+def in_memory(name: str, audio: Any) -> Blob:
+    if isinstance(audio.source, _ENCODED):
+        return Inline("", data=bytes(audio.source))
+    return Inline("", "samples", data=float_wav(_samples(name, audio.source), int(audio.rate)))
+
+
 def _audio(name: str, audio: Any, paths: Paths) -> FieldSource:
-    blob: Blob
-    if isinstance(audio.source, str | os.PathLike):
-        blob = _file(name, audio.source, paths)
-    elif isinstance(audio.source, _ENCODED):
-        blob = Inline("", data=bytes(audio.source))
-    else:
-        blob = Inline("", "samples", data=float_wav(_samples(name, audio.source), int(audio.rate)))
+    is_path = isinstance(audio.source, str | os.PathLike)
+    blob = _file(name, audio.source, paths) if is_path else in_memory(name, audio)
     start = 0.0 if audio.start is None else parse_seconds(audio.start, f"start of {name}")
     end = None if audio.end is None else parse_seconds(audio.end, f"end of {name}")
     check_span(start, end)

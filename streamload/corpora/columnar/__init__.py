@@ -1,0 +1,1 @@
+"""Corpora in columns: parquet, Arrow, and the objects of Hugging Face's `datasets`."""
