@@ -6,6 +6,7 @@ from .converting.convert import convert as convert
 from .converting.index import index as index
 from .converting.merge import merge as merge
 from .converting.relabel import relabel as relabel
+from .converting.split import split as split
 from .converting.verify import verify as verify
 from .corpora.formats.iterable import Array as Array
 from .corpora.formats.iterable import Audio as Audio

@@ -11,7 +11,18 @@ from typing import Annotated
 
 import typer
 
-from streamload.cli import bench, convert, export, index, inspect, merge, plan, relabel, verify
+from streamload.cli import (
+    bench,
+    convert,
+    export,
+    index,
+    inspect,
+    merge,
+    plan,
+    relabel,
+    split,
+    verify,
+)
 from streamload.cli.common import say
 
 app = typer.Typer(
@@ -27,6 +38,7 @@ for command in (
     index.index,
     relabel.relabel,
     merge.merge,
+    split.split,
     verify.verify,
     inspect.inspect,
     export.labels,

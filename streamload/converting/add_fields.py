@@ -95,9 +95,7 @@ def add_fields(
     request = FieldOptions(load=names, sample_rate=sample_rate, channel=channel)
     check_part(part, finish)
     numbers = shards_of_part(part, len(source))
-    for tar in (tar.location for shard in source.shards() for tar in shard.added):
-        if is_same_folder(tar.parent, folder):
-            raise DataError(f"{tar} would be both read and replaced; choose another folder")
+    _check_keeps_its_input(source, folder)
     has_options = (load, sample_rate, channel) != (None, None, None)
     fields = request.check(choose_fields([source], request)) if has_options or not finish else ()
     with locked(folder, shared=bool(part)):
@@ -130,6 +128,16 @@ def add_fields(
         if not part:
             complete(folder, receipts, [], owns_tars=False, group_by=source.group_by)
     return Summary.of(receipts, 0, reused=len(done))
+
+
+def _check_keeps_its_input(source: SetReader, out: Location) -> None:
+    if not any(name.startswith("added-") for name in out.names()):
+        return
+    for shard in source.shards():
+        listed = () if shard.tar else range(len(shard.index.files or ()))
+        for file, _ in (*shard.added, *map(shard.listed_file, listed)):
+            if file.name.startswith("added-") and is_same_folder(file.parent, out):
+                raise DataError(f"{file} would be both read and replaced; choose another folder")
 
 
 @dataclass(frozen=True)
@@ -168,11 +176,12 @@ class _Adder:
                     where = shard.name_sample(row)
                     raise DataError(f"{where}: compute gave something unusable: {error}") from None
         samples = [by_row[row] for row in range(len(labels))]
-        entries, added, tables = [sample.entry for sample in samples], [], {}
+        entries, added = [sample.entry for sample in samples], []
+        tables = shard.stored_seek_tables()
         if fields:
             tar = self.out / f"added-{number:06d}.tar"
             writer = _write_tar(tar, samples)
-            entries, tables = writer.entries, writer.seek_tables
+            entries, tables = writer.entries, tables | writer.seek_tables
             added.append(AddedTar(tar.name, writer.size, writer.crc, sorted(fields)))
         index = Index.of(entries)
         if any(isinstance(field, AudioField) for field in fields.values()):
@@ -180,7 +189,7 @@ class _Adder:
         receipt = Receipt(self._inputs(number), features=self.source.features)
         receipt.fields = [*self.source.listed_fields, *fields.values()]
         encoded = [sample.label for sample in samples]
-        receipt.write_derived_index(self.out, number, shard, index, encoded, added, tables)
+        receipt.write_derived_index(self.out, number, shard, index, encoded, tables, added)
         receipt_file.write(msgspec.json.encode(receipt))
         return receipt
 

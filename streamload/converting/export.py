@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 
 from streamload.audio.codecs.arrays import save_npy
-from streamload.audio.codecs.decode import Sound, decode
+from streamload.audio.codecs.decode import Sound, decode, depth_of
 from streamload.audio.codecs.encode import encode_audio
 from streamload.corpora.parsing.columns import is_time_like
 from streamload.errors import DataError
 from streamload.shards.format.fields import AUDIO, AudioField
+from streamload.shards.reader import FieldRead
 from streamload.shards.survey import Sample
 from streamload.shards.writer import safe_key
 from streamload.storage.location import Location
@@ -54,6 +55,11 @@ def sound_of(sample: Sample, name: str) -> Sound:
     """An audio field at its stored depth, with its own bytes if it is a whole member."""
     payload = sample.shard.index.payload(name, sample.row)
     try:
+        if table := sample.shard.is_stretch(payload) and sample.shard.seek_table(payload):
+            excerpt = table.excerpt(payload, payload.start, 1)
+            start = sample.shard.read_pieces(FieldRead(sample.row, name, payload, excerpt))
+            values = sample.shard.decode(sample.shard.as_stored(name, sample.row), sample.row)
+            return Sound(values.T, payload.rate, depth_of(start))
         sound = decode(sample.shard.read(name, payload))
     except DataError as error:
         raise DataError(f"{sample.shard.name_sample(sample.row)}: {error}") from None

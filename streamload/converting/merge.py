@@ -50,7 +50,8 @@ def merge(
             for shard in source.shards():
                 receipt = Receipt(features=source.features, fields=source.listed_fields)
                 labels = list(map(encode_label, shard.whole_labels()))
-                receipt.write_derived_index(folder, len(receipts), shard, shard.index, labels)
+                number, tables = len(receipts), shard.stored_seek_tables()
+                receipt.write_derived_index(folder, number, shard, shard.index, labels, tables)
                 receipts.append(receipt)
         groupings = {source.group_by for source in sources}
         group_by = groupings.pop() if len(groupings) == 1 else None

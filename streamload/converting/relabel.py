@@ -51,7 +51,8 @@ def relabel(
             index = shard.index.select(rows)
             index.rows["characters"] = [len(label.text) for label, _ in labels.values()]
             encoded = [encoded for _, encoded in labels.values()]
-            receipts[-1].write_derived_index(folder, number, shard, index, encoded)
+            tables = shard.stored_seek_tables()
+            receipts[-1].write_derived_index(folder, number, shard, index, encoded, tables)
             ids.append(np.array([digest(label.id) for label, _ in labels.values()], np.uint64))
             were_renamed |= any(label.id != before[row].id for row, (label, _) in labels.items())
         if were_renamed and (repeats := sum(map(len, ids)) - len(np.unique(np.concatenate(ids)))):

@@ -27,8 +27,10 @@ def find_faults(shard: ShardReader, decode: bool) -> list[str]:
     entry = shard.entry
     tars = [(shard.tar, entry.tar_size, entry.tar_crc)] if shard.tar else []
     tars += [(file, tar.size, tar.crc) for file, tar in zip(shard.added, entry.added)]
+    faults: list[str] = []
     try:
-        faults = [] if shard.tar else list(_faults(shard, None, read_now, decode))
+        if not shard.tar:
+            faults = list(_faults(shard, None, read_now, decode)) or _resized(shard)
     except DataError as error:
         faults = [str(error)]
     for tar, size, crc in tars:
@@ -53,8 +55,18 @@ def find_faults(shard: ShardReader, decode: bool) -> list[str]:
         if not faults:
             shard.stored_seek_tables()
     except DataError as error:
-        faults.append(f"{shard.index_file.location}: {error}")
+        faults.append(str(error))
     return list(dict.fromkeys(faults))
+
+
+def _resized(shard: ShardReader) -> list[str]:
+    """Listed files that have changed where no sample lies."""
+    files = map(shard.listed_file, range(len(shard.index.files or ())))
+    return [
+        f"{file}: the samples are intact, but the file has changed since it was indexed"
+        for file, size in files
+        if size and file.size() != size
+    ]
 
 
 def _faults(shard: ShardReader, tar: File | None, read: Read, decode: bool) -> Iterator[str]:

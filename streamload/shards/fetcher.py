@@ -4,6 +4,7 @@ Its callers name shards, rows, fields and stretches. Only this folder knows in w
 which offsets those lie, and which of them one request can serve.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +17,13 @@ from streamload.errors import DataError
 from streamload.shards.format.fields import Field, Stretch
 from streamload.shards.format.index import LABELS, Index, Payload
 from streamload.shards.format.labels import Label, decode_label
+from streamload.shards.format.seek_tables import LONG_MEMBER
 from streamload.shards.reader import REPAIR, Extent, FieldRead, ShardReader, name_sample, read_now
 from streamload.storage.location import Location
 from streamload.storage.prefetch.cache import DiskCache
 from streamload.storage.prefetch.ranges import SMALL_GAP, File, Ranges, Span
 from streamload.storage.prefetch.read_ahead import ReadAhead
+from streamload.storage.prefetch.scattered import READS_AHEAD
 
 INDEX_THREADS = 32  # that read remote indexes side by side
 _LARGE_GAP = 1 << 20  # long labels, and members of foreign tars that are no field
@@ -83,6 +86,7 @@ class Fetcher:
         self._cache = DiskCache(cache_dir, cache_mb * 1e6) if cache_dir else None
         self._ahead = ReadAhead(ahead_bytes, self._cache)
         self.start, self.close = self._ahead.start, self._ahead.close
+        self._foreseen: Iterable[SampleRequest] = ()
 
     def request(self, shard: ShardReader, row: int, stretches: dict[str, Stretch]) -> SampleRequest:
         """These stretches of a row's fields. Further parts of a stretch lie in the next rows."""
@@ -105,16 +109,22 @@ class Fetcher:
         for shard, rows, requests in expected:
             labels = _ranges(shard.index_file, shard.index, [LABELS], rows)
             self._ahead.expect(labels, first=True)
-            if self._is_excerpted(shard, rows):
+            names = [n for n in self._fields if shard.file_of(n) or shard.may_list_remote_files]
+            if self._is_excerpted(shard, names, rows):
                 reads = (read for request in requests for read in request.reads)
-                found = _ranges_of(shard, (read for read in reads if read.name != LABELS))
+                found = _ranges_of(shard, (read for read in reads if read.name in names))
             else:
-                found = self._whole(shard, rows)
+                found = _whole(shard, names, rows)
             for ranges in found:
                 self._ahead.expect(ranges)
 
+    def foresee(self, requests: Iterable[SampleRequest]) -> None:
+        """Hint at what follows the next fetch. Only slow storage has the first few looked at."""
+        self._foreseen = itertools.islice(requests, READS_AHEAD)
+
     def fetch(self, requests: Sequence[SampleRequest]) -> Iterator[StoredSample | DataError]:
         """Each sample, or its damage. It is read only when it is asked for."""
+        self._ahead.foresee(_scattered_spans(itertools.chain(requests, self._foreseen)))
         self._ahead.hurry(
             span
             for request in requests
@@ -144,7 +154,9 @@ class Fetcher:
     def _read(self, shard: ShardReader, read: FieldRead) -> bytes:
         name, pieces = read.name, read.pieces
         extent = shard.extent(name, pieces)
-        if (read.excerpt or extent.blocks) and extent.span[0].location.is_remote:
+        if _is_scattered(shard, name, extent):
+            data = self._ahead.read_scattered(extent.span)
+        elif (read.excerpt or extent.blocks) and extent.span[0].location.is_remote:
             parts = [self._ahead.read(span) for span in _parts(extent, pieces)]
             data = None if None in parts else b"".join(filter(None, parts))
         else:
@@ -155,29 +167,13 @@ class Fetcher:
             self._ahead.distrust(extent.span)
             return shard.checked(name, pieces, extent, read_now(extent.span))
 
-    def _whole(self, shard: ShardReader, rows: np.ndarray) -> Iterator[Ranges]:
-        """The loaded fields of these rows, in each file that has some."""
-        for tar in (shard.tar, *shard.added):
-            held = [name for name in shard.fields if shard.file_of(name) is tar]
-            names = [name for name in held if name in self._fields]
-            if not tar:
-                yield from _ranges_of(shard, _whole_reads(shard, names, rows))
-            elif names:
-                ranges = _ranges(tar, shard.index, names, rows, holds_others=names != held)
-                if len(ranges.offsets):
-                    yield ranges
-
-    def _long_members(self, shard: ShardReader, rows: np.ndarray) -> Iterator["_Member"]:
-        for name in self._fields:
-            long = rows[shard.index.payloads(name)["size"][rows] >= shard.long_member]
-            for row in dict.fromkeys(long.tolist()):
-                yield _Member(shard, name, shard.index.payload(name, row))
-
-    def _is_excerpted(self, shard: ShardReader, rows: np.ndarray) -> bool:
+    def _is_excerpted(self, shard: ShardReader, names: list[str], rows: np.ndarray) -> bool:
         """Whether some of these rows may need only a part of a member."""
-        return bool(shard.seek_tables()) and any(
+        if not names or not shard.seek_tables():
+            return False
+        return any(
             shard.seek_table(payload) if name in self._cut_fields else shard.is_stretch(payload)
-            for _, name, payload in self._long_members(shard, rows)
+            for _, name, payload in _members(shard, names, rows, shard.long_member)
         )
 
     def _find_seek_tables(self, expected: Sequence[Expected]) -> None:
@@ -188,9 +184,10 @@ class Fetcher:
         members = {
             (member.shard, member.name, member.payload.offset): member
             for shard, rows, _ in expected
-            if shard.tar and self._cuts_repeatedly  # listed files got theirs when they were indexed
-            for member in self._long_members(shard, rows)
+            if self._cuts_repeatedly
+            for member in _members(shard, self._fields, rows, LONG_MEMBER)
             if member.name in self._cut_fields or member.payload.start
+            if (member.payload.size, member.payload.crc) not in shard.seek_tables()
         }.values()
         if members:
             fitting = _LEARNING_BYTES // max(member.payload.size for member in members)
@@ -216,6 +213,27 @@ class _Member(NamedTuple):
     payload: Payload
 
 
+def _members(
+    shard: ShardReader, names: Iterable[str], rows: np.ndarray, least_size: int
+) -> Iterator[_Member]:
+    for name in names:
+        for row in rows[shard.index.payloads(name)["size"][rows] >= least_size].tolist():
+            yield _Member(shard, name, shard.index.payload(name, row))
+
+
+def _is_scattered(shard: ShardReader, name: str, extent: Extent) -> bool:
+    """Whether bytes lie in a listed file that is local. Those are not announced."""
+    return not shard.file_of(name) and not extent.span[0].location.is_remote
+
+
+def _scattered_spans(requests: Iterable[SampleRequest]) -> Iterator[Span]:
+    for request in requests:
+        for read in request.reads:
+            extent = request.shard.extent(read.name, read.pieces)
+            if _is_scattered(request.shard, read.name, extent):
+                yield extent.span
+
+
 def _parts(extent: Extent, pieces: Sequence[Payload]) -> list[Span]:
     """An extent in the units that samples may share, so that each is fetched and held once."""
     file, offset, _ = extent.span
@@ -224,10 +242,18 @@ def _parts(extent: Extent, pieces: Sequence[Payload]) -> list[Span]:
     return [(file, offset + piece.offset - pieces[0].offset, piece.size) for piece in pieces]
 
 
-def _whole_reads(shard: ShardReader, names: list[str], rows: np.ndarray) -> Iterator[FieldRead]:
-    for name in names:
-        for row in rows[shard.index.has(name)[rows]].tolist():
-            yield FieldRead(row, name, shard.index.payload(name, row))
+def _whole(shard: ShardReader, wanted: list[str], rows: np.ndarray) -> Iterator[Ranges]:
+    """Some fields of these rows, in each file that has any."""
+    for tar in (shard.tar, *shard.added):
+        held = [name for name in shard.fields if shard.file_of(name) is tar]
+        names = [name for name in held if name in wanted]
+        if not tar:
+            members = _members(shard, names, rows, least_size=1)
+            yield from _ranges_of(shard, (FieldRead(0, m.name, m.payload) for m in members))
+        elif names:
+            ranges = _ranges(tar, shard.index, names, rows, holds_others=names != held)
+            if len(ranges.offsets):
+                yield ranges
 
 
 def _ranges_of(shard: ShardReader, reads: Iterable[FieldRead]) -> Iterator[Ranges]:
@@ -235,7 +261,8 @@ def _ranges_of(shard: ShardReader, reads: Iterable[FieldRead]) -> Iterator[Range
     places: dict[File, list[tuple[int, int]]] = defaultdict(list)
     for read in reads:
         extent = shard.extent(read.name, read.pieces)
-        places[extent.span[0]] += [span[1:] for span in _parts(extent, read.pieces)]
+        if not _is_scattered(shard, read.name, extent):
+            places[extent.span[0]] += [span[1:] for span in _parts(extent, read.pieces)]
     for file, pairs in places.items():
         offsets, sizes = np.array(sorted(pairs), np.int64).T
         yield Ranges(file, offsets, sizes)

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -32,7 +32,7 @@ from streamload.storage.urls import is_http
 REPAIR = "restore the file or convert the corpus again; `streamload verify` lists all damage"
 
 _MOVED = 'if the corpus has moved, say so in manifest.json with "moved":{"/old/dir":"/new/dir"}'
-_PROBED_FILES = 4  # of a shard, by which its folder is found after the set has moved
+_PROBED_FILES = 4  # by which their folder is found after the set has moved
 _ATTEMPTS = 3  # at reading an index or its labels, since one bad reply must not end a run
 
 Read = Callable[[Span], bytes | None]  # gives None if the file is missing
@@ -96,7 +96,7 @@ def read_now(span: Span) -> bytes | None:
     file, offset, size = span
     try:
         return file.location.read(offset, size)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
 
 
@@ -145,7 +145,7 @@ class ShardReader:
         self.location = (self.tar or self.index_file).location  # by which messages name the shard
         self.long_member = LONG_MEMBER if self.tar else LONG_RECORDING  # no shorter one has a table
         self._index: Index | None = None
-        self._listed_folder: Location | None = None
+        self._folders: list[Location] = []
         self._seek_tables: dict[tuple[int, int], SeekTable | None] | None = None
         self._files = {LABELS: self.index_file}
         for tar, file in zip(entry.added, self.added):
@@ -158,15 +158,26 @@ class ShardReader:
         """The file that holds a field or the labels, or None if the field lies in listed files."""
         return self._files.get(name, self.tar)
 
+    @property
+    def may_list_remote_files(self) -> bool:
+        folders = self._listed_folders()
+        return any(folder.is_remote or self._finder.leads_to_remote for folder in folders)
+
     def listed_file(self, number: int) -> File:
         """Its size serves as its version. Should a cache hold another, the CRCs show that."""
-        files = self.index.files
-        assert files
-        if not self._listed_folder:
-            probed = spread(np.arange(len(files)), _PROBED_FILES).tolist()
-            self._listed_folder = self._finder.folder(self.entry.tar, list(map(files.file, probed)))
-        name, size = files.file(number)
-        return File(self._finder.file(self._listed_folder, name, is_http(self.entry.tar)), size)
+        assert self.index.files
+        folder, name, size = self.index.files.file(number)
+        is_escaped = is_http(self.entry.folders[folder])
+        return File(self._finder.file(self._listed_folders()[folder], name, is_escaped), size)
+
+    def _listed_folders(self) -> list[Location]:
+        if not self._folders and (files := self.index.files):
+            found = []
+            for number, name in enumerate(self.entry.folders):
+                probed = spread(files.files_in(number), _PROBED_FILES).tolist()
+                found.append(self._finder.folder(name, [files.file(n)[1:] for n in probed]))
+            self._folders = found
+        return self._folders
 
     @property
     def index(self) -> Index:
@@ -219,7 +230,7 @@ class ShardReader:
         offset = extent.skip if extent.blocks else offset
         return Place(file.location.url, offset, extent.blocks, file_size=file.version)
 
-    def places(self, index: Index, row: int, names: Sequence[str]) -> dict[str, Place]:
+    def places(self, index: Index, row: int, names: Iterable[str]) -> dict[str, Place]:
         """The same for some fields of a row, in an index that was derived from this one."""
         payloads = {name: index.payload(name, row) for name in names}
         return {name: self.place(name, one) for name, one in payloads.items() if one.size}
@@ -288,7 +299,11 @@ class ShardReader:
             return {}
         last = self.index.payload(LABELS, len(self.index) - 1)
         # A server may refuse a range that starts at the end of the file.
-        return decode_tables(self.index_file.location.read(last.offset + last.size - 1)[1:])
+        data = self.index_file.location.read(last.offset + last.size - 1)[1:]
+        try:
+            return decode_tables(data)
+        except DataError as error:
+            raise DataError(f"{self.index_file.location}: {error}; {REPAIR}") from None
 
     def seek_table(self, payload: Payload) -> SeekTable | None:
         """A member's table, if the index has one or it has been learnt."""

@@ -7,7 +7,7 @@ from streamload.shards.format.fields import AUDIO, AudioField
 from streamload.shards.id_lookup import Lookup
 from streamload.shards.reader import SetReader
 from streamload.shards.survey import samples_of
-from streamload.storage.location import Location, PathLike
+from streamload.storage.location import Location, PathLike, options_of
 
 
 class ShardSet:
@@ -16,12 +16,14 @@ class ShardSet:
     >>> shards = ShardSet("shards/train")
     >>> len(shards), [sample["text"] for sample in shards], shards["utt1"]["audio"]
 
-    Iteration gives each sample's `id`, `text`, `meta` and `duration`, and reads no tar. A sample
+    Iteration gives each sample's `id`, `text`, `meta` and `duration`, and reads no audio. A sample
     with speaker turns also has `turns` and `offset`, both in seconds of its `recording`.
 
     `shards[id]` adds each field that the sample has as a numpy array, with `sample_rates` for the
     audio fields and `sample_rate` for `audio`. Audio is float32 of (T,), or (channels, T) if there
     are several. The first look-up reads every index, and later ones read only their sample.
+
+    It may stand for its location, as in `ShardDataset(shards)`, and brings its storage options.
 
     Args:
         location: The set's folder or URL, or that of its manifest.
@@ -36,11 +38,15 @@ class ShardSet:
         self, location: PathLike, *, storage_options: dict[str, Any] | None = None
     ) -> None:
         self._set = SetReader(Location.of(location, storage_options))
+        self.storage_options = options_of(location) or storage_options
         self._lookup = Lookup(self._set)
         self.fields = {name: field.stored() for name, field in self._set.fields.items()}
 
     def __repr__(self) -> str:
         return f"<ShardSet {self._set.location}: {len(self):,} samples of {list(self.fields)}>"
+
+    def __fspath__(self) -> str:
+        return self._set.location.url
 
     def __len__(self) -> int:
         return int(self._set.totals["samples"].sum())

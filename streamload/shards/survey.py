@@ -110,24 +110,36 @@ def samples_of(shard: ShardReader) -> list[Sample]:
     return [Sample(shard, row, label) for row, label in enumerate(shard.whole_labels())]
 
 
+class LabelValues:
+    """Gives one label of a set's samples: a key of `meta`, or `id`, `text` or `recording`."""
+
+    def __init__(self, shards: SetReader, key: str) -> None:
+        self._shards, self._key, self._keys = shards, key, {"id", "text", "recording"}
+
+    def of(self, label: Label) -> Any:
+        if self._key not in self._keys:
+            self._keys.update(label.meta)
+        own = {"id": label.id, "text": label.text, "recording": label.recording}
+        return label.meta.get(self._key, own.get(self._key))
+
+    def check_found(self) -> None:
+        if self._key not in self._keys:
+            raise DataError(
+                f"no sample of {self._shards.location} has a label {self._key!r}; "
+                f"choose from {', '.join(sorted(self._keys)):.300}"
+            )
+
+
 def hours_by(shards: SetReader, key: str) -> dict[str, dict[str, Any]]:
     """The samples and hours for each value of one label, with the most hours first."""
-    samples = Counter[str]()
-    micros = Counter[str]()
-    keys = {"id", "text", "recording"}
+    samples, micros, values = Counter[str](), Counter[str](), LabelValues(shards, key)
     for shard in shards.shards():
         for label, length in zip(shard.whole_labels(), shard.index.rows["micros"].tolist()):
-            keys.update(label.meta)
-            own = {"id": label.id, "text": label.text, "recording": label.recording}
-            value = label.meta.get(key, own.get(key))
+            value = values.of(label)
             name = value if isinstance(value, str) else msgspec.json.encode(value).decode()
             samples[name] += 1
             micros[name] += length
-    if key not in keys:
-        raise DataError(
-            f"no sample of {shards.location} has a label {key!r}; "
-            f"choose from {', '.join(sorted(keys)):.300}"
-        )
+    values.check_found()
     return {
         name: {"samples": samples[name], "hours": total / MICROS / 3600}
         for name, total in micros.most_common()

@@ -48,8 +48,8 @@ class Location:
 
     @classmethod
     def of(cls, path: PathLike, storage_options: dict[str, Any] | None = None) -> "Location":
-        """The location that a user named."""
-        return cls(absolute(path), Remote(storage_options))
+        """The location that a user named. A `ShardSet` brings its own storage options."""
+        return cls(absolute(path), Remote(options_of(path) or storage_options))
 
     def at(self, url: str) -> "Location":
         """Another absolute path or URL, reached with the same storage options."""
@@ -249,6 +249,10 @@ def naming_a_full_disk(path: str) -> Iterator[None]:
             raise
         remedy = "make room there, or for temporary files set TMPDIR, and run the command again"
         raise OSError(error.errno, f"{error.strerror}; {remedy}", path) from None
+
+
+def options_of(path: PathLike) -> dict[str, Any] | None:
+    return getattr(path, "storage_options", None)
 
 
 def absolute(path: PathLike) -> str:

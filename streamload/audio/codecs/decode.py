@@ -132,6 +132,12 @@ def audio_info(data: bytes) -> tuple[int, int, int]:
     return len(sound.samples), sound.rate, sound.samples.shape[1]
 
 
+def depth_of(data: bytes) -> int:
+    """A file's `Sound.bits`, from its header."""
+    with _open(data) as decoder:
+        return decoder.bits
+
+
 def check_length(frames: int, rate: int, channels: int) -> None:
     if frames > MAX_DECODED_SECONDS * rate or frames * channels > MAX_DECODED_VALUES:
         raise DataError(

@@ -172,6 +172,7 @@ def complete(
     if skips:
         (out / SKIPPED).write(msgspec.json.Encoder().encode_lines(skips))
     tars = [shard.tar for shard in shards] + [tar.tar for shard in shards for tar in shard.added]
+    tars += [folder for shard in shards for folder in shard.folders]
     origin = tar_paths.real(out).url if any(map(tar_paths.leads_outside, tars)) else None
     encoded = manifest.encode_manifest(shards, features, fields.values(), origin, group_by)
     (out / manifest.NAME).write(encoded)

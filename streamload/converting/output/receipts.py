@@ -11,12 +11,17 @@ from streamload.checks import check_choice
 from streamload.corpora.options import ReadOptions
 from streamload.errors import DataError
 from streamload.shards.format import manifest
-from streamload.shards.format.fields import CORE_FIELDS, StoredField
+from streamload.shards.format.fields import AUDIO, CORE_FIELDS, StoredField
 from streamload.shards.format.file_table import Place
 from streamload.shards.format.index import Index
-from streamload.shards.format.seek_tables import SeekTables, encode_tables, needed_parts
+from streamload.shards.format.seek_tables import (
+    SeekTables,
+    bytes_to_read,
+    encode_tables,
+    needed_parts,
+)
 from streamload.shards.format.tar_paths import folder_name_from, name_from
-from streamload.shards.reader import REPAIR, ShardReader
+from streamload.shards.reader import ShardReader
 from streamload.storage.location import Location
 from streamload.units import MICROS
 
@@ -72,9 +77,13 @@ class Receipt(msgspec.Struct):
         seek_tables: SeekTables,
     ) -> None:
         """The same for a shard without a tar. `places` says where each row's fields lie."""
-        index, folder = index.in_place(places)
+        index, folders = index.in_place(places)
         tables = needed_parts(seek_tables, index)
-        self.write_index(file, index, labels, tables, folder_name_from(file.parent, folder))
+        self.write_index(file, index, labels, tables, tar="")
+        assert self.shard
+        self.shard.folders = [folder_name_from(file.parent, folder) for folder in folders]
+        if tables:  # windows are sized by this, and a few segments may lie in long recordings
+            self.shard.audio_bytes = bytes_to_read(tables, index, AUDIO)
 
     def write_derived_index(
         self,
@@ -83,15 +92,11 @@ class Receipt(msgspec.Struct):
         parent: ShardReader,
         index: Index,
         labels: Sequence[bytes],
+        tables: SeekTables,
         added: Sequence[manifest.AddedTar] = (),
-        added_seek_tables: SeekTables | None = None,
     ) -> None:
         """The same for a shard whose files are those of `parent`, and any tars that are `added`."""
         entry = parent.entry
-        try:
-            tables = parent.stored_seek_tables() | (added_seek_tables or {})
-        except DataError as error:
-            raise DataError(f"{parent.index_file.location}: {error}; {REPAIR}") from None
         file = out / shard_name(number, "idx")
         if parent.tar:
             tar = name_from(out, parent.tar.location)

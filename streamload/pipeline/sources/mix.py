@@ -10,7 +10,7 @@ import numpy as np
 from streamload.checks import check_positive
 from streamload.errors import DataError
 from streamload.sampling.resume.history import MixSettings
-from streamload.storage.location import Location
+from streamload.storage.location import Location, options_of
 from streamload.units import MICROS
 
 
@@ -49,6 +49,7 @@ class Mix:
             )
         check_positive(temperature=temperature, hours=hours)
         self.sources, self.weights = [os.fspath(source) for source in sources], None
+        self.storage_options = list(map(options_of, sources))  # of those given as a `ShardSet`
         if isinstance(sources, Mapping):
             given = {f"the weight of {Location(os.fspath(name))}": w for name, w in sources.items()}
             check_positive(**{name: weight for name, weight in given.items() if weight != 0})

@@ -12,7 +12,8 @@ that file. A file with Snappy blocks counts as what its listed blocks unwrap to,
 
 import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,15 @@ from streamload.storage.urls import redact, store_of, without_login
 _OFFSET_BITS = 40
 _MAX_FILES = 1 << 23
 _COUNTS = struct.Struct("<II")  # of files and of blocks
-_FILE = np.dtype([("size", "<i8"), ("name_at", "<u4"), ("name_size", "<u2"), ("snappy", "<u2")])
+_FILE = np.dtype(
+    [
+        ("size", "<i8"),  # 0 if it is not known
+        ("name_at", "<u4"),
+        ("name_size", "<u4"),
+        ("folder", "<u4"),  # its place among those that the manifest gives the shard
+        ("snappy", "<u4"),  # 1 if addresses count in its blocks
+    ]
+)
 _BLOCK = np.dtype([("address", "<i8"), ("offset", "<i8"), ("size", "<u4"), ("length", "<u4")])
 
 
@@ -62,11 +71,14 @@ class FileTable:
     def __len__(self) -> int:
         return len(self._files)
 
-    def file(self, number: int) -> tuple[str, int]:
-        """A file's name in the shard's folder, and its size or 0."""
-        size, name_at, name_size, _ = self._files.item(number)
+    def file(self, number: int) -> tuple[int, str, int]:
+        """A file's folder, its name in that folder, and its size or 0."""
+        size, name_at, name_size, folder, _ = self._files.item(number)
         at = self._names_at + name_at
-        return os.fsdecode(bytes(self.data[at : at + name_size])), size
+        return folder, os.fsdecode(bytes(self.data[at : at + name_size])), size
+
+    def files_in(self, folder: int) -> np.ndarray:
+        return np.flatnonzero(self._files["folder"] == folder)
 
     def find(self, address: int, size: int) -> tuple[int, int, list[Block]]:
         """The number of the file that holds some bytes, and their `Place.offset` and blocks."""
@@ -78,10 +90,13 @@ class FileTable:
         return number, address - found[0][0], [Block(*block[1:]) for block in found]
 
 
-def list_files(places: Sequence[Place]) -> tuple[str, FileTable, list[int]]:
-    """The folder that all these places lie in, their table, and the address of each.
+def list_files(
+    places: Sequence[Place], fields: Sequence[str]
+) -> tuple[list[str], FileTable, list[int]]:
+    """The folders that these places lie in, their table, and the address of each.
 
-    Names are relative to that folder, so the table is the same wherever the corpus lies.
+    `fields` says what lies at each. The table has only names within the folders, so it is the same
+    wherever they lie.
     """
     held: dict[tuple[str, bool], set[Block]] = {}  # a file may have plain and Snappy parts
     for place in places:
@@ -89,14 +104,13 @@ def list_files(places: Sequence[Place]) -> tuple[str, FileTable, list[int]]:
     if len(held) > _MAX_FILES or any(place.offset >> _OFFSET_BITS for place in places):
         raise DataError("a shard lists at most 8 million files of up to 1 TiB; use `convert`")
     sizes = {place.url: place.file_size for place in places}
-    urls = {url: without_credentials(url) for url in sizes}
-    folder = _common_folder(urls.values())
+    folders, named = _folders({place.url: field for place, field in zip(places, fields)})
 
     files, names, starts = [], bytearray(), {}
     block_addresses: dict[tuple[str, Block], int] = {}
     for number, ((url, is_snappy), blocks) in enumerate(held.items()):
-        name = os.fsencode(urls[url].removeprefix(folder))
-        files.append((sizes[url], len(names), len(name), is_snappy))
+        folder, name = named[url]
+        files.append((sizes[url], len(names), len(name), folder, is_snappy))
         names += name
         starts[url, is_snappy] = address = number << _OFFSET_BITS
         for block in sorted(blocks):
@@ -108,18 +122,25 @@ def list_files(places: Sequence[Place]) -> tuple[str, FileTable, list[int]]:
         offset + (block_addresses[url, blocks[0]] if blocks else starts[url, False])
         for url, offset, blocks, _ in places
     ]
-    return folder, FileTable(_COUNTS.pack(len(files), len(listed)) + arrays + names), addresses
+    return folders, FileTable(_COUNTS.pack(len(files), len(listed)) + arrays + names), addresses
 
 
-def _common_folder(urls: Iterable[str]) -> str:
-    """It ends in a slash, or is empty if the files are in different stores."""
-    start = os.path.commonprefix(list(urls))  # noqa: RUF071, as commonpath spoils URLs
-    folder = start[: start.rfind("/") + 1]
-    return folder if folder.startswith(("/", store_of(folder) + "/")) else ""
+def _folders(fields: dict[str, str]) -> tuple[list[str], dict[str, tuple[int, bytes]]]:
+    """Folders, which end in a slash, and for each URL the number of its folder and its name there.
 
-
-def without_credentials(url: str) -> str:
-    return url if url.startswith("/") else redact(url)
+    Files that may move apart get different folders: those of each field and store, and a set's own.
+    """
+    groups = defaultdict[tuple[str, str, bool], dict[str, str]](dict)
+    for url, field in fields.items():
+        store, stored = ("", url) if url.startswith("/") else (store_of(url), redact(url))
+        is_of_a_set = os.path.basename(stored).startswith("shard-")
+        groups[field, store, is_of_a_set][url] = stored
+    folders, named = [], dict[str, tuple[int, bytes]]()
+    for number, urls in enumerate(groups.values()):
+        start = os.path.commonprefix([*urls.values()])  # noqa: RUF071, as commonpath spoils URLs
+        folders.append(folder := start[: start.rfind("/") + 1])
+        named |= {url: (number, os.fsencode(stored[len(folder) :])) for url, stored in urls.items()}
+    return folders, named
 
 
 def check_storable(url: str) -> None:

@@ -113,6 +113,14 @@ class Index:
         names = {name for entry in entries for name in entry.payloads} - set(CORE_FIELDS)
         return cls(rows, {name: table(name) for name in sorted(names)})
 
+    @classmethod
+    def joined(cls, parts: Sequence["Index"]) -> "Index":
+        """The rows of several. What lay between two of them is unknown."""
+        rows = np.concatenate([part.rows for part in parts])
+        rows["follows"][np.cumsum([len(part) for part in parts])[:-1]] = _AFTER_LEFT_OUT
+        names = sorted({name for part in parts for name in part.further})
+        return cls(rows, {n: np.concatenate([part.payloads(n) for part in parts]) for n in names})
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -218,16 +226,18 @@ class Index:
             chosen.mark_left_out(np.delete(self.payloads(AUDIO), rows))
         return chosen
 
-    def in_place(self, places: Sequence[Mapping[str, Place]]) -> tuple["Index", str]:
-        """This index over other files, given each row's places by field, and the files' folder."""
-        folder, files, addresses = list_files([p for row in places for p in row.values()])
+    def in_place(self, places: Sequence[Mapping[str, Place]]) -> tuple["Index", list[str]]:
+        """This index over other files, given each row's places by field, and the files' folders."""
+        keys = [(row, name) for row, own in enumerate(places) for name in own]
+        in_order = [places[row][name] for row, name in keys]
+        folders, files, addresses = list_files(in_order, [name for _, name in keys])
+        rows = self.rows.copy()
         further = {name: table.copy() for name, table in self.further.items()}
-        rows, keys = self.rows.copy(), ((row, n) for row, own in enumerate(places) for n in own)
         offsets = {name: table["offset"] for name, table in further.items()}
         offsets |= {name: rows[_COLUMNS[name][0]] for name in CORE_FIELDS}
         for (row, name), address in zip(keys, addresses):
             offsets[name][row] = address
-        return Index(rows, further, files), folder
+        return Index(rows, further, files), folders
 
     def encode(self, labels: Sequence[bytes]) -> tuple[bytes, int]:
         """The file with these encoded labels, and the CRC of all that comes before them."""

@@ -77,7 +77,7 @@ class AddedTar(msgspec.Struct):
 
 
 class Shard(msgspec.Struct, omit_defaults=True):
-    tar: str  # relative to the set's folder, or absolute; with a table of files, their folder
+    tar: str  # relative to the set's folder, or absolute; empty with a table of files
     index: str
     samples: int
     micros: int
@@ -94,6 +94,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     untimed: int = 0  # the `Index.weights` of the samples that have no duration
     added: list[AddedTar] = []
     file_table: int = 0  # its size in the index
+    folders: list[str] = []  # of those files, named as tars are
 
     def __post_init__(self) -> None:
         """Version 1 has no checksum, and planning on such numbers would take all memory or time."""
@@ -206,7 +207,7 @@ def _start_checksum(features: FeatureInfo | None, fields: Sequence[Field]) -> in
 
 def _add_shard(checksum: int, shard: Shard) -> int:
     """File names are left out, so that they can be mended after a move. CRCs guard the files."""
-    _, _, *totals, _, file_table = msgspec.structs.astuple(shard)
+    _, _, *totals, _, file_table, _ = msgspec.structs.astuple(shard)
     return crc32(msgspec.json.encode([*totals, file_table] if file_table else totals), checksum)
 
 

@@ -4,6 +4,8 @@ A table divides a member into blocks. Each has a CRC of its own, and starts at a
 the member decodes. The tables of a shard follow the labels in its index.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -112,6 +114,28 @@ def needed_parts(tables: SeekTables, index: Index) -> SeekTables:
         key: replace(tables[key], blocks=np.frombuffer(tables[key].blocks, _BLOCK)[kept].tobytes())
         for key, kept in needed.items()
     }
+
+
+def join_tables(parts: Iterable[SeekTable]) -> SeekTables:
+    """Several may be different parts of one member's table."""
+    tables: SeekTables = {}
+    for part in parts:
+        if (known := tables.setdefault((part.size, part.crc), part)) != part:
+            blocks = np.unique(np.frombuffer(known.blocks + part.blocks, _BLOCK))
+            tables[part.size, part.crc] = replace(part, blocks=blocks.tobytes())
+    return tables
+
+
+def bytes_to_read(tables: SeekTables, index: Index, name: str) -> int:
+    """The bytes of a field, without those parts of long members that lie far from every row."""
+    needed = Counter[tuple[int, int]]()
+    for row in range(len(index)):
+        payload = index.payload(name, row)
+        pieces = [payload]
+        if (table := tables.get((payload.size, payload.crc))) and table.saves_reading(payload):
+            pieces = table.excerpt(payload, payload.start, payload.frames).blocks
+        needed[payload.offset, payload.size] += sum(piece.size for piece in pieces)
+    return sum(min(count, size) for (_, size), count in needed.items())
 
 
 def encode_tables(tables: SeekTables) -> bytes:

@@ -2,7 +2,7 @@
 
 A set in /data/long over the tars of /data/train names them ../train/shard-000000.tar and so on, and
 notes /data/long as its origin. If the tars are not beside it any more, they are sought from there.
-The folder of a shard's listed files is named and sought in the same way.
+The folders of a shard's listed files are named and sought in the same way.
 """
 
 import contextlib
@@ -32,8 +32,8 @@ def name_from(folder: Location, tar: Location) -> str:
 
 
 def folder_name_from(folder: Location, url: str) -> str:
-    """The same for the folder of a shard's listed files. Both end in a slash, or are empty."""
-    return url and name_from(folder, folder.at(url + "file")).removesuffix("file")
+    """The same for a folder of listed files. It ends in a slash, or is empty."""
+    return name_from(folder, folder.at(url + "file")).removesuffix("file")
 
 
 def leads_outside(name: str) -> bool:
@@ -56,6 +56,10 @@ class Finder:
         self._found: dict[str, Location] = {}
         inner_first = sorted(moved, key=len, reverse=True)
         self._moved = {old.rstrip("/") + "/": _joined(folder, moved[old]) for old in inner_first}
+
+    @property
+    def leads_to_remote(self) -> bool:
+        return any(folder.is_remote for folder in self._moved.values())
 
     def tar(self, name: str, size: int | None) -> Location:
         if not leads_outside(name):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import threading
 from collections import OrderedDict, deque
 
@@ -16,7 +17,7 @@ class LocalReader:
     """A thread warms the page cache, and each `read` is then one positional read."""
 
     def __init__(self, cap: float) -> None:
-        self._cap = cap
+        self._cap, self._most_open = cap, spare_descriptors()
         self._open: OrderedDict[str, int] = OrderedDict()
         # Path, from, to, bytes wanted in between.
         self._queue: deque[tuple[str, int, int, int]] = deque()
@@ -39,7 +40,7 @@ class LocalReader:
             self._thread.start()
 
     def read(self, span: Span) -> bytes | None:
-        file, offset, size = span
+        file, _, size = span
         path = file.location.url
         self._used += size
         if path in self._open:
@@ -49,18 +50,9 @@ class LocalReader:
                 self._open[path] = os.open(path, os.O_RDONLY)
             except FileNotFoundError:
                 return None
-            if len(self._open) > _OPEN_FILES:
+            if len(self._open) > self._most_open:
                 os.close(self._open.popitem(last=False)[1])
-        descriptor = self._open[path]
-        try:
-            data = os.pread(descriptor, size, offset)
-            while len(data) < size:
-                if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
-                    break
-                data += more
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
-        return data
+        return read_at(self._open[path], span)
 
     def close(self) -> None:
         self._closed.set()
@@ -85,6 +77,25 @@ class LocalReader:
                 if not all(_cached(file.fileno(), at) for at in probes):
                     for at in range(begin, end, len(scratch)):
                         os.preadv(file.fileno(), [scratch[: end - at]], at)
+
+
+def spare_descriptors() -> int:
+    """How many files one reader may hold open, under the process's limit."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _OPEN_FILES if limit == resource.RLIM_INFINITY else max(min(limit // 8, _OPEN_FILES), 1)
+
+
+def read_at(descriptor: int, span: Span) -> bytes:
+    file, offset, size = span
+    try:
+        data = os.pread(descriptor, size, offset)
+        while len(data) < size:
+            if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
+                break
+            data += more
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, file.location.url) from None
+    return data
 
 
 def _cached(descriptor: int, offset: int) -> bool:

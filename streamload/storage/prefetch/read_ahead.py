@@ -8,6 +8,7 @@ from streamload.storage.prefetch.cache import DiskCache
 from streamload.storage.prefetch.local import LocalReader
 from streamload.storage.prefetch.ranges import Ranges, Span
 from streamload.storage.prefetch.remote import RemoteReader
+from streamload.storage.prefetch.scattered import ScatteredReader
 
 
 class ReadAhead:
@@ -16,6 +17,8 @@ class ReadAhead:
     def __init__(self, cap: float, cache: DiskCache | None) -> None:
         self._local, self._remote = LocalReader(cap), RemoteReader(cap, cache)
         self._cache, self._process = cache, os.getpid()
+        self._scattered = ScatteredReader()
+        self.foresee = self._scattered.foresee
 
     def expect(self, ranges: Ranges, first: bool = False) -> None:
         """Announce ranges, once for each time that they will be read. `first` jumps the queue."""
@@ -33,6 +36,11 @@ class ReadAhead:
         with Reading(location := span[0].location):
             return self._remote.read(span) if location.is_remote else self._local.read(span)
 
+    def read_scattered(self, span: Span) -> bytes | None:
+        """The same for one of many local files, which are foreseen and not announced."""
+        with Reading(span[0].location):
+            return self._scattered.read(span)
+
     def distrust(self, span: Span) -> None:
         """These bytes proved damaged, so they must not stay in the cache."""
         if self._cache:
@@ -46,3 +54,4 @@ class ReadAhead:
         if os.getpid() == self._process:  # a fork has none of the threads, but may hold their locks
             self._local.close()
             self._remote.close()
+            self._scattered.close()

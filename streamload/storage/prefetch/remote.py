@@ -164,10 +164,19 @@ class RemoteReader:
             return request
         while urgent and self._urgent:
             if not (entry := self._urgent.popleft()).claimed:
-                return [self._claim(entry)]
+                return [self._claim(entry), *self._adjoining(entry)]
         if self._held + self._block > self._cap or (urgent and not self._is_scattered()):
             return []
         return list(self._neighbours(self._bulk))
+
+    def _adjoining(self, first: _Range) -> Iterator[_Range]:
+        """Claim the urgent ranges that go on where this one ends, as a sample's blocks do."""
+        file, start, size = first.span
+        while self._urgent and not (entry := self._urgent[0]).claimed:
+            if entry.span[:2] != (file, start + size) or size + entry.span[2] > self._block:
+                return
+            size += entry.span[2]
+            yield self._claim(self._urgent.popleft())
 
     def _is_scattered(self) -> bool:
         """Whether the next requests are small, so that latency and not bandwidth holds them up."""

@@ -1,7 +1,7 @@
 """A worker's view of indexed shards: plan a window, have it read ahead, hand out its batches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from streamload.sampling.plan import Plan
 from streamload.sampling.resume.replay import replay
 from streamload.shards.fetcher import Fetcher, StoredSample
 from streamload.shards.reader import spread
+from streamload.storage.prefetch.scattered import READS_AHEAD
 
 
 class IndexedFeed:
@@ -119,9 +120,19 @@ class IndexedFeed:
             window, self._shards[group] = ahead
             self._counters["filtered"] += window.filtered
             self._counters["dropped"] += window.dropped
-            yield from window.batches[:1]
+            batches = self._foreseen(window.batches)
+            yield from itertools.islice(batches, 1)
             ahead = next(announced, None)
-            yield from window.batches[1:]
+            yield from batches
+
+    def _foreseen(self, batches: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        """With each batch, the fetcher learns what follows it."""
+        for number, batch in enumerate(batches, 1):
+            following = (later[:READS_AHEAD] for later in batches[number : number + READS_AHEAD])
+            specs = (self._specs.spec(items, self._open(items)) for items in following)
+            requests = (sample.request for spec in specs for sample in spec.samples)
+            self._fetcher.foresee(one for one in requests if not isinstance(one, DataError))
+            yield batch
 
     def _announce_window(self, group: int, window: Window) -> OpenShards:
         """Its shards, to hold while it is in use, unless very many windows are in use at once."""
