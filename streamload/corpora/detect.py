@@ -3,7 +3,12 @@
 from contextlib import suppress
 from itertools import islice
 
-from streamload.corpora.columnar.files import format_of, is_saved_dataset, may_be_columnar
+from streamload.corpora.columnar.files import (
+    format_in,
+    format_of,
+    is_saved_dataset,
+    is_saved_on_the_web,
+)
 from streamload.corpora.formats.fairseq import is_fairseq
 from streamload.corpora.formats.folder import METADATA_NAMES
 from streamload.corpora.formats.lhotse import kind_of
@@ -27,7 +32,6 @@ from streamload.corpora.tars.patterns import (
 )
 from streamload.errors import DataError
 from streamload.storage.location import Location, suffix_of
-from streamload.storage.urls import is_http
 
 _JSON_SUFFIXES = ("jsonl", "json", "ndjson")
 _MANIFEST_SUFFIXES = (*_JSON_SUFFIXES, "csv", "tsv", "list")
@@ -44,8 +48,8 @@ def detect(source: Location, options: ReadOptions) -> tuple[str, Location]:
         return "streamload", source
     if source.is_folder():
         format, source = _of_folder(source, options)
-    elif is_http(source.url) and not source.suffix.isalpha() and is_saved_dataset(source):
-        format = "arrow"  # a web server does not show that this is a folder
+    elif is_saved_on_the_web(source):
+        format = "arrow"
     elif found := _columnar_format(source) or _of_file(source, options):
         format = found
     else:
@@ -166,8 +170,7 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
             "name one, or take only the audio with --format folder"
         )
     if not manifests:
-        others = [] if stems else [folder / name for name in names if may_be_columnar(name)]
-        return next(filter(None, map(format_of, others[:5])), "folder"), folder
+        return (None if stems else format_in(folder, names)) or "folder", folder
     name, format = manifests.popitem()
     return format, folder / name
 

@@ -87,7 +87,7 @@ def test_a_remote_file_with_two_columns_of_audio_is_read_once(tmp_path, kind):
     [
         ({"compression": "zstd"}, "compressed with zstd"),
         ({"compression": "gzip"}, "compressed with gzip"),
-        ({"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}, "encoding DELTA_BYTE_ARRAY"),
+        ({"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}, "a delta encoding"),
     ],
 )
 def test_pages_without_ranges_are_read_but_not_located(tmp_path, options, cause):

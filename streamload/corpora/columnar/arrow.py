@@ -8,12 +8,21 @@ import contextlib
 import io
 import mmap
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
 
 from streamload.corpora.columnar.files import no_range
-from streamload.corpora.columnar.table import Cell, Table, arrays_of, file_in, labels_of, members
+from streamload.corpora.columnar.table import (
+    BATCH,
+    Cell,
+    Table,
+    arrays_of,
+    file_in,
+    labels_of,
+    members,
+)
 from streamload.corpora.record import Blob, Inline, Record
 from streamload.errors import require
 from streamload.storage.location import Location
@@ -35,7 +44,8 @@ def arrow_records(
         batch.validate(full=True)
         cells = {c: _cells(batch[c], c, file, path, number, in_place) for c in table.embedded}
         arrays = {c: arrays_of(batch[c]) for c in table.arrays}
-        labels = labels_of(batch.select(table.labels))
+        parts = (batch[at : at + BATCH].select(table.labels) for at in range(0, len(batch), BATCH))
+        labels = chain.from_iterable(map(labels_of, parts))
         for row, *values in zip(labels, *arrays.values(), *cells.values(), strict=True):
             row |= zip(arrays, values)
             yield table.record(row, dict(zip(cells, values[len(arrays) :])))
@@ -50,16 +60,24 @@ def _open(file: "_SkimmedFile", skims: bool = False) -> tuple[Any, Iterator[Any]
     reader = (ipc.open_stream if is_stream else ipc.open_file)(
         file, options=ipc.IpcReadOptions(use_threads=False)
     )
-    file.skims = skims
-    batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
-    return reader.schema, (batch for batch in batches if batch.num_rows)
+    file.skims, count = skims, 0 if is_stream else reader.num_record_batches
+
+    def batches() -> Iterator[Any]:
+        for batch in reader if is_stream else map(reader.get_batch, range(count)):
+            batch.validate()  # or pyarrow aborts on a wrong length
+            if batch.num_rows:
+                yield batch
+        if is_stream and not file.is_after_end_mark:
+            raise ValueError("its writer did not finish it")
+
+    return reader.schema, batches()
 
 
 def _can_skim(file: "_SkimmedFile", schema: Any, batches: Iterator[Any]) -> bool:
     """Not if pyarrow needs the bytes at once, as it does to decompress or for a dictionary."""
     file.skims = True
     if not any("dictionary<" in str(field.type) for field in schema):
-        with contextlib.suppress(require("pyarrow", "parquet").ArrowException, OSError):
+        with contextlib.suppress(require("pyarrow", "parquet").ArrowException, OSError, ValueError):
             buffers = (buffer for column in next(batches, []) for buffer in column.buffers())
             return all(file.offset_of(buffer) is not None for buffer in buffers if buffer)
     return False
@@ -122,6 +140,10 @@ class _SkimmedFile(io.RawIOBase):
         else:
             self._data, self._filled = np.frombuffer(self._file.read(size), np.uint8), size
         return self._data.data
+
+    @property
+    def is_after_end_mark(self) -> bool:
+        return self._data.tobytes() == bytes(4)
 
     def offset_of(self, buffer: Any) -> int | None:
         """Where in the file one of pyarrow's buffers lies, if it is a part of the last read."""

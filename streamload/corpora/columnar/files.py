@@ -8,12 +8,14 @@ from collections.abc import Iterator
 
 import msgspec
 
+from streamload.corpora.options import Notes
 from streamload.corpora.parsing.paths import files_below, is_audio, split_of
 from streamload.corpora.tars.patterns import LIST_SUFFIXES, expand, expand_braces
 from streamload.errors import CorpusError, DataError, StorageError, require
 from streamload.limits import MAX_LINE_BYTES
-from streamload.storage.location import Location
+from streamload.storage.location import Location, suffix_of
 from streamload.storage.remote.failures import AccessDenied
+from streamload.storage.urls import is_http
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"  # what `save_to_disk` writes
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
@@ -39,10 +41,17 @@ def format_of(file: Location) -> str | None:
     return next(by_content, _SUFFIXES.get(file.suffix))
 
 
-def may_be_columnar(name: str) -> bool:
-    """Whether a file in a folder is worth a look inside."""
+def format_in(folder: Location, names: list[str]) -> str | None:
+    """By the first few files or saved datasets of a folder."""
+    for path in [folder / name for name in names if _may_be_columnar(name)][:5]:
+        if format := "arrow" if path.is_folder() and is_saved_dataset(path) else format_of(path):
+            return format
+    return None
+
+
+def _may_be_columnar(name: str) -> bool:
     is_cache = name.startswith("cache-") and name.endswith(".arrow")  # of a `Dataset.map`
-    return not (is_cache or is_audio(name) or Location(name).suffix in _OTHER_SUFFIXES)
+    return not (is_cache or is_audio(name) or suffix_of(name) in _OTHER_SUFFIXES)
 
 
 def is_saved_dataset(folder: Location) -> bool:
@@ -52,15 +61,20 @@ def is_saved_dataset(folder: Location) -> bool:
     return False
 
 
-def named_files(source: Location) -> dict[str, Location]:
+def is_saved_on_the_web(source: Location) -> bool:
+    """A web server does not show what is a folder."""
+    return is_http(source.url) and not source.suffix.isalpha() and is_saved_dataset(source)
+
+
+def named_files(source: Location, notes: Notes) -> dict[str, Location]:
     """The files, by their names below the folder that they share."""
     names = expand_braces(source.url) if "{" in source.url or "::" in source.url else [source.url]
     if source.is_glob or len(names) > 1:
         patterns = map(source.at, names)
         paths = [path for one in patterns for path in (one.matches() if one.is_glob else [one])]
         top = source.at(posixpath.dirname(re.split(r"[*?\[{]|::", source.url)[0]))
-    elif source.is_folder() or (source.is_remote and not format_of(source)):
-        paths, top = _in_folder(source), source
+    elif source.is_folder() or is_saved_on_the_web(source):
+        paths, top = _in_folder(source, notes), source
     elif source.suffix in LIST_SUFFIXES and not format_of(source):
         paths, top = expand(source.url, source.remote), source.parent
     else:
@@ -68,31 +82,37 @@ def named_files(source: Location) -> dict[str, Location]:
     return {str(path).removeprefix(str(top)).lstrip("/"): path for path in paths}
 
 
-def _in_folder(folder: Location) -> list[Location]:
+def _in_folder(folder: Location, notes: Notes) -> list[Location]:
     saved = _saved(folder)
+    _check_one_saved(folder, saved.splits)
+    if saved.splits:
+        folder /= saved.splits[0]
+        saved = _saved(folder)
     if saved.files:
         return [folder / file.get("filename", "") for file in saved.files]
-    if len(saved.splits) == 1:
-        inner = folder / saved.splits[0]
-        return [inner / file.get("filename", "") for file in _saved(inner).files]
-    if saved.splits:
-        raise DataError(
-            f"{folder} holds several splits ({', '.join(saved.splits)}); "
-            f"name the folder of one, such as {folder / saved.splits[0]}"
-        )
-    if not folder.is_folder():  # a file on a server
-        return expand(folder.url, folder.remote)
-    found: dict[str | None, list[Location]] = {}
-    for path in files_below(folder):
-        if may_be_columnar(path.name):
-            found.setdefault(_SUFFIXES.get(path.suffix) or format_of(path), []).append(path)
-    paths = found.get("parquet") or found.get("arrow", [])
+    below = list(files_below(folder))
+    candidates = (path for path in below if _may_be_columnar(path.name))
+    found = [path for path in candidates if path.suffix in _SUFFIXES or format_of(path)]
+    # Beside files that are named as parquet, others may be backups or parts of downloads.
+    paths = [path for path in found if path.suffix == "parquet"] or found
+    for other in set(found).difference(paths):
+        notes.count_unused_file(other.name, "files")
+    inner = {path.parent for path in below if path.name == _STATE} & {path.parent for path in paths}
+    _check_one_saved(folder, sorted(str(one).removeprefix(str(folder)).strip("/") for one in inner))
     if len(splits := _splits([path.url[len(folder.url) :] for path in paths])) > 1:
         raise DataError(
             f"{folder} holds several splits ({', '.join(splits)}); "
             f"name one with a pattern in quotes, such as 'data/train-*.{paths[0].suffix}'"
         )
     return paths
+
+
+def _check_one_saved(folder: Location, splits: list[str]) -> None:
+    if len(splits) > 1:
+        raise DataError(
+            f"{folder} holds several splits ({', '.join(splits)}); "
+            f"name the folder of one, such as {folder / splits[0]}"
+        )
 
 
 def _saved(folder: Location) -> _Saved:

@@ -5,26 +5,30 @@ from itertools import chain, repeat
 from typing import IO, Any
 
 from streamload.corpora.columnar.files import no_range
-from streamload.corpora.columnar.parquet_cells import leaf_of, obstacle
-from streamload.corpora.columnar.table import Cell, Table, arrays_of, labels_of, members
+from streamload.corpora.columnar.parquet_footer import OpenParquet
+from streamload.corpora.columnar.table import BATCH, Cell, Table, arrays_of, labels_of, members
 from streamload.corpora.record import Blob, Record
-from streamload.errors import require
 from streamload.storage.location import Location
-
-_BATCH = 4096
 
 
 def parquet_records(
     stream: IO[bytes], path: Location, table_of: Callable[[Any], Table], in_place: bool
 ) -> Iterator[Record]:
-    file = require("pyarrow.parquet", "parquet").ParquetFile(stream)
+    opened = OpenParquet(path, stream)
+    file = opened.reader(stream)
     table = table_of(file.schema_arrow)
-    for group in range(file.num_row_groups):
+    leaves = {column: opened.leaf_of(column) for column in table.embedded}
+    for group, chunks in enumerate(opened.chunks):
         if not (count := file.metadata.row_group(group).num_rows):
             continue
-        cells = {c: _cells(file, path, group, c, in_place) for c in table.embedded}
+        cells = {}
+        for column, leaf in leaves.items():
+            nulls = None if leaf is None else chunks[leaf].nulls
+            if in_place and leaf is not None and nulls != count and chunks[leaf].obstacle:
+                raise no_range(path, column, chunks[leaf].obstacle)
+            cells[column] = _cells(file, path, group, column, nulls)
         arrays = {c: _arrays(file, group, c) for c in table.arrays}
-        batches = file.iter_batches(_BATCH, [group], table.labels, use_threads=False)
+        batches = file.iter_batches(BATCH, [group], table.labels, use_threads=False)
         rows = chain.from_iterable(map(labels_of, batches)) if table.labels else repeat({}, count)
         for row, *values in zip(rows, *arrays.values(), *cells.values(), strict=True):
             row = row | dict(zip(arrays, values))
@@ -36,14 +40,7 @@ def _arrays(file: Any, group: int, column: str) -> Iterator[Any]:
         yield from arrays_of(batch[0])
 
 
-def _cells(file: Any, path: Location, group: int, column: str, in_place: bool) -> Iterator[Cell]:
-    block, leaf = file.metadata.row_group(group), leaf_of(file.metadata, column)
-    stats = None if leaf is None else block.column(leaf).statistics
-    nulls = stats.null_count if stats is not None and stats.has_null_count else None
-    is_empty = nulls == block.num_rows
-    if in_place and leaf is not None and not is_empty and (cause := obstacle(block.column(leaf))):
-        raise no_range(path, column, cause)
-
+def _cells(file: Any, path: Location, group: int, column: str, nulls: int | None) -> Iterator[Cell]:
     def values(name: str, size: int) -> Iterator[Any]:
         for batch in file.iter_batches(size, [group], [name], use_threads=False):
             yield from batch[0].to_pylist()
@@ -51,8 +48,8 @@ def _cells(file: Any, path: Location, group: int, column: str, in_place: bool) -
     # The bytes are read only if the count of nulls and the paths do not show which rows have none.
     known: list[Any] = []
     if "path" in members(file.schema_arrow.field(column).type):
-        known = list(values(f"{column}.path", _BATCH))
-    rows: Any = known or repeat({}, block.num_rows)
+        known = list(values(f"{column}.path", BATCH))
+    rows: Any = known or repeat({}, file.metadata.row_group(group).num_rows)
     if known.count(None) != nulls:
         rows = values(column, 16)
     for index, value in enumerate(rows):

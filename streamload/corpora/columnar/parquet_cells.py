@@ -7,16 +7,16 @@ from itertools import islice
 from typing import Any
 
 from streamload.corpora.columnar.files import no_range, reporting_damage
+from streamload.corpora.columnar.parquet_footer import Chunk, OpenParquet
 from streamload.corpora.columnar.parquet_pages import NoRange, Stored, stored_values
 from streamload.corpora.columnar.table import file_in, no_files
 from streamload.corpora.record import Blob
-from streamload.errors import DataError, require
+from streamload.errors import DataError
 from streamload.limits import MAX_MEMBER_BYTES
 from streamload.shards.format.file_table import Place
 from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote
 
-_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
 _NOWHERE = Place("")
 
 
@@ -44,16 +44,14 @@ class ParquetCells:
         with reporting_damage(path, "parquet"):
             if self._path != blob.path:
                 self.close()
-                self._file = self._files.enter_context(path.open(buffered=False))
-                self._size = self._file.seek(0, io.SEEK_END)
-                self._metadata = require("pyarrow.parquet", "parquet").read_metadata(self._file)
+                self._file = OpenParquet(path, self._files.enter_context(path.open(buffered=False)))
                 self._path = blob.path
             if self._group != blob.block:
                 self._group, self._columns = blob.block, {}
             # A column that fails is not put back, since it cannot go on.
             column = self._columns.pop(key, None)
             try:
-                column = column or _Column(self._file, self._size, self._metadata, blob, with_place)
+                column = column or _Column(self._file, blob, with_place)
                 value, place = column.cell(blob.offset)
             except NoRange as cause:
                 raise no_range(path, blob.column, cause) from None
@@ -63,47 +61,23 @@ class ParquetCells:
         return value, place
 
 
-def leaf_of(metadata: Any, column: str) -> int | None:
-    """The number of the leaf column that holds the bytes of `column`."""
-    for number, leaf in enumerate(metadata.schema):
-        is_list = leaf.max_repetition_level and leaf.path.rsplit(".", 2)[0] == column
-        if is_list or leaf.path in (column, f"{column}.bytes"):
-            return number
-    return None
-
-
-def obstacle(chunk: Any) -> str | None:
-    """Why the values of a column chunk have no ranges, as far as its metadata tells."""
-    if chunk.physical_type != "BYTE_ARRAY":
-        return "its values are stored as numbers or at a fixed size"
-    if chunk.compression not in ("UNCOMPRESSED", "SNAPPY"):
-        return f"its pages are compressed with {chunk.compression.lower()}"
-    if others := sorted(set(chunk.encodings) - _ENCODINGS):
-        return f"its values have the encoding {others[0]}"
-    return None
-
-
 class _Column:
     """One column of one row group. Its stored bytes are in memory, and few of its values."""
 
-    def __init__(self, file: Any, size: int, metadata: Any, blob: Blob, with_place: bool) -> None:
-        self._path = Location(blob.path)
-        if (leaf := leaf_of(metadata, blob.column)) is None:
-            raise no_files(self._path, blob.column)
-        self._metadata, self._group, self._with_place = metadata, blob.block, with_place
-        self._leaf = metadata.schema.column(leaf)
-        self._chunk = chunk = metadata.row_group(blob.block).column(leaf)
-        if with_place and (cause := obstacle(chunk)):
-            raise NoRange(cause)
-        if max(chunk.total_uncompressed_size, chunk.total_compressed_size) > MAX_MEMBER_BYTES:
+    def __init__(self, file: OpenParquet, blob: Blob, with_place: bool) -> None:
+        self._file, self._group, self._with_place, self._row = file, blob.block, with_place, -1
+        if (leaf := file.leaf_of(blob.column)) is None:
+            raise no_files(file.path, blob.column)
+        self._leaf = file.metadata.schema.column(leaf)
+        self._chunk = chunk = file.chunks[blob.block][leaf]
+        if with_place and chunk.obstacle:
+            raise NoRange(chunk.obstacle)
+        if max(chunk.size, chunk.plain_size) > MAX_MEMBER_BYTES:
             raise DataError(
-                f"{self._path}: the parquet row group is larger than the limit of "
+                f"{file.path}: the parquet row group is larger than the limit of "
                 f"{MAX_MEMBER_BYTES:,} bytes; split it"
             )
-        starts = (chunk.dictionary_page_offset, chunk.data_page_offset)
-        self._at = Place(blob.path, min(filter(None, starts)), file_size=size)
-        self._file = _Preloaded(file, self._at, chunk.total_compressed_size)
-        self._row = -1
+        self._stored = _Preloaded(file, chunk)
         self._rewind()
 
     def cell(self, row: int) -> tuple[bytes, Place]:
@@ -118,25 +92,23 @@ class _Column:
 
     def _rewind(self) -> None:
         # The generators do not refer to this object, so that dropping it frees its bytes at once.
-        values = _values(self._file, self._path, self._metadata, self._group, self._leaf.path)
+        values = _values(self._file, self._stored, self._group, self._leaf.path)
         self._row = -1
         self._cells: Iterator[tuple[bytes, Place]] = ((value, _NOWHERE) for value in values)
         if self._with_place:
             stored = stored_values(
-                self._file.data,
-                self._at,
-                is_snappy=self._chunk.compression == "SNAPPY",
+                self._stored.data,
+                Place(self._file.path.url, self._chunk.offset, file_size=self._file.size),
+                is_snappy=self._chunk.is_snappy,
                 is_nullable=self._leaf.max_definition_level > 0,
             )
             self._cells = _with_places(values, stored)
 
 
-def _values(file: Any, path: Location, metadata: Any, group: int, leaf: str) -> Iterator[bytes]:
-    table = require("pyarrow.parquet", "parquet").ParquetFile(
-        file, metadata=metadata, pre_buffer=False
-    )
+def _values(file: OpenParquet, stored: "_Preloaded", group: int, leaf: str) -> Iterator[bytes]:
+    table = file.reader(stored, pre_buffer=False)
     for batch in table.iter_batches(16, [group], [leaf], use_threads=False):
-        yield from (file_in(cell, path, leaf) for cell in batch[0])
+        yield from (file_in(cell, file.path, leaf) for cell in batch[0])
 
 
 def _with_places(
@@ -167,12 +139,12 @@ def _with_places(
 class _Preloaded(io.RawIOBase):
     """One column chunk as a file, so that pyarrow and the search for ranges share one read."""
 
-    def __init__(self, file: Any, at: Place, size: int) -> None:
-        self._start, self._size, self._at = at.offset, at.file_size, 0
-        if not 0 <= at.offset <= at.offset + size <= at.file_size:
+    def __init__(self, file: OpenParquet, chunk: Chunk) -> None:
+        self._start, self._size, self._at = chunk.offset, file.size, 0
+        if not 0 <= chunk.offset <= chunk.offset + chunk.size <= file.size:
             raise ValueError("a column lies outside the file")
-        file.seek(at.offset)
-        self.data = file.read(size)
+        file.stream.seek(chunk.offset)
+        self.data = file.stream.read(chunk.size)
 
     def readable(self) -> bool:
         return True

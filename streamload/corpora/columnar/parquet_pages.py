@@ -1,20 +1,21 @@
 """The values that the pages of a parquet column of bytes store, and where in the file each lies.
 
-A column chunk is a row of pages, each behind a header in Thrift's compact protocol. A dictionary
-page and a plain data page both hold values one after another, each behind its length. The other
-data pages only number the dictionary's entries.
+A column chunk is a row of pages, each behind a header. A dictionary page and a plain data page both
+hold values one after another, each behind its length. Other data pages only number the entries of
+the dictionary.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamload.corpora.columnar import snappy
-from streamload.corpora.columnar.snappy import BLOCK, read_varint
+from streamload.corpora.columnar.snappy import BLOCK
+from streamload.corpora.columnar.thrift import read_struct
 from streamload.shards.format.file_table import Place
 
-# The numbers of parquet.thrift: kinds of page, encodings, and the fields of a page's header.
+# The numbers of parquet.thrift: kinds of page, an encoding, and the fields of a page's header.
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
-_PLAIN, _PLAIN_DICTIONARY, _RLE_DICTIONARY = 0, 2, 8
+_PLAIN = 0
 _KIND, _SIZE = 1, 3
 _DETAILS = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
 _COUNT, _ENCODING = 1, 2
@@ -40,7 +41,7 @@ def stored_values(
     """
     end = 0
     while end < len(chunk):
-        header, start = _read_struct(chunk, end)
+        header, start = read_struct(chunk, end)
         kind, end = header[_KIND], start + header[_SIZE]
         if not start <= end <= len(chunk):
             raise ValueError("a page does not fit its column")
@@ -49,12 +50,10 @@ def stored_values(
         details, is_packed = header[_DETAILS[kind]], is_snappy
         encoding = details[_V2_ENCODING if kind == _DATA_V2 else _ENCODING]
         if kind != _DICTIONARY and encoding != _PLAIN:
-            if encoding not in (_PLAIN_DICTIONARY, _RLE_DICTIONARY):
-                raise NoRange("its values have a delta encoding")
             continue
         # The levels that mark nulls come first. Version 2 leaves them uncompressed.
         if kind == _DATA_V2:
-            start += details[_V2_LEVELS_SIZE]
+            start += max(details[_V2_LEVELS_SIZE], 0)
             is_packed = is_snappy and details.get(_V2_IS_COMPRESSED, True)
         if start < end:
             has_levels = kind == _DATA and is_nullable
@@ -81,32 +80,3 @@ def _in_page(
         offset = start % BLOCK if is_packed else at.offset + start
         holding = tuple(blocks[start // BLOCK : (end - 1) // BLOCK + 1])
         yield plain[start:end], at._replace(offset=offset, blocks=holding)
-
-
-def _read_struct(data: bytes, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
-    """A Thrift struct's numbers, flags and structs by their field, and the position after it."""
-    fields: dict[int, Any] = {}
-    field = 0
-    while head := data[at]:
-        step, kind, at = head >> 4, head & 15, at + 1
-        field += step
-        if not step:
-            field, at = _read_integer(data, at)
-        if kind in (1, 2):
-            fields[field] = kind == 1
-        elif kind in (4, 5, 6):
-            fields[field], at = _read_integer(data, at)
-        elif kind == 8:  # bytes, in the statistics
-            size, at = read_varint(data, at)
-            at += size
-        elif kind == 12 and depth < 4:
-            fields[field], at = _read_struct(data, at, depth + 1)
-        else:
-            raise ValueError("a page's header is unknown")
-    return fields, at + 1
-
-
-def _read_integer(data: bytes, at: int) -> tuple[int, int]:
-    """No number in a header is negative but its CRC, which is not used. So the sign is dropped."""
-    zigzag, at = read_varint(data, at)
-    return zigzag >> 1, at

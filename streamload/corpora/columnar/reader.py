@@ -15,7 +15,7 @@ from streamload.storage.location import Location
 def read_columnar(
     source: Location, options: ReadOptions, *, segments: bool = True
 ) -> Iterator[Record]:
-    for name, path in named_files(source).items():
+    for name, path in named_files(source, options.notes).items():
         is_arrow = (format_of(path) or options.format) == "arrow"
         read = arrow_records if is_arrow else parquet_records
         table_of = partial(Table, path=path, name=name, options=options, segments=segments)

@@ -7,22 +7,12 @@ that, so every block is decompressed alone to check it.
 
 from collections.abc import Iterator
 
+from streamload.corpora.columnar.thrift import read_varint
 from streamload.errors import require
 from streamload.shards.format.file_table import Block, unwrap
 
 BLOCK = 1 << 16
 _CLUE = 12  # bytes of a block's start by which it is sought
-
-
-def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """A number in groups of seven bits, and the position after it."""
-    value = 0
-    for shift in range(0, 70, 7):
-        byte, at = data[at], at + 1
-        value |= (byte & 127) << shift
-        if byte < 128:
-            return value, at
-    raise ValueError("a number has no end")
 
 
 def decompress(stream: bytes) -> bytes:

@@ -17,6 +17,7 @@ from streamload.corpora.record import Blob, Record
 from streamload.errors import DataError
 from streamload.storage.location import Location
 
+BATCH = 4096  # rows whose labels are Python objects at one time
 _BYTE_LIST = re.compile(r".*list<\w+: u?int8.*>")
 _FLEURS = {"id", "num_samples", "transcription", "raw_transcription"}
 
@@ -51,9 +52,13 @@ class Table:
         self.arrays = [c for c in further if c not in binary and _number_type(schema.field(c).type)]
         self.labels = [c for c in schema.names if c not in binary and c not in self.arrays]
         options.notes.unnamed.update(column for column in binary if column not in self.embedded)
-        for column in self.embedded:
-            others = set(members(schema.field(column).type)) - {"bytes", "path"}
-            options.notes.unnamed.update(f"{column}.{member}" for member in others)
+        self._notes = options.notes
+        self._unused = [
+            f"values of {column}.{member}"
+            for column in self.embedded
+            for member in members(schema.field(column).type)
+            if member not in ("bytes", "path")
+        ]
         self._maker = RecordMaker(
             schema.names,
             audio,
@@ -68,6 +73,7 @@ class Table:
     def record(self, row: dict[str, Any], cells: dict[str, Cell]) -> Record:
         """The record of the file's next row."""
         number, self._count = self._count, self._count + 1
+        self._notes.unused.update(self._unused)
         needs_id = self._has_fields or any(cell.blob for cell in cells.values())
         id = f"{self._name}/{number}" if needs_id else ""
         return self._maker.record(row, cells, f"{self._path}: row {number}", id)

@@ -24,6 +24,7 @@ from streamload.storage.location import Location
 
 _ENCODED = (bytes, bytearray, memoryview)
 _MAX_CHANNELS = 1024
+_AUDIO_PATH = "audio.path"  # the label for the name that `datasets` keeps beside a file's bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +100,8 @@ def read_iterable(samples: Iterable[Any], options: ReadOptions) -> Iterator[Reco
                 'or dicts such as {"id": "a", "audio": "a.wav", "text": "hello"}'
             )
         record = record_of_dict(sample, str(number), where, paths)
-        options.notes.unnamed.update(key for key in record.meta if names_a_file(record.meta[key]))
+        files = {key for key in record.meta if names_a_file(record.meta[key])}
+        options.notes.unnamed |= files - {_AUDIO_PATH}
         yield record
 
 
@@ -168,7 +170,7 @@ def _set_audio(record: Record, value: Any, paths: Paths) -> None:
     if found := hub_audio(value):
         value = found[0] or found[1]
         if all(found):
-            _add_label(record, f"{AUDIO}.path", found[1])
+            _add_label(record, _AUDIO_PATH, found[1])
     if isinstance(value, str | os.PathLike):
         value = Audio(value)
     if not isinstance(value, Audio) or not value.aligned:
