@@ -11,8 +11,9 @@ from streamload.errors import require
 from streamload.hashing import mix
 from streamload.sampling.batching.batchers import DurationBatcher
 from streamload.sampling.batching.budget import Budget
+from streamload.sampling.batching.ordering import Ordering
 from streamload.sampling.layout import WINDOW_BATCHES
-from streamload.sampling.order.items import KEY, LENGTH, NO_ITEMS
+from streamload.sampling.order.items import IDENTITY, KEY, LENGTH, NO_ITEMS
 from streamload.shards.format.fields import FEATURES, AudioField
 from streamload.shards.reader import spread
 from streamload.shards.survey import Sample
@@ -44,7 +45,8 @@ def _draw_batch(axes: Any, durations: np.ndarray, max_duration: float) -> None:
     window = spread(durations, max(int(WINDOW_BATCHES * max_duration / durations.mean()), 1))
     items = np.zeros((len(window), NO_ITEMS.shape[1]), np.int64)
     items[:, LENGTH], items[:, KEY] = window * MICROS, mix(np.arange(len(window))) >> np.uint64(32)
-    batches = DurationBatcher(items, Budget(max_duration), shuffle=True).batches()
+    items[:, IDENTITY] = np.arange(len(window))
+    batches = DurationBatcher(items, Budget(max_duration), Ordering(shuffle=True)).batches()
     seconds = np.sort(batches[len(batches) // 2][:, LENGTH]) / MICROS
     rows, longest = range(len(seconds)), seconds[-1]
     axes.barh(rows, seconds, 1, color=_BLUE, label="audio")

@@ -31,6 +31,12 @@ def plan(
     sample_rate: common.SampleRate = None,
     storage_options: common.StorageOptions = None,
     json: common.Json = False,
+    bucket: Annotated[bool, Option(help="As in ShardDataset.")] = True,
+    concat: Annotated[float | None, Option(help="As in ShardDataset.")] = None,
+    group_by: Annotated[str | None, Option(metavar="LABEL", help="As in ShardDataset.")] = None,
+    group_size: Annotated[int | None, Option(help="As in ShardDataset.")] = None,
+    headroom: Annotated[float, Option(help="As in ShardDataset.")] = 0,
+    virtual_ranks: Annotated[int | None, Option(help="Plan for these in place of --ranks.")] = None,
 ) -> None:
     """Show an epoch's steps, padding, imbalance and memory, from the indexes alone."""
     from streamload.loading.forecast import forecast
@@ -54,6 +60,12 @@ def plan(
         buffer_mb=buffer_mb,
         seed=seed,
         sample_rate=sample_rate,
+        bucket=bucket,
+        concat=concat,
+        group_by=group_by,
+        group_size=group_size,
+        headroom=headroom,
+        virtual_ranks=virtual_ranks,
         channel="mix",
         storage_options=common.parse_storage(storage_options),
     )

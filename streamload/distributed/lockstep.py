@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -37,6 +38,9 @@ class lockstep:
     Processes whose datasets have the same `rank=`, as under tensor parallelism, are one replica of
     the model, and their batch counts once. `world_size` above is then the dataset's.
 
+    With `virtual_ranks`, a step is several batches in a row. Each has the totals of the whole step,
+    and the last has `last_in_step` set, so that is when to call the optimizer.
+
     Args:
         loader: This rank's loader.
         until: With "last", a rank that has run out gets batches marked `filler`, whose loss should
@@ -54,6 +58,11 @@ class lockstep:
         self._loader, self._timeout, self._given_group = loader, timeout, group
         self._until_first = check_choice("until", until, ("last", "first")) == "first"
         self.dataset = loader.dataset
+        if self._until_first and self.dataset.virtual_ranks:
+            raise ValueError(
+                "with until='first', the end of an epoch would depend on the number of ranks, so "
+                "it excludes virtual_ranks"
+            )
 
     @property
     def epoch(self) -> int:
@@ -103,21 +112,27 @@ class lockstep:
                 first_of_replica = data_ranks.index(current.job.rank)
                 adds_to_totals = first_of_replica == dist.get_rank(group)
             names: list[str] = []
-            ahead = _Offer(current, group, adds_to_totals, names)
+            ahead = _Offer(current, group, adds_to_totals, current.delivered_before)
+            ahead.fetch(names)
             while True:
                 offer = ahead
                 with_data, totals = offer.outcome()
                 if with_data < (processes if self._until_first else 1):
                     break
                 names = sorted({*names, *totals})
-                ahead = _Offer(current, group, adds_to_totals, names)
-                batch = offer.batch or copy.deepcopy(current.filler)
-                assert batch
-                batch["totals"] = {"items": 0, "characters": 0} | totals  # these two come first
-                current.step(batch["filler"])
-                yield batch
-            if offer.batch:
-                _count_left_over(current, offer.batch)
+                ahead = _Offer(current, group, adds_to_totals)
+                for left in reversed(range(offer.size)):
+                    # One batch of the next step for each of this one keeps the workers busy.
+                    ahead.fetch(names, but=left)
+                    batch = (
+                        offer.batches.popleft() if offer.batches else copy.deepcopy(current.filler)
+                    )
+                    assert batch
+                    batch["totals"] = {"items": 0, "characters": 0} | totals  # these two come first
+                    current.step(batch)
+                    yield batch
+            if offer.batches:
+                _count_left_over(current, offer.batches[0])
             current.finish()
 
     def _group(self) -> Any:
@@ -144,7 +159,8 @@ class lockstep:
             "epoch": job.epoch,
             "history": (job.history, job.planner),
             "until": "first" if self._until_first else "last",
-            "world_size": layout.ranks,
+            "world_size": job.ranks,
+            "virtual_ranks": self.dataset.virtual_ranks,
             "num_workers": layout.workers,
             "batch limits": asdict(layout.budget),
             "buffer_mb": layout.buffer_mb,
@@ -164,36 +180,49 @@ class lockstep:
                 raise DataError(
                     f"ranks would overlap or miss data: {'; '.join(differences)}. Give all the same"
                 )
-        if (found := set(data_ranks)) != set(range(layout.ranks)):
+        if (found := set(data_ranks)) != set(range(job.ranks)):
             raise DataError(
-                f"the datasets are split for {layout.ranks} ranks, but the processes took the "
+                f"the datasets are split for {job.ranks} ranks, but the processes took the "
                 f"parts {sorted(found)}; correct rank= and world_size=, or leave them out"
             )
         return data_ranks
 
 
 class _Offer:
-    """This rank's next batch, with the all-reduce that tells what the other ranks have.
+    """This rank's batches of the next step, with the all-reduce that tells what the others have.
 
     The message has three flags, and two numbers for each name of a total that the pass has met:
     whether the batch has that key, and its sum. Only a step with a new name needs a second
     exchange, in which the ranks send their sums by name.
     """
 
-    def __init__(self, current: Pass, group: Any, adds_to_totals: bool, names: list[str]) -> None:
-        self._group, self._names = group, names
+    def __init__(self, current: Pass, group: Any, adds_to_totals: bool, delivered: int = 0) -> None:
+        self._current, self._group, self._adds_to_totals = current, group, adds_to_totals
+        self.size = self._missing = current.per_step - delivered
+        self.batches: deque[Batch] = deque()  # all of the step's, or none if the rank has run out
         self._error: Exception | None = None
-        self._sums: dict[str, int] = {}
-        self.batch: Batch | None = None
+
+    def fetch(self, names: list[str], but: int = 0) -> None:
+        """Fetch all but so many of the batches. With the last, the exchange begins."""
         try:
-            self.batch = next(current, None)
-            if delivered := self.batch or current.filler:
-                sums = batch_sums(delivered)
-                self._sums = sums if adds_to_totals else dict.fromkeys(sums, 0)
+            if not self._error:
+                self.batches.extend(itertools.islice(self._current, self._missing - but))
         except Exception as error:  # the other ranks must hear of it, or they would wait
             self._error = error
+        self._missing = but
+        if not but:
+            self._send(names)
+
+    def _send(self, names: list[str]) -> None:
+        current, group, self._names = self._current, self._group, names
+        self._sums = Counter[str]()
+        fillers = [current.filler] if current.filler and not self.batches else []
+        for batch in (*current.set_aside, *self.batches, *fillers):
+            sums = batch_sums(batch)
+            self._sums.update(sums if self._adds_to_totals else dict.fromkeys(sums, 0))
+        current.set_aside.clear()
         has_new_name = not self._sums.keys() <= set(names)
-        message: list[int] = [self.batch is not None, self._error is not None, has_new_name]
+        message: list[int] = [bool(self.batches), self._error is not None, has_new_name]
         for name in names:
             message += [name in self._sums, self._sums.get(name, 0)]
         self._message = torch.tensor(message, dtype=torch.int64)
@@ -229,11 +258,17 @@ class _Offer:
 
 def _count_left_over(current: Pass, undelivered: Batch) -> None:
     """Go through the rest of a pass that another rank has ended."""
-    delivered = current.counters["samples"] - batch_sums(undelivered)["items"]
+    delivered = current.counters["samples"] - _samples_in(undelivered)
     for _ in current:
         pass
     current.counters["left_over"] = current.counters["samples"] - delivered
     current.counters["samples"] = delivered
+
+
+def _samples_in(batch: Batch) -> int:
+    if batch["filler"] or not isinstance(batch.get("segments"), list):
+        return batch_sums(batch)["items"]
+    return sum(map(len, batch["segments"]))
 
 
 def batch_sums(batch: Batch) -> dict[str, int]:

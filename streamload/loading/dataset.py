@@ -14,7 +14,13 @@ from streamload.audio.features.extractor import as_extractor, required_rate
 from streamload.audio.features.fbank import Fbank
 from streamload.audio.features.mel import Mel
 from streamload.checks import check_choice, check_positive
-from streamload.loading.options import check_whisper_width, fit_to_fields, make_budget
+from streamload.loading.options import (
+    check_joining,
+    check_virtual_ranks,
+    check_whisper_width,
+    fit_to_fields,
+    make_budget,
+)
 from streamload.loading.ranks import check_not_split_again, detect_rank
 from streamload.loading.state.saved import Fingerprint, to_json
 from streamload.loading.workers import watchdog
@@ -53,6 +59,20 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             this. Each field then has `_offsets` too, and `max_duration` and `max_tokens` cap sums.
         cost: What a sample takes of a pack: a field's name, for its length, or a function of the
             dict that `keep` gets, with the lengths after any crop and change of speed.
+        bucket: Without it, batches are drawn at random, and not by length.
+        concat: Join samples into rows of up to these seconds, anew in each epoch: neighbouring
+            segments of a recording with their pauses or, with `group_by`, samples end to end.
+            `text` is the joined texts, and `segments` lists each sample's `id`, `start`, `end`,
+            `text` and `meta`. For a recording, `meta["previous_text"]` leads up to the row.
+        group_by: The label, such as "speaker", that the samples of a row or a group share. The set
+            must have been written with the same `group_by`.
+        group_size: With `batch_size`, so many samples each of different values, side by side. What
+            fills no group or batch is left out of that epoch, and counted in `stats()["dropped"]`.
+        headroom: Seconds by which transforms may lengthen a sample. The limits on a batch count
+            them. Without it, transforms may still fill the width that a padded batch has anyway.
+        virtual_ranks: A step is so many batches, the same on any number of ranks that divides it,
+            and with any number of workers. Each rank gets its part of them in a row, and the last
+            has `batch["last_in_step"]` set. It needs a `Loader`.
         drop_last: Leave out each worker's short last batch, and count it in `stats()["dropped"]`.
         crop: Take a stretch of at most these seconds from each sample, drawn anew each epoch.
         pad_to: Round the width of a batch's aligned fields up to a multiple of these seconds.
@@ -83,7 +103,8 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         feature_padding: The value that pads `features`.
         padding: The value that pads each other field, such as {"codes": -1}. The default is 0.
         transforms: Functions `(sample, rng) -> sample` on dicts of numpy arrays and labels, run
-            before features are computed. A `SpeedPerturb` may be among them. They must leave the
+            before features are computed. One that returns None drops its sample, which is counted
+            in `stats()["dropped"]`. A `SpeedPerturb` may be among them. They must leave the
             `sample_rate` as it is. A waveform that one adds, such as a clean target, is scaled
             together with `audio` if its name is added to the tuple `sample["aligned"]`.
         stack: Keys under which transforms give each sample a number. Each arrives as one tensor.
@@ -132,9 +153,16 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_mb: float = 50_000,
         storage_options: dict[str, Any] | None = None,
+        bucket: bool = True,
+        concat: float | None = None,
+        group_by: str | None = None,
+        group_size: int | None = None,
+        headroom: float = 0.0,
+        virtual_ranks: int | None = None,
     ) -> None:
         budget = make_budget(
             drop_last,
+            bucket,
             max_duration=max_duration,
             max_items=max_items,
             max_tokens=max_tokens,
@@ -142,8 +170,16 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             batch_size=batch_size,
             pack=pack,
             pad_to=pad_to,
+            group_size=group_size,
         )
-        check_positive(crop=crop, world_size=world_size)
+        check_positive(crop=crop, world_size=world_size, concat=concat, headroom=headroom or None)
+        check_positive(virtual_ranks=virtual_ranks)
+        if virtual_ranks and (virtual_ranks % 1 or virtual_ranks > 100_000):
+            raise ValueError(
+                f"virtual_ranks must be a whole number to 100,000, not {virtual_ranks}"
+            )
+        if virtual_ranks and world_size:
+            check_virtual_ranks(virtual_ranks, world_size)
         check_positive(
             min_sample_duration=min_sample_duration or None, max_sample_duration=max_sample_duration
         )
@@ -186,7 +222,12 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             speeds=tuple(map(float, speeds[0])) if speeds else (1.0,),
             crop=crop and float(crop),
             cost=cost,
+            concat=concat and float(concat),
+            group_by=group_by,
+            headroom=float(headroom or 0),
+            virtual_ranks=virtual_ranks and int(virtual_ranks),
         )
+        check_joining(sampling)
         changers = [one for one in transforms if isinstance(one, AudioTransform)]
         request = FieldOptions(
             load=(load or None) if load is None or isinstance(load, str) else tuple(load),
@@ -197,7 +238,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             needs_audio=bool(extractor) or any(not isinstance(c, Gain) for c in changers),
             changes_speed=sampling.speeds != (1.0,),
             changes_level=bool(changers),
-            cuts_chunks=chunks is not None,
+            cuts_recordings=chunks is not None or bool(concat and not group_by),
         )
         opened = open_source(source, storage_options)
         contents = Contents.of(
@@ -235,12 +276,18 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         """
         return self.pipeline.source.hours(self.pipeline.options)
 
+    @property
+    def virtual_ranks(self) -> int | None:
+        return self.pipeline.options.sampling.virtual_ranks
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass of a stock DataLoader. A `Loader` has its own."""
         self.shared_epoch[0] = check_epoch(epoch)
         self.shared_epoch[1] += 1
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self.virtual_ranks:
+            raise TypeError("virtual_ranks needs a streamload.Loader, which keeps each step whole")
         info = get_worker_info()
         rank, layout = self.rank_and_layout(info.num_workers if info else 1)
         job = self.pipeline.first_job(int(self.shared_epoch[0]), layout, rank)
@@ -295,8 +342,11 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
             within_epoch["batches filled by"] = sampling.budget.filled_by
         if cost := sampling.cost:
             within_epoch["cost"] = cost if isinstance(cost, str) else "a function"
-        if sampling.crop:
-            within_epoch["crop"] = sampling.crop
+        shaping = {"crop": sampling.crop, "concat": sampling.concat, "headroom": sampling.headroom}
+        shaping |= {"group_size": sampling.budget.group_size}
+        within_epoch |= {name: value for name, value in shaping.items() if value}
+        if sampling.group_by:
+            within_epoch["group_by"] = sampling.group_by
         if sampling.budget.pad_to and contents.extractor:  # see `micros_in_batch`
             within_epoch["features with pad_to"] = True
         names = [field.name for field in contents.fields]

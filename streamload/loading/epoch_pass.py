@@ -9,7 +9,15 @@ from streamload.errors import DataError
 from streamload.loading.state.progress import Progress
 from streamload.loading.stats import StarvationWarning
 from streamload.loading.workers.pool import Workers
-from streamload.pipeline.job import Batch, Counters, Finding, Job, Report, without_replayed
+from streamload.pipeline.job import (
+    Batch,
+    Counters,
+    Finding,
+    Job,
+    Report,
+    in_whole_steps,
+    without_replayed,
+)
 from streamload.pipeline.selection.items import nothing_left
 from streamload.shards.field_choice import mixed_rates
 
@@ -27,6 +35,12 @@ class Pass:
     ) -> None:
         self.job, self.counters = job, Counters()
         self.filler: Batch | None = None  # arrives after the last batch, if the job asks for one
+        self.per_step = len(job.planned_ranks)
+        # A pass that begins within a step makes all of it, and sets the delivered batches aside.
+        self.delivered_before = (
+            progress.place.open_step.delivered if progress.place.open_step else 0
+        )
+        self.set_aside: list[Batch] = []
         self._workers, self._progress, self._starvation = workers, progress, starvation
         self._batches = None if is_empty else self._fetch()
         self._closed = False
@@ -52,11 +66,13 @@ class Pass:
             self.counters["elapsed_seconds"] = now - self._first
         return batch
 
-    def step(self, is_filler: bool) -> None:
-        """Count a batch as delivered."""
+    def step(self, batch: Batch) -> None:
+        """Count a batch as delivered. With virtual ranks, it is told whether it ends its step."""
         self._check_open()
-        self._progress.step(self._report)
-        self.counters.add(batches=1, fillers=1 if is_filler else 0)
+        self._progress.step(self._report, self.per_step)
+        if self.job.dealing:
+            batch["last_in_step"] = self._progress.place.open_step is None
+        self.counters.add(batches=1, fillers=1 if batch["filler"] else 0)
         self._starvation.check(self.counters)
 
     def finish(self) -> None:
@@ -65,7 +81,15 @@ class Pass:
         if not self._batches:
             return
         self._progress.finish(self._report)
-        if self.counters["filtered"] and not self.counters["samples"] and not self.job.is_resume:
+        if self.counters["samples"] or self.job.is_resume:
+            return
+        if self.counters["dropped"]:
+            warnings.warn(
+                "every sample of this rank was dropped: by drop_last, by a transform that returns "
+                "None, or since too few values fill a group for batch_size / group_size of them",
+                stacklevel=3,
+            )
+        elif self.counters["filtered"]:
             warnings.warn(nothing_left("this rank's share"), stacklevel=3)
 
     def close(self) -> None:
@@ -94,12 +118,18 @@ class Pass:
 
     def _fetch(self) -> Generator[Batch, None, None]:
         options, job, rates = self._workers.pipeline.options, self.job, set[float]()
+        to_set_aside = self.delivered_before
         with contextlib.closing(self._workers.run(job)) as messages:
             try:
-                for message in without_replayed(messages):
+                due = in_whole_steps(messages, job.dealing) if job.dealing else messages
+                for message in without_replayed(due):
                     self._report = message.report or self._report
                     for found in message.findings:
                         self._compare(found)
+                    if message.kind == "batch" and to_set_aside:
+                        self.set_aside.append(message.value)
+                        to_set_aside -= 1
+                        continue
                     self.counters.receive(message, options.reading.max_skips)
                     if message.rate and len(rates := rates | {message.rate}) > 1:
                         raise mixed_rates("the tars", rates)

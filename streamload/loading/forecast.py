@@ -20,6 +20,8 @@ _BATCHES_IN_FLIGHT = 4
 
 def plan_epoch(dataset: ShardDataset, ranks: int, workers: int, epoch: int) -> Plan:
     source, options = dataset.pipeline
+    if dataset.virtual_ranks:
+        ranks, workers = dataset.virtual_ranks, 1
     layout = Layout(ranks, workers, options.sampling.budget, options.sampling.buffer_mb)
     job = dataset.pipeline.first_job(epoch, layout, rank=0)
     with contextlib.closing(source.open(options, job, 0, Counters())) as feed:
@@ -31,16 +33,22 @@ def forecast(dataset: ShardDataset, ranks: int, workers: int, epoch: int = 0) ->
         plan = plan_epoch(dataset, ranks, workers, epoch)
     except TypeError as error:  # for a command, the wrong kind of source is a bad value
         raise ValueError(error) from None
+    ranks, workers = plan.layout.ranks, 1 if dataset.virtual_ranks else workers
     budget, contents = plan.layout.budget, dataset.pipeline.options.contents
     totals = Counters()
 
     def lengths_of(rank: int) -> Iterator[np.ndarray]:
         for _, items in plan.all_steps(rank):
             items = NO_ITEMS if items is None else items
-            lengths = items[:, LENGTH]
+            lengths = np.repeat(
+                items[:, LENGTH], budget.group_size or 1
+            )  # a group counts as its longest
             room = budget.padded(lengths).sum()
             totals["largest"] = max(totals["largest"], room / MICROS)
-            totals.add(weight=float(budget.weigh(items, lengths).sum()), batches=min(len(items), 1))
+            totals.add(
+                weight=float(budget.weigh(items, items[:, LENGTH]).sum()),
+                batches=min(len(items), 1),
+            )
             yield lengths / MICROS
 
     facts = quality.epoch_quality(map(lengths_of, range(ranks)), budget)

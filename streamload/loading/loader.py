@@ -8,15 +8,22 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from streamload.checks import check_positive
+from streamload.errors import DataError
 from streamload.loading.batch_at import check_goes_on_unchanged, remake_batch
 from streamload.loading.dataset import ShardDataset, check_epoch
 from streamload.loading.epoch_pass import Pass
+from streamload.loading.options import check_virtual_ranks
 from streamload.loading.state.matching import describe_steering
+from streamload.loading.state.place import Place
 from streamload.loading.state.progress import Progress, Run
 from streamload.loading.stats import StarvationWarning, report
 from streamload.loading.workers.pool import WorkerOptions, Workers
 from streamload.pipeline.job import Batch, Counters, Job, Want
+from streamload.sampling.dealing import Dealing
+from streamload.sampling.layout import Layout
 
 _log = logging.getLogger("streamload")
 _SAME_SAMPLES_AGAIN = (
@@ -140,21 +147,26 @@ class Loader:
                 batch limits are taken from it or, if it has no steps yet, from this loader.
             rank: Whose batch. The default is this process's rank.
             step: Its number in the epoch, from 0. The default is the first after the state.
+                With `virtual_ranks`, both are those of the plan: a virtual rank, and a whole step.
         """
         progress = Progress.from_state(saved, self.dataset.state_fingerprint())
-        own_rank, layout = self.dataset.rank_and_layout(max(self._worker_options.count, 1))
+        own_rank, layout, dealing = self._layout()
         if not progress.place.stages:
             progress.begin(layout)
         if step is not None and not (int(step) == step >= 0):
             raise ValueError(f"step must be a whole number from 0, not {step!r}")
-        place = progress.place.rewound_to(progress.place.step if step is None else int(step))
+        due = progress.place.before_open_step()
+        place = due.rewound_to(due.step if step is None else int(step))
+        if dealing:
+            delivered = progress.place.open_step.delivered if progress.place.open_step else 0
+            own_rank = dealing.streams_of(own_rank).start + (delivered if step is None else 0)
         if place.step >= progress.place.step > 0:
             check_goes_on_unchanged(progress, layout)
         job = progress.run.job(place, own_rank if rank is None else int(rank), "remake")
         return remake_batch(self.dataset.pipeline, job)
 
     def num_batches(self, epoch: int | None = None) -> int:
-        """This rank's exact number of steps in an epoch. The loader's place does not change.
+        """This rank's exact number of batches in an epoch. The loader's place does not change.
 
         Args:
             epoch: The default is the current one, whose count includes any steps from before a
@@ -167,7 +179,8 @@ class Loader:
         if not self._counted or self._counted[0] != job:
             # A schedule counts epoch after epoch, and one worker can do them all.
             self._counted = job, self._ask(job, keep_worker=epoch is not None)
-        return sum(stage.steps for stage in job.stages[:-1]) + self._counted[1]
+        steps = sum(stage.steps for stage in job.stages[:-1]) + self._counted[1]
+        return steps * len(job.planned_ranks)
 
     def worst_batches(self) -> dict[str, Batch]:
         """Real batches for an out-of-memory check: "longest", "most_items" and "most_tokens"."""
@@ -186,7 +199,7 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         with contextlib.closing(self.start_pass()) as current:
             for batch in current:
-                current.step(batch["filler"])
+                current.step(batch)
                 yield batch
             current.finish()
 
@@ -217,12 +230,35 @@ class Loader:
 
     def _next_job(self, want: Want, filler: bool = False, epoch: int | None = None) -> Job:
         """A job from where the next pass would begin, or that over another epoch."""
-        rank, layout = self.dataset.rank_and_layout(max(self._worker_options.count, 1))
+        rank, layout, dealing = self._layout()
         start = self._progress.next_start(layout, epoch)
-        return self._progress.run.job(start, rank, want, filler)
+        if start.open_step:
+            _check_step_can_be_finished(start, dealing)
+        return self._progress.run.job(start, rank, want, filler, dealing)
+
+    def _layout(self) -> tuple[int, Layout, Dealing | None]:
+        """This process's rank, the layout that is planned for, and how that is dealt out."""
+        rank, real = self.dataset.rank_and_layout(max(self._worker_options.count, 1))
+        if not (virtual := self.dataset.virtual_ranks):
+            return rank, real, None
+        check_virtual_ranks(virtual, real.ranks)
+        dealing = Dealing(real.ranks, real.workers, per_step=virtual // real.ranks)
+        return rank, replace(real, ranks=virtual, workers=1), dealing
 
     def _ask(self, job: Job, keep_worker: bool = False) -> Any:
         (answer,) = self._side_worker.run(job)
         if not keep_worker:
             self._side_worker.close()
         return answer.value
+
+
+def _check_step_can_be_finished(start: Place, dealing: Dealing | None) -> None:
+    assert start.open_step
+    per_step, delivered = start.open_step.per_step, start.open_step.delivered
+    if not dealing or dealing.per_step != per_step or not start.stages[-1].steps:
+        ranks = [stage for stage in start.stages if stage.steps][-1].layout.ranks // per_step
+        raise DataError(
+            f"the loader state was saved within a step, after {delivered} of each rank's "
+            f"{per_step} batches, so it resumes only on {ranks} ranks with the same options. To "
+            'change those, load a state that was saved after a batch marked "last_in_step"'
+        )

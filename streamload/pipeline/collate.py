@@ -3,16 +3,16 @@
 import difflib
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from streamload.pipeline.contents import Contents
 from streamload.pipeline.job import Batch, Counters
 from streamload.pipeline.options import Options
-from streamload.pipeline.selection.lengths import chunk_steps
+from streamload.pipeline.selection.lengths import chunk_steps, headroom_steps
 from streamload.pipeline.spec import BatchSpec
 from streamload.shards.columns import Column, column_of
 from streamload.shards.format.fields import ABSENT, AUDIO, Field, Stretch
@@ -33,17 +33,38 @@ class Collator:
     """
 
     def __init__(self, spec: BatchSpec, options: Options, allocate: Allocate) -> None:
-        self._spec, self._contents = spec, options.contents
+        self._spec, self._options, self._contents = spec, options, options.contents
         self._fields = self._contents.delivered(spec.fields)
         self.widths = _fixed_widths(spec, options)
         self.columns = self._make_columns(allocate)
         self._rest: dict[int, dict[str, Any]] = {}  # of each sample, all that has no column
+        self._most_steps: dict[str, list[int]] = {}
 
     def room_to_decode(self, number: int, field: Field, stretch: Stretch) -> np.ndarray:
         """The field's place, unless it is not part of the batch, or transforms might keep it."""
         if field.name in self.columns and not self._contents.transforms:
             return self.columns[field.name].room(number, stretch.length, stretch.channels)
         return np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype)
+
+    def most_steps(self, number: int) -> dict[str, int]:
+        """How long transforms may make each field: as its row, if it has that to itself."""
+        if not self._most_steps:
+            for field in self._spec.fields:
+                lengths, _ = _planned(field, self._spec, self._options)
+                width = max([self.widths.get(field.name, 0), *lengths])
+                has_own_rows = self._spec.placement.extent(lengths)[0] == len(lengths)
+                self._most_steps[field.name] = [width] * len(lengths) if has_own_rows else lengths
+        return {name: steps[number] for name, steps in self._most_steps.items()}
+
+    def keep_whole_groups(self, size: int) -> int:
+        """Take out the samples whose group has lost one, and count them."""
+        added = Counter(number // size for number in self._rest)
+        orphans = [number for number in self._rest if added[number // size] < size]
+        for number in orphans:
+            del self._rest[number]
+            for column in self.columns.values():
+                column.remove(number)
+        return len(orphans)
 
     def add(self, number: int, sample: dict[str, Any]) -> None:
         for name, column in self.columns.items():
@@ -66,14 +87,14 @@ class Collator:
             if column := self.columns.get(field.name):
                 batch |= _tensors(column, field.name)
                 if field.by_channel and len(field.channel_counts) != 1:
-                    batch[f"{field.name}_channels"] = torch.tensor(column.channels)
+                    batch[f"{field.name}_channels"] = torch.tensor(list(column.channels.values()))
         self._check_padding_is_used(batch)
         self._count(batch, counters)
         return batch
 
     def _make_columns(self, allocate: Allocate) -> dict[str, Column]:
         fields = [field for field in self._fields if not self._contents.is_padded_late(field)]
-        planned = [_planned(field, self._spec, self._contents) for field in fields]
+        planned = [_planned(field, self._spec, self._options) for field in fields]
         shapes = []
         for field, (lengths, channels) in zip(fields, planned):
             rows, fullest = self._spec.placement.extent(lengths)
@@ -152,7 +173,8 @@ class Collator:
                 rows = array if self._spec.placement.has_row_axis else array[None]
                 padded = max(padded, len(rows) * field.length_of(rows[0]) / field.rate)
         total = float(seconds.sum())
-        counters.add(samples=len(seconds), audio_seconds=total, padded_seconds=max(padded, total))
+        samples = sum(self._spec.samples[number].size for number in self._rest)
+        counters.add(samples=samples, audio_seconds=total, padded_seconds=max(padded, total))
         for number, duration in zip(self._rest, seconds.tolist()):
             if source := self._spec.samples[number].source:
                 counters[f"audio_seconds/{source}"] += duration
@@ -167,9 +189,10 @@ def _fixed_widths(spec: BatchSpec, options: Options) -> dict[str, int]:
     (sampling, contents, _), widths = options, {}
     aligned = [field for field in spec.fields if field.aligned and field.rate]
     if sampling.chunks:
-        widths = {field.name: chunk_steps(field, sampling.chunks.duration) for field in aligned}
+        seconds = sampling.chunks.duration
+        widths = {f.name: chunk_steps(f, seconds) + headroom_steps(f, sampling) for f in aligned}
     if sampling.budget.pad_to:
-        steps = [max([widths.get(f.name, 0), *_planned(f, spec, contents)[0]]) for f in aligned]
+        steps = [max([widths.get(f.name, 0), *_planned(f, spec, options)[0]]) for f in aligned]
         longest = max((field.micros(count) for field, count in zip(aligned, steps)), default=0)
         seconds = sampling.budget.width(longest) / MICROS
         widths = {field.name: field.steps_in(seconds) for field in aligned}
@@ -179,24 +202,26 @@ def _fixed_widths(spec: BatchSpec, options: Options) -> dict[str, int]:
     return widths
 
 
-def planned_seconds(spec: BatchSpec, contents: Contents) -> float:
+def planned_seconds(spec: BatchSpec, options: Options) -> float:
     """The duration of a batch's longest aligned field."""
-    fields = [field for field in contents.delivered(spec.fields) if field.aligned]
-    return max((max(_planned(f, spec, contents)[0]) / (f.rate or 1) for f in fields), default=0.0)
+    fields = [field for field in options.contents.delivered(spec.fields) if field.aligned]
+    return max((max(_planned(f, spec, options)[0]) / (f.rate or 1) for f in fields), default=0.0)
 
 
-def _planned(field: Field, spec: BatchSpec, contents: Contents) -> tuple[list[int], int]:
-    """A field's length in each sample, and its greatest number of channels."""
+def _planned(field: Field, spec: BatchSpec, options: Options) -> tuple[list[int], int]:
+    """A field's length in each sample, with any headroom, and its greatest number of channels."""
+    contents = options.contents
     if contents.extractor and field is contents.extracted:
         audio = next(field for field in spec.fields if field.name == AUDIO)
-        lengths, channels = _planned(audio, spec, contents)
+        lengths, channels = _planned(audio, spec, options)
         if not (rate := spec.audio_rate):  # none of the samples could be read
             return lengths, channels
         frames = contents.extractor.num_frames(np.array(lengths, np.int64), rate)
         return np.where(lengths, frames, 0).tolist(), channels
     stretches = [sample.stretches.get(field.name, ABSENT) for sample in spec.samples]
     channels = max([1, *field.channel_counts, *(stretch.channels for stretch in stretches)])
-    return [stretch.length for stretch in stretches], channels
+    extra = headroom_steps(field, options.sampling)
+    return [stretch.length and stretch.length + extra for stretch in stretches], channels
 
 
 def _stack(name: str, values: list[Any]) -> torch.Tensor:

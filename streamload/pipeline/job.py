@@ -1,5 +1,7 @@
 """What the training process asks of a worker, and what the worker sends back."""
 
+import copy
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from time import perf_counter
@@ -9,6 +11,7 @@ import msgspec
 
 from streamload.errors import DataError
 from streamload.pipeline.sources.known_sources import KnownSources
+from streamload.sampling.dealing import Dealing
 from streamload.sampling.plan import Planner
 from streamload.sampling.resume.history import History, Origin, Stage
 from streamload.sampling.resume.version1 import AnyPlanner
@@ -40,6 +43,19 @@ class Job(msgspec.Struct, kw_only=True):
     planner: AnyPlanner = Planner()
     damage: tuple[Finding, ...] = ()  # that the batches so far were planned with
     compares_findings: bool = False  # whether the messages of all of a rank's workers meet
+    dealing: Dealing | None = None  # if the stages are those of virtual ranks
+
+    @property
+    def ranks(self) -> int:
+        """The number of real ones."""
+        return self.dealing.ranks if self.dealing else self.stages[-1].layout.ranks
+
+    @property
+    def planned_ranks(self) -> range:
+        """The ranks of the plan whose batches this rank gives, one of each in a step."""
+        return (
+            self.dealing.streams_of(self.rank) if self.dealing else range(self.rank, self.rank + 1)
+        )
 
     @property
     def is_resume(self) -> bool:
@@ -77,6 +93,32 @@ def without_replayed(messages: Iterable[Message]) -> Iterator[Message]:
             dropped += 1
         else:
             yield message
+
+
+def in_whole_steps(messages: Iterator[Message], dealing: Dealing) -> Iterator[Message]:
+    """A rank's messages, with a filler for each turn that an ended worker misses in a step."""
+    fillers: dict[int, Batch] = {}  # of the workers that have ended
+    given = missed = 0
+
+    def missed_turns(count: int) -> Iterator[Message]:
+        for _ in range(count):
+            yield Message("batch", copy.deepcopy(next(iter(fillers.values()))), {})
+
+    for worker in itertools.cycle(range(dealing.workers)):
+        if len(fillers) == dealing.workers:
+            break
+        message = None if worker in fillers else next(messages)
+        if message and message.kind == "batch":
+            yield from missed_turns(missed)
+            given, missed = given + missed + 1, 0
+        else:
+            missed += 1
+        if message and message.kind == "end":
+            fillers[worker] = message.value
+        if message:
+            yield message
+    yield from messages  # which lets the workers be seen to finish
+    yield from missed_turns(-given % dealing.per_step)
 
 
 class Counters(dict[str, float]):

@@ -10,6 +10,7 @@ import torch
 from streamload.pipeline.options import Sampling
 from streamload.pipeline.spec import SampleSpec
 from streamload.shards.format.labels import Label, Turn
+from streamload.units import MICROS
 
 
 def labels_of(label: Label, planned: SampleSpec, sampling: Sampling) -> dict[str, Any]:
@@ -27,6 +28,32 @@ def labels_of(label: Label, planned: SampleSpec, sampling: Sampling) -> dict[str
     elif sampling.crop:
         _put(meta, "start", planned.start)
     return sample
+
+
+def joined_labels(
+    labels: Sequence[Label], before: Sequence[Label | None], planned: SampleSpec, sampling: Sampling
+) -> dict[str, Any]:
+    """Those of a row of several samples. `before` are the segments that lead up to it."""
+    segments, turns = list[dict[str, Any]](), list[Turn]()
+    for label, member in zip(labels, planned.members):
+        own, start = labels_of(label, member, sampling), member.offset / MICROS
+        turns += [(start + begin, start + end, who) for begin, end, who in own.pop("turns", ())]
+        segments.append(own | {"start": start, "end": start + member.seconds / member.speed})
+    meta = dict(segments[0]["meta"])
+    sample = {"id": labels[0].id, "text": joined_text(labels), "meta": meta}
+    if not sampling.group_by:
+        _put(meta, "previous_text", joined_text(before))
+    if not sampling.group_by and all(
+        label.turns is not None and label.recording for label in labels
+    ):
+        in_recording = (turn for label in labels for turn in label.turns or ())
+        turns = _clip_turns(in_recording, labels[0].offset, planned.seconds, planned.speed)
+    has_turns = any(label.turns is not None for label in labels)
+    return sample | {"segments": segments} | ({"turns": turns} if has_turns else {})
+
+
+def joined_text(labels: Iterable[Label | None]) -> str:
+    return " ".join(label.text for label in labels if label and label.text)
 
 
 def _put(meta: dict[str, Any], key: str, value: Any) -> None:

@@ -27,6 +27,10 @@ class Sampling:
     speeds: tuple[float, ...]
     crop: float | None
     cost: str | Callable[[dict[str, Any]], float] | None  # of a sample in a pack
+    concat: float | None = None
+    group_by: str | None = None
+    headroom: float = 0.0
+    virtual_ranks: int | None = None
     grid: float | None = None  # crops and chunks are cut at multiples of these seconds
 
     @property
@@ -36,12 +40,22 @@ class Sampling:
 
     @property
     def needs_labels(self) -> bool:
-        return bool(self.keep or self.count_tokens or callable(self.cost))
+        return bool(self.keep or self.count_tokens or callable(self.cost) or self.group_by)
 
     @property
     def needs_probe(self) -> bool:
         """Whether the manifest is not enough to tell what a shard weighs, or what functions say."""
-        return bool(self.filters or self.needs_labels or self.crop or self.cost)
+        return bool(self.filters or self.needs_labels or self.crop or self.cost or self.concat)
+
+    @property
+    def slowest(self) -> float:
+        """The speed that the longest samples may get. Under `concat`, they get the fastest."""
+        return max(self.speeds) if self.concat else min(self.speeds)
+
+    @property
+    def joins(self) -> bool:
+        """Whether an item stands for several samples."""
+        return bool(self.concat or self.budget.group_size)
 
     @property
     def cut_seconds(self) -> float | None:

@@ -10,9 +10,10 @@
 
 import functools
 import gc
+import itertools
 import logging
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,12 @@ from torch.utils.data import get_worker_info
 from streamload.audio.features.extractor import Extractor
 from streamload.errors import DataError
 from streamload.pipeline.collate import Allocate, Collator, allocate_fresh, planned_seconds
+from streamload.pipeline.decoding import Read, decode_row
 from streamload.pipeline.job import Batch, Counters, Job, Kind, Message, Report
-from streamload.pipeline.labels import labels_of
 from streamload.pipeline.sources.source import Pipeline
 from streamload.pipeline.spec import BatchSpec
 from streamload.pipeline.transforms.runner import TransformRunner
-from streamload.shards.fetcher import StoredSample
-from streamload.shards.format.fields import ABSENT, AUDIO, FEATURES
+from streamload.shards.format.fields import AUDIO, FEATURES
 from streamload.units import MICROS
 
 FILLER_ID = "<filler>"
@@ -50,12 +50,12 @@ def work(
     try:
         answer: Any = None
         if job.want == "count":
-            answer = feed.plan().schedule(job.rank).count()
+            answer = max(feed.plan().schedule(rank).count() for rank in job.planned_ranks)
         elif job.want == "worst":
             answer = {name: worker.batch(spec) for name, spec in feed.worst_specs().items()}
         else:
             yield from worker.batches()
-            if job.filler and number == 0:
+            if job.dealing or (job.filler and number == 0):
                 answer = worker.filler(0)
         yield worker.message("end", answer)
     finally:
@@ -72,7 +72,7 @@ class _Worker:
     def __init__(self, pipeline: Pipeline, job: Job, number: int, allocate: Allocate) -> None:
         self._options, self._allocate = pipeline.options, allocate
         self._transforms = TransformRunner(pipeline.options, job)
-        self._fillers: dict[int, tuple[BatchSpec, StoredSample | DataError]] = {}  # by batch group
+        self._fillers: dict[int, tuple[BatchSpec, list[Read]]] = {}  # by batch group
         self.counters, self._last_skip = Counters(), ""
         self.counters.lap(None)
         self.feed = pipeline.source.open(pipeline.options, job, number, self.counters)
@@ -94,32 +94,40 @@ class _Worker:
             self.counters.lap(None)  # the worker was idle until the loader asked for more
 
     def batch(self, spec: BatchSpec) -> Batch:
-        """The batch without its damaged samples, or a filler if none is left."""
-        stored = self.feed.read(spec)  # 2. read
-        return self._make(spec, stored, is_filler=False) or self.filler(spec.group)
+        """The batch without its damaged and dropped samples, or a filler if none is left."""
+        reads = self._read(spec)  # 2. read
+        return self._make(spec, reads, is_filler=False) or self.filler(spec.group)
 
-    def _make(
-        self, spec: BatchSpec, stored: Iterable[StoredSample | DataError], is_filler: bool
-    ) -> Batch | None:
+    def _read(self, spec: BatchSpec) -> Iterator[Read]:
+        return self.feed.read([request for sample in spec.samples for request in sample.requests])
+
+    def _make(self, spec: BatchSpec, reads: Iterator[Read], is_filler: bool) -> Batch | None:
+        sampling = self._options.sampling
         contents, transforms = self._options.contents, self._transforms
         counters = Counters() if is_filler else self.counters
         collator = Collator(spec, self._options, self._allocate)
         transforms.start_batch(spec)
-        for number, read in enumerate(stored):
+        for number, planned in enumerate(spec.samples):
+            own = list(itertools.islice(reads, planned.size + len(planned.before)))
             counters.lap("read")
-            try:
-                if isinstance(read, DataError):
-                    raise read
-                sample = self._decode(spec, number, read, collator)  # 3. decode
+            try:  # 3. decode
+                room = functools.partial(collator.room_to_decode, number)
+                sample, name = decode_row(planned, own, spec.fields, sampling, room)
             except DataError as error:
                 if not is_filler:
-                    self._skip(error)
+                    self._skip(error, planned.size)
                 continue
             counters.lap("decode")
 
             if contents.transforms:  # 4. transform
-                sample = transforms.sample(sample, spec, number, read.name)
+                changed = transforms.sample(
+                    sample, spec, planned, collator.most_steps(number), name
+                )
                 counters.lap("transforms")
+                if changed is None:
+                    counters["dropped"] += planned.size
+                    continue
+                sample = changed
 
             if contents.extractor:  # 5. extract
                 self._extract(contents.extractor, sample, spec, number, collator)
@@ -127,6 +135,8 @@ class _Worker:
 
             collator.add(number, sample)  # 6. collate
 
+        if sampling.budget.group_size:
+            counters["dropped"] += collator.keep_whole_groups(sampling.budget.group_size)
         if not (batch := collator.finish(counters, transforms.added_audio)):
             return None
         if is_filler:
@@ -136,24 +146,6 @@ class _Worker:
             counters.lap("transforms")
         batch["filler"] = is_filler
         return batch
-
-    def _decode(
-        self, spec: BatchSpec, number: int, read: StoredSample, collator: Collator
-    ) -> dict[str, Any]:
-        planned = spec.samples[number]
-        sample = labels_of(read.label, planned, self._options.sampling)
-        for field in spec.fields:
-            stretch = planned.stretches.get(field.name, ABSENT)
-            sample[field.name] = out = collator.room_to_decode(number, field, stretch)
-            try:
-                if stretch is not ABSENT:
-                    field.decode_into(read.payloads[field.name], stretch, out)
-            except DataError as error:
-                raise DataError(
-                    f"{read.name}: its {field.name}: {error}; "
-                    "mend or convert it again, or pass on_error='skip'"
-                ) from None
-        return sample
 
     def _extract(
         self,
@@ -179,23 +171,25 @@ class _Worker:
         for out, channel in zip(features if audio.ndim == 2 else [features], channels):
             extractor.compute_into(out, channel, rate, rng)
 
-    def _skip(self, error: DataError) -> None:
+    def _skip(self, error: DataError, samples: int) -> None:
         if self._options.reading.max_skips is None:
             raise error
-        self.counters["skipped"] += 1
+        self.counters["skipped"] += samples
         self._last_skip = str(error)
         _log.warning("skipped %s", error)
 
     def filler(self, group: int) -> Batch:
         """A real sample, so that any loss stays finite."""
         known, budget = self._fillers.get(group), self._options.sampling.budget
-        candidates = ((spec, next(self.feed.read(spec))) for spec in self.feed.filler_specs(group))
-        for spec, read in [known] if known else candidates:
-            count = budget.filler_size(planned_seconds(spec, self._options.contents) * MICROS)
+        candidates = ((spec, list(self._read(spec))) for spec in self.feed.filler_specs(group))
+        for spec, reads in itertools.chain([known] if known else [], candidates):
+            count = budget.filler_size(planned_seconds(spec, self._options) * MICROS)
             copies = BatchSpec.of(spec.fields, spec.samples * count, budget)
-            if batch := self._make(copies, [read] * count, is_filler=True):
-                self._fillers[group] = spec, read
+            if batch := self._make(copies, iter(reads * count), is_filler=True):
+                self._fillers[group] = spec, reads
                 return batch
         raise DataError(
-            "no sample can be read to stand in for a missing batch; run `streamload verify`"
+            "no sample can stand in for a missing batch, since all that were tried are damaged or "
+            "were dropped by a transform; run `streamload verify`, and check that transforms "
+            "return their sample"
         )

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from streamload.sampling.batching.budget import Budget
+from streamload.sampling.batching.ordering import reach_for
 from streamload.sampling.order.epoch_order import SourceQuota
 
 WINDOW_BATCHES = 128  # beyond this, a larger window saves next to no padding
@@ -36,6 +37,7 @@ class PlanData(NamedTuple):
     endless: bool = False
     by_source: bool = False  # whether a batch holds one source only
     may_share_windows: bool = False  # whether larger windows would save padding
+    has_old_ordering: bool = False  # see `Ordering`
 
     @property
     def batch_groups(self) -> list[Sequence[SourceQuota]]:
@@ -75,6 +77,14 @@ class WindowSize:
     def weight_of(self, group: Sequence[SourceQuota]) -> float:
         """The part of a window that goes to some of the sources."""
         return self.weight * (sum(quota.weight for quota in group) / self._total)
+
+    def reach(self, group: Sequence[SourceQuota]) -> float:
+        """How far the items of some sources must move when they are sorted; see `reach_for`."""
+        data = sum(quota.pass_size for quota in group)
+        window = min(self.weight, self._worker_weight) / self._total * sum(q.weight for q in group)
+        # Neighbours in a shard are also likely to meet again, as a stripe takes a run of them.
+        same_window = window / data + 0.7 / sum(map(self.stripes, group))
+        return reach_for(same_window, data / self._batch)
 
     def stripes(self, quota: SourceQuota) -> int:
         """How many places of a source a window draws from."""

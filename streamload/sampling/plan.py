@@ -20,6 +20,7 @@ from typing import ClassVar, NamedTuple
 import msgspec
 import numpy as np
 
+from streamload.sampling.batching.ordering import Ordering
 from streamload.sampling.layout import Layout, PlanData, WindowSize, planned_layout
 from streamload.sampling.order.epoch_order import (
     WHOLE,
@@ -152,7 +153,11 @@ class Plan:
             share=share,
             window_weight=self.window.weight_of(self.groups[group]),
             budget=self.layout.budget,
-            shuffle=seed is not None,
+            ordering=Ordering(
+                shuffle=seed is not None,
+                reach=self.window.reach(self.groups[group]),
+                is_old=self.data.has_old_ordering,
+            ),
             phase=worker_phase(worker, self.layout.workers, group, *salt),
         )
 
@@ -190,6 +195,7 @@ class Planner(msgspec.Struct, frozen=True, tag="current"):
     # Whether a sample whose labels the filters cannot read is planned as kept on any number of
     # ranks, though a process that could read them would come to another plan.
     keeps_damaged_labels: ClassVar[bool] = False
+    has_old_ordering: ClassVar[bool] = False  # see `Ordering`
 
     def layout(self, data: PlanData, real: Layout) -> Layout:
         """The layout that a stage is planned for."""
@@ -206,6 +212,10 @@ class Planner(msgspec.Struct, frozen=True, tag="current"):
     def saved_after(self, stages: int) -> "Planner":
         """This planner, as it is saved in a state that lists so many stages."""
         return self
+
+
+class Version2Planner(Planner, frozen=True, tag="version 2"):
+    has_old_ordering: ClassVar[bool] = True
 
 
 class BacklogPlan(Plan):

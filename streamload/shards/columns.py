@@ -75,7 +75,7 @@ class Column:
         self._placement, self._keeps_width = placement, keeps_width
         self._places = list(zip(placement.rows, placement.offsets(planned_lengths)))
         self._lengths: dict[int, int] = {}  # of the samples that were put, by their numbers
-        self.channels: list[int] = []  # of those samples, if there is a channel axis
+        self.channels: dict[int, int] = {}  # of those samples, if there is a channel axis
         self._offered: Any = None
         self._has_own_padding = False
 
@@ -104,7 +104,11 @@ class Column:
         if self._by_channel:
             row, offset = self._places[number]
             self._array[row, len(values) :, offset : offset + length] = self._padding
-            self.channels.append(len(values))
+            self.channels[number] = len(values)
+
+    def remove(self, number: int) -> None:
+        del self._lengths[number]
+        self.channels.pop(number, None)
 
     def finish(self, name: str) -> dict[str, Any]:
         """A batch's entries for this field. The array need not be contiguous."""

@@ -57,6 +57,7 @@ class Expected(NamedTuple):
     shard: ShardReader
     rows: np.ndarray  # in order, and each as often as a sample touches it
     requests: Iterable[SampleRequest]  # gone through only if rows are not enough to tell the bytes
+    is_partial: bool = False  # whether some requests leave out fields that their row has
 
 
 class Fetcher:
@@ -106,11 +107,11 @@ class Fetcher:
     def announce(self, expected: Sequence[Expected]) -> None:
         """Have these samples read ahead. Each must then be fetched exactly once."""
         self._find_seek_tables(expected)
-        for shard, rows, requests in expected:
+        for shard, rows, requests, is_partial in expected:
             labels = _ranges(shard.index_file, shard.index, [LABELS], rows)
             self._ahead.expect(labels, first=True)
             names = [n for n in self._fields if shard.file_of(n) or shard.may_list_remote_files]
-            if self._is_excerpted(shard, names, rows):
+            if (is_partial and names) or self._is_excerpted(shard, names, rows):
                 reads = (read for request in requests for read in request.reads)
                 found = _ranges_of(shard, (read for read in reads if read.name in names))
             else:
@@ -178,12 +179,12 @@ class Fetcher:
 
     def _find_seek_tables(self, expected: Sequence[Expected]) -> None:
         """Read the tables of these shards, and make those that an index lacks."""
-        remote = [shard for shard, _, _ in expected if shard.index_file.location.is_remote]
+        remote = [shard for shard, *_ in expected if shard.index_file.location.is_remote]
         with ThreadPoolExecutor(INDEX_THREADS) as pool:
             list(pool.map(ShardReader.seek_tables, remote))
         members = {
             (member.shard, member.name, member.payload.offset): member
-            for shard, rows, _ in expected
+            for shard, rows, *_ in expected
             if self._cuts_repeatedly
             for member in _members(shard, self._fields, rows, LONG_MEMBER)
             if member.name in self._cut_fields or member.payload.start

@@ -32,7 +32,7 @@ class FieldOptions:
     channel: int | str | Mapping[str, int | str] | None
     computes_features: bool = False
     feature_rate: int | None = None  # the only rate of `audio` that they can be computed at
-    cuts_chunks: bool = False
+    cuts_recordings: bool = False
     needs_audio: bool = False  # whether an option works on the field `audio` itself
     changes_speed: bool = False  # these two work on any aligned audio
     changes_level: bool = False
@@ -117,7 +117,7 @@ def _names_to_load(sets: Sequence[SetReader], request: FieldOptions) -> list[str
         if with_speech or request.needs_audio:
             has_features = all(FEATURES in fields for fields in with_speech)
             has_audio = all(AUDIO in fields for fields in with_speech)
-            prefers_audio = request.works_on_sound or (request.cuts_chunks and has_audio)
+            prefers_audio = request.works_on_sound or (request.cuts_recordings and has_audio)
             names.insert(0, FEATURES if has_features and not prefers_audio else AUDIO)
     else:
         names = [request.load] if isinstance(request.load, str) else list(request.load)

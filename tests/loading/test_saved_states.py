@@ -77,7 +77,7 @@ def test_a_loader_can_be_rolled_back_by_a_distributed_checkpoint(shards):
 @pytest.mark.parametrize("weight", [0.8, 0.1], ids=["same mix", "steered"])
 def test_any_epoch_is_counted_without_moving_the_loader(shards, other, steps, weight):
     def mixed(weight):
-        return loader(Mix({shards: weight, other: 1 - weight}, hours=60 / 3600), max_duration=3, keep=bool)
+        return loader(Mix({shards: weight, other: 1 - weight}, hours=60 / 3600), max_duration=1.5, keep=bool)
 
     state, running, untouched = after(steps, mixed(0.8)).state_dict(), mixed(weight), mixed(weight)
     running.load_state_dict(state)

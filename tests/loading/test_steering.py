@@ -274,7 +274,7 @@ def test_any_history_of_mixes_and_layouts_gives_each_source_pass_by_pass(seed, e
         progress.begin(layout)
         place, origins, longest = progress.place, set(), 0
         for rank in range(layout.ranks):
-            plan, origin = replay(progress.run.planner, place.history, place.epoch, place.stages, rank, data_of)
+            plan, origin = replay(progress.run.planner, place.history, place.epoch, place.stages, [rank], data_of)
             taken = list(itertools.islice(plan.all_steps(rank), steps))
             delivered.update(key := keys(taken))
             assert {source for source, _, _ in key} <= set(mix.active)

@@ -135,3 +135,69 @@ def test_whispers_width_is_settled_when_the_dataset_is_made(tmp_path, recwarn):
     assert not [warning for warning in recwarn if "Whisper" in str(warning.message)]
     with pytest.warns(UserWarning, match=r"max_sample_duration=30$"):
         loader(source, **whisper)
+
+
+def lengthen(steps):
+    return lambda sample, rng: sample | {"audio": np.pad(sample["audio"], (steps, 0))}
+
+
+@pytest.mark.parametrize("features", [None, Fbank()])
+@pytest.mark.parametrize(
+    "size",
+    [{"max_duration": 3}, {"max_duration": None, "pack": 3 * RATE, "cost": "audio"}, {"max_duration": 3, "crop": 0.5}],
+)
+def test_headroom_lets_transforms_lengthen_samples_within_the_budget(shards, size, features):
+    options = size | {"features": features, "load": ["audio"]}
+    running = loader(shards, transforms=[SpeedPerturb(), lengthen(4000)], headroom=0.25, **options)
+    for batch in [*running.worst_batches().values(), *running]:
+        assert batch["audio"].numel() <= 3 * RATE and batch["audio_lens"].min() > 4000
+        assert not features or batch["features_lens"].tolist() == [
+            (n + 80) // 160 for n in batch["audio_lens"].tolist()
+        ]
+    with pytest.raises(ValueError, match=r"turned audio of shape.*headroom=SECONDS"):
+        list(loader(shards, transforms=[lengthen(4001)], headroom=0.25, **options))
+
+
+def test_headroom_counts_when_the_dataset_is_made(shards):
+    with pytest.raises(streamload.DataError, match=r"headroom=0\.5.*max_sample_duration=0\.[67]"):
+        loader(shards, max_duration=1.2, headroom=0.5)
+    with pytest.raises(ValueError, match=r"too wide for Whisper.*29\.5 s"):
+        loader(shards, max_duration=90, features=Mel.whisper(), pad_to=30, crop=30, headroom=0.5)
+
+
+def test_a_transform_may_fill_the_width_of_its_batch(shards):
+    def repeat(sample, rng):
+        return sample | {"audio": np.resize(sample["audio"], RATE // 2)}
+
+    for batch in loader(shards, crop=0.5, pad_to=0.5, transforms=[repeat], features=Fbank.kaldi()):
+        assert set(batch["features_lens"].tolist()) == {48}
+
+
+@pytest.mark.parametrize("size", [{"max_items": 1}, {"max_duration": None, "pack": 4 * RATE}, {"features": Fbank()}])
+def test_a_transform_that_returns_none_drops_its_sample_and_moves_no_other(shards, size):
+    def drop(sample, rng):
+        return None if sample["text"] == "word" else sample
+
+    def samples(batch):
+        name = "features" if "features" in batch else "audio"
+        rows = batch[name].split(batch["audio_lens"].tolist()) if "pack" in size else batch[name]
+        return {id: row[:n].sum().item() for id, row, n in zip(batch["id"], rows, batch[f"{name}_lens"])}
+
+    whole, before, after = (
+        list(loader(shards, **size)),
+        loader(shards, **size),
+        loader(shards, transforms=[drop], **size),
+    )
+    next(iter(before))
+    after.load_state_dict(before.state_dict())
+    dropped = 0
+    for planned, batch in zip(whole[1:], after, strict=True):
+        kept = {id: value for (id, value), text in zip(samples(planned).items(), planned["text"]) if text != "word"}
+        dropped += len(planned["id"]) - len(kept)
+        assert samples(batch) == kept if kept else batch["filler"] and "word" not in batch["text"]
+    assert after.stats()["dropped"] == dropped > 20
+
+
+def test_a_transform_that_forgets_to_return_is_noticed(shards):
+    with pytest.raises(streamload.DataError, match="check that transforms return their sample"):
+        next(iter(loader(shards, transforms=[lambda sample, rng: None])))

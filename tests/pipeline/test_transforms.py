@@ -140,7 +140,7 @@ def test_misuse_is_explained(shards):
     with pytest.raises(ValueError, match=r"sample \d+.*only SpeedPerturb may lengthen"):
         list(loader(shards, transforms=[lambda sample, rng: sample | {"audio": np.tile(sample["audio"], 2)}]))
     with pytest.raises(TypeError, match="must return its dict"):
-        list(loader(shards, transforms=[lambda sample, rng: None]))
+        list(loader(shards, transforms=[lambda sample, rng: sample["audio"]]))
     with pytest.raises(TypeError, match="batch_transforms"):
         list(loader(shards, transforms=[streamload.SpecAugment()]))
     with pytest.raises(TypeError, match="`transforms`"):

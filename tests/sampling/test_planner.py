@@ -21,6 +21,7 @@ from support.planner import (
 
 from streamload.sampling.batching.batchers import DurationBatcher
 from streamload.sampling.batching.budget import Budget
+from streamload.sampling.batching.ordering import Ordering
 from streamload.sampling.layout import Layout, PlanData
 from streamload.sampling.order.items import COST, LENGTH, TOKENS
 from streamload.sampling.resume.history import Stage
@@ -83,7 +84,7 @@ def test_balanced_ranks_meet_batches_of_like_length_with_little_padding():
 def test_no_batch_is_a_runt():
     for count in (11, 101, 109, 1001):
         items = Synthetic([[1.0] * count]).placed([(0, 0)])[0, 0].items
-        sizes = [len(batch) for batch in DurationBatcher(items, Budget(10), True).batches()]
+        sizes = [len(batch) for batch in DurationBatcher(items, Budget(10), Ordering(shuffle=True)).batches()]
         assert len(sizes) == -(-count // 10) and max(sizes) - min(sizes) <= 1
 
 
@@ -99,6 +100,58 @@ def test_order_and_membership_change_with_epoch_and_seed_only():
     assert len(set(batches(0, 0)) & set(batches(0, 1))) <= 2
     assert len(set(batches(1, 0)) & set(batches(0, 1))) <= 2
     assert batches(None, 0) == batches(None, 1)
+
+
+def pairs_and_padding(data, layout, epoch):
+    steps = list(itertools.chain(*run(data, [Stage(layout, 0)], epoch)))
+    padded = sum(len(items) * items[:, LENGTH].max() for _, items in steps) / 1e6
+    pairs = {pair for step in steps for pair in itertools.combinations(sorted(keys([step])), 2)}
+    return pairs, 1 - seconds(steps) / padded
+
+
+@pytest.mark.parametrize(
+    ("samples", "budget", "ranks"),
+    [
+        (1920, Budget(None, batch_size=16), 1),
+        (4000, Budget(None, batch_size=16), 1),
+        (2000, Budget(None, batch_size=16), 2),
+        (480, Budget(None, batch_size=4), 1),
+        (2100, Budget(150), 1),
+        (8500, Budget(600), 1),
+    ],
+)
+def test_few_pairs_meet_again_on_a_small_set_and_padding_stays_low(samples, budget, ranks):
+    data = PlanData([asr_like(samples, 3).filled_as(budget).quota()], 0, may_share_windows=True)
+    (first, padding), (second, _) = (pairs_and_padding(data, Layout(ranks, 2, budget, 2000), at) for at in (0, 1))
+    assert len(first & second) < 0.3 * len(first) and padding < 0.06  # 30 buckets pad these by 3 to 4.5%
+
+
+@pytest.mark.parametrize("how", [{"pad_to": 30}, {"bucket": False}])
+@pytest.mark.parametrize("size", [{"max_duration": 480}, {"max_duration": None, "batch_size": 16}])
+def test_batches_are_drawn_at_random_where_sorting_is_off_or_saves_nothing(size, how):
+    budget = Budget(**size, **how)
+    source = asr_like(2000, 2).filled_as(budget)
+    (steps,) = run(PlanData([source.quota()], 0), [Stage(Layout(1, 1, budget, 2000), 0)])
+    lengths = [items[:, LENGTH] for _, items in steps]
+    assert np.mean([batch.std() for batch in lengths]) > 0.85 * np.concatenate(lengths).std()
+    assert seen([steps]) == source.samples and all(len(one) * one.max() <= budget.micros for one in lengths)
+
+
+@pytest.mark.parametrize(
+    "budget", [Budget(600), Budget(100, bucket=False), Budget(None, batch_size=32), Budget(None, pack=8000)], ids=str
+)
+@pytest.mark.parametrize(("small", "passes", "ranks"), [(1000, 18, 8), (200, 30, 2), (300, 6, 1)])
+def test_no_batch_holds_a_sample_of_an_upsampled_source_twice(budget, small, passes, ranks):
+    lengths = np.random.default_rng(1).uniform(2, 20, small)
+    quotas = [asr_like(15_000, 10).filled_as(budget).quota(), Synthetic([lengths], 1).filled_as(budget).quota(passes)]
+    steps = run(PlanData(quotas, 0, may_share_windows=True), [Stage(Layout(ranks, 2, budget, 2000), 0)])
+    assert max(seen(steps).values()) == passes
+    assert all(len(set(keys([step]))) == len(step.items) for step in itertools.chain(*steps))
+
+
+def test_a_source_that_is_too_small_to_keep_its_copies_apart_is_still_drawn():
+    sources = [asr_like(500, 1).quota(), Synthetic([[5.0]], 1).quota(900)]
+    assert seen(run(PlanData(sources, 0), [Stage(Layout(1, 1, Budget(100), 2000), 0)]))[1, 0, 0] == 900
 
 
 @pytest.mark.parametrize("seed", range(12))

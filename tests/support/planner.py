@@ -7,12 +7,13 @@ import numpy as np
 
 from streamload.pipeline.contents import Contents
 from streamload.pipeline.options import NO_LIMIT, Options, Sampling
-from streamload.pipeline.selection.items import items_of, select
+from streamload.pipeline.selection.filters import select
+from streamload.pipeline.selection.items import items_of
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import Layout
 from streamload.sampling.order.epoch_order import PlacedItems, SourceQuota
-from streamload.sampling.order.items import LENGTH, ROW, SHARD, SOURCE
-from streamload.sampling.plan import Planner
+from streamload.sampling.order.items import IDENTITY, LENGTH, ROW, SHARD, SOURCE
+from streamload.sampling.plan import Planner, Version2Planner
 from streamload.sampling.resume.history import History, MixSettings, Origin
 from streamload.sampling.resume.replay import replay
 from streamload.sampling.resume.version1 import Version1Planner
@@ -60,6 +61,7 @@ class Synthetic:
             selection = select(index.Index(self.rows[shard], {}), (), self.options)
             made = items_of(selection, self.options, str, shard, source_pass)
             made.items[:, SOURCE], made.items[:, SHARD] = self.number, shard
+            made.items[:, IDENTITY] += (self.number << 20 | shard) << 32
             weights = self.budget.weigh(made.items, made.weights)
             tables[shard, source_pass] = PlacedItems(made._replace(weights=weights), int(self.weights[shard]))
         return tables
@@ -88,13 +90,13 @@ def random_layout(rng, most_ranks=6):
     return Layout(int(rng.integers(1, most_ranks)), int(rng.integers(1, 5)), budget, rng.choice([1, 10, 1000]).item())
 
 
-def plan_of(data, stages, epoch=0, rank=0, version=2):
+def plan_of(data, stages, epoch=0, rank=0, version=3):
     mix = MixSettings((1.0,) * len(data.quotas), endless=data.endless, one_source_per_batch=data.by_source)
-    planner = Version1Planner(epoch, len(stages)) if version == 1 else Planner()
-    return replay(planner, History(Origin(mix=mix)), epoch, tuple(stages), rank, lambda _: data).plan
+    planner = Version1Planner(epoch, len(stages)) if version == 1 else Version2Planner() if version == 2 else Planner()
+    return replay(planner, History(Origin(mix=mix)), epoch, tuple(stages), [rank], lambda _: data).plan
 
 
-def run(data, stages, epoch=0, limit=None, version=2):
+def run(data, stages, epoch=0, limit=None, version=3):
     """Each rank's remaining steps."""
     plans = [plan_of(data, stages, epoch, rank, version) for rank in range(stages[-1].layout.ranks)]
     return [list(itertools.islice(plan.all_steps(rank), limit)) for rank, plan in enumerate(plans)]

@@ -32,6 +32,11 @@ class TrainerDataLoader:
     def __init__(
         self, steps: lockstep, collate: Callable[[Batch], Inputs], new_loader: Callable[[], Loader]
     ) -> None:
+        if steps.dataset.virtual_ranks:
+            raise ValueError(
+                "the Trainer counts batches and accumulates gradients in its own way, so it cannot "
+                "keep the steps of virtual_ranks; leave that out, or write a loop around lockstep"
+            )
         self._steps, self._collate, self._new_loader = steps, collate, new_loader
         self.dataset = steps.dataset
         self.ids: list[str] = []

@@ -7,12 +7,21 @@
 1
 """
 
+from typing import Annotated
+
 import msgspec
 from msgspec.structs import replace
 
 from streamload.pipeline.job import Finding, Report
 from streamload.sampling.layout import Layout
 from streamload.sampling.resume.history import History, MixSettings, Origin, Stage
+
+
+class OpenStep(msgspec.Struct, frozen=True, array_like=True):
+    """The last step that was begun, if each rank has given only some of its batches of it."""
+
+    per_step: Annotated[int, msgspec.Meta(gt=1)]
+    delivered: Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Place(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,6 +33,7 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     filter_hash: int | None = None
     next_origin: Origin | None = None
     damage: tuple[Finding, ...] = ()  # to indexes, which the stages so far were planned with
+    open_step: OpenStep | None = None  # only with virtual ranks
 
     @property
     def step(self) -> int:
@@ -47,10 +57,21 @@ class Place(msgspec.Struct, frozen=True, kw_only=True):
     def with_worker_report(self, report: Report) -> "Place":
         return replace(self, filter_hash=report.filter_hash, next_origin=report.next_origin)
 
-    def advance(self) -> "Place":
-        """One more batch was delivered."""
+    def advance(self, per_step: int = 1) -> "Place":
+        """One more batch was delivered, of so many that each rank gives in a step."""
         *earlier, stage = self.stages
-        return replace(self, stages=(*earlier, replace(stage, steps=stage.steps + 1)))
+        delivered = self.open_step.delivered + 1 if self.open_step else 1
+        if delivered == 1:
+            stage = replace(stage, steps=stage.steps + 1)
+        open_step = OpenStep(per_step, delivered) if delivered < per_step else None
+        return replace(self, stages=(*earlier, stage), open_step=open_step)
+
+    def before_open_step(self) -> "Place":
+        """Workers start at a whole step, so they make an open one again."""
+        if not self.open_step:
+            return self
+        place = self.rewound_to(self.step - 1)
+        return replace(place, open_step=None)
 
     def finish(self) -> "Place":
         """The epoch's last batch was delivered."""

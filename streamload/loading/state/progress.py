@@ -10,6 +10,7 @@ from streamload.loading.state.place import Place
 from streamload.loading.state.saved import Fingerprint, State, read_state, write_state
 from streamload.pipeline.job import Finding, Job, Report, Want
 from streamload.pipeline.sources.known_sources import KnownSources
+from streamload.sampling.dealing import Dealing
 from streamload.sampling.layout import Layout
 from streamload.sampling.plan import Planner
 from streamload.sampling.resume.history import History, MixSettings, Origin
@@ -22,7 +23,15 @@ class Run(NamedTuple):
     mix: MixSettings = MixSettings()  # the dataset's, in the numbers of the known sources
     planner: Planner = Planner()
 
-    def job(self, place: Place, rank: int, want: Want, filler: bool = False) -> Job:
+    def job(
+        self,
+        place: Place,
+        rank: int,
+        want: Want,
+        filler: bool = False,
+        dealing: Dealing | None = None,
+    ) -> Job:
+        place = place.before_open_step()
         return Job(
             epoch=place.epoch,
             stages=place.stages,
@@ -35,6 +44,7 @@ class Run(NamedTuple):
             planner=self.planner,
             damage=place.damage,
             compares_findings=True,
+            dealing=dealing,
         )
 
 
@@ -90,8 +100,8 @@ class Progress:
     def note_damage(self, found: Finding) -> None:
         self.place = replace(self.place, damage=(*self.place.damage, found))
 
-    def step(self, report: Report) -> None:
-        self.place = self.place.with_worker_report(report).advance()
+    def step(self, report: Report, per_step: int = 1) -> None:
+        self.place = self.place.with_worker_report(report).advance(per_step)
 
     def finish(self, report: Report) -> None:
         self._enter(self.place.with_worker_report(report).finish())
@@ -110,6 +120,7 @@ class Progress:
             history=place.history,
             planner=self.run.planner.saved_after(len(listed)),
             damage=place.damage,
+            open_step=place.open_step,
         )
         return write_state(state)
 
@@ -126,5 +137,6 @@ class Progress:
             after_epoch=state.after_epoch,
             filter_hash=state.filter_hash,
             damage=state.damage,
+            open_step=state.open_step,
         )
         return cls(Run(known_sources, mix, state.planner), place)

@@ -19,9 +19,10 @@ from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
+from streamload.loading.state.place import OpenStep
 from streamload.pipeline.job import Finding
 from streamload.pipeline.sources.known_sources import KnownSources
-from streamload.sampling.plan import Planner
+from streamload.sampling.plan import Planner, Version2Planner
 from streamload.sampling.resume.history import Count, History, MixSettings, Origin, Stage
 from streamload.sampling.resume.version1 import AnyPlanner, Version1Planner
 
@@ -63,6 +64,7 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True):
     history: History = History()
     planner: AnyPlanner = Planner()
     damage: tuple[Finding, ...] = ()
+    open_step: OpenStep | None = None
 
     @property
     def step(self) -> int:
@@ -134,7 +136,7 @@ def _read_older(saved: Mapping[str, Any], dataset: Fingerprint) -> State:
         return _from_version_1(state, len(dataset.known_sources))
     history = saved.get("history", {})
     if not history.get("began_in_version1"):
-        return state
+        return replace(state, planner=Version2Planner())
     first_epoch = state.history.past[0][0] if state.history.past else state.epoch
     return replace(
         state, planner=_version_1_planner(first_epoch, history.get("version1_stages", 0))

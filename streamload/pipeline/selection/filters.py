@@ -1,12 +1,15 @@
-"""What `keep` and `cost` see of a sample. It is made for every label that is planned."""
+"""Running the filters on an index, and what `keep` and `cost` see of a sample."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from streamload.pipeline.selection.lengths import Lens
+from streamload.hashing import digest
+from streamload.pipeline.options import Options
+from streamload.pipeline.selection.lengths import Lens, whole_lens
 from streamload.shards.format.fields import CORE_FIELDS
 from streamload.shards.format.index import Index
 from streamload.shards.format.labels import Label
@@ -16,6 +19,45 @@ _OWN_SOURCE = (
     'a corpus in the Mix has a label "source" of its own, and keep and cost see that label as '
     'meta["source"]; the name of the set is always in sample["source"]'
 )
+
+
+@dataclass(frozen=True)
+class Selection:
+    """An index with the answers of the filters, which are the same in every epoch."""
+
+    index: Index
+    kept: np.ndarray
+    tokens: np.ndarray
+    labels: Sequence[Label | None]  # only if a cost function will want them
+    source: str | None  # the set's name in a mix
+    values: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # of `group_by`
+
+
+def select(
+    index: Index, labels: Sequence[Label | None], options: Options, source: str | None = None
+) -> Selection:
+    """Run the filters. Rows with damaged labels are kept."""
+    sampling, micros, tokens = options.sampling, index.rows["micros"], index.rows["characters"]
+    kept = (micros >= sampling.shortest) & (micros <= sampling.longest)
+    if sampling.chunks:
+        kept &= micros > 0
+    if labels and (keep := sampling.keep):
+        every_row, lens = np.arange(len(index)), whole_lens(index, options.contents)
+        views = views_of(index, labels, every_row, micros, lens, source)
+        kept &= [view is None or bool(keep(view)) for view in views]
+    if labels and (count := sampling.count_tokens):
+        tokens = np.array([count(label.text) if label else 0 for label in labels])
+    selection = Selection(index, kept, tokens, labels if callable(sampling.cost) else (), source)
+    if sampling.group_by:
+        return replace(selection, values=_values(labels, sampling.group_by, len(index)))
+    return selection
+
+
+def _values(labels: Sequence[Label | None], name: str, rows: int) -> np.ndarray:
+    """A hash of each row's value of a label, or 0 where it has none."""
+    values = [repr(label.meta.get(name) if label else None) for label in labels] or ["None"] * rows
+    hashes = {value: digest(value) >> 1 for value in set(values)} | {"None": 0, "''": 0}
+    return np.array([hashes[value] for value in values], np.int64)
 
 
 class _RowLens(Mapping[str, int]):

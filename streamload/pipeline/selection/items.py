@@ -1,26 +1,32 @@
-"""Applying a dataset's options to an index: which rows are kept, and how long their items are."""
+"""The items of the rows that the filters keep, and whether a batch can hold them."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from numbers import Real
 
 import numpy as np
+from msgspec.structs import replace
 
 from streamload.errors import DataError
+from streamload.pipeline.labels import joined_text
 from streamload.pipeline.options import Options, Sampling
-from streamload.pipeline.selection.filters import views_of
+from streamload.pipeline.selection.filters import Selection, views_of
+from streamload.pipeline.selection.joining import as_groups, as_rows, row_lens
 from streamload.pipeline.selection.lengths import (
     clock_of,
-    item_lens,
     micros_in_batch,
+    sample_lens,
     shortest_aligned,
-    whole_lens,
+    with_features,
+    with_headroom,
 )
 from streamload.sampling.order.cuts import place_crops
 from streamload.sampling.order.items import (
     COST,
+    FIRST_MEMBER,
     LENGTH,
+    MEMBERS,
+    NO_ITEMS,
     ROW,
     SPEED,
     START,
@@ -28,38 +34,8 @@ from streamload.sampling.order.items import (
     ShardItems,
     make_items,
 )
-from streamload.shards.format.index import Index
-from streamload.shards.format.labels import Label
 from streamload.shards.reader import SetReader
 from streamload.units import MICROS
-
-
-@dataclass(frozen=True)
-class Selection:
-    """An index with the answers of the filters, which are the same in every epoch."""
-
-    index: Index
-    kept: np.ndarray
-    tokens: np.ndarray
-    labels: Sequence[Label | None]  # only if a cost function will want them
-    source: str | None  # the set's name in a mix
-
-
-def select(
-    index: Index, labels: Sequence[Label | None], options: Options, source: str | None = None
-) -> Selection:
-    """Run the filters. Rows with damaged labels are kept."""
-    sampling, micros, tokens = options.sampling, index.rows["micros"], index.rows["characters"]
-    kept = (micros >= sampling.shortest) & (micros <= sampling.longest)
-    if sampling.chunks:
-        kept &= micros > 0
-    if labels and (keep := sampling.keep):
-        every_row, lens = np.arange(len(index)), whole_lens(index, options.contents)
-        views = views_of(index, labels, every_row, micros, lens, source)
-        kept &= [view is None or bool(keep(view)) for view in views]
-    if labels and (count := sampling.count_tokens):
-        tokens = np.array([count(label.text) if label else 0 for label in labels])
-    return Selection(index, kept, tokens, labels if callable(sampling.cost) else (), source)
 
 
 def items_of(
@@ -81,7 +57,11 @@ def items_of(
         cropped = np.minimum(made.weights, round(sampling.crop * MICROS))
         made = made._replace(weights=np.where(index.rows["micros"][rows], cropped, made.weights))
         items[:, LENGTH] = made.weights
-    set_lengths_and_costs(items, selection, options, name_row)
+    if sampling.concat:
+        made = as_rows(made, selection, options)
+    set_lengths_and_costs(made.items, selection, options, name_row, made.members)
+    if size := sampling.budget.group_size:
+        return as_groups(made, selection, size)
     return made
 
 
@@ -103,19 +83,30 @@ def check_items(items: np.ndarray, sampling: Sampling, name_row: Callable[[int],
 
 
 def set_lengths_and_costs(
-    items: np.ndarray, selection: Selection, options: Options, name_row: Callable[[int], str]
+    items: np.ndarray,
+    selection: Selection,
+    options: Options,
+    name_row: Callable[[int], str],
+    members: np.ndarray = NO_ITEMS,
 ) -> None:
     """Fill in each item's LENGTH and COST, as they are after its speed and its cut."""
     index, cost, rows = selection.index, options.sampling.cost, items[:, ROW]
-    lens = item_lens(items, index, options)
+    if len(members):
+        lens = row_lens(members, items[:, FIRST_MEMBER], index, options)
+    else:
+        lens = sample_lens(items, index, options)
+    lens = with_features(with_headroom(lens, options), options.contents)
     items[:, LENGTH] = micros_in_batch(items, index, lens, options)
     if isinstance(cost, str):
         items[:, COST] = np.maximum(lens[cost], 1)
     elif cost:
         micros = np.where(index.rows["micros"][rows], items[:, LENGTH], 0)
-        views = views_of(
-            index, selection.labels or [None] * len(index), rows, micros, lens, selection.source
-        )
+        labels = list(selection.labels or [None] * len(index))
+        for row, first, count in items[:, [ROW, FIRST_MEMBER, MEMBERS]].tolist():
+            if count > 1 and (label := labels[row]):
+                joined = [labels[member] for member in members[first : first + count, ROW]]
+                labels[row] = replace(label, text=joined_text(joined))
+        views = views_of(index, labels, rows, micros, lens, selection.source)
         costs = [cost(view) if view else 1 for view in views]
         for row, value in zip(rows.tolist(), costs):
             if not (isinstance(value, Real) and 0 <= float(value) < 1 << 53):
@@ -142,11 +133,14 @@ def kept_micros(shards: SetReader, sampling: Sampling) -> np.ndarray:
 
 def check_budget(shards: SetReader, sampling: Sampling) -> None:
     """Refuse at once a set whose manifest shows a sample that no batch could hold."""
-    budget, slowest = sampling.budget, min(sampling.speeds)
+    budget, slowest = sampling.budget, sampling.slowest
+    headroom = sampling.headroom * MICROS
     if sampling.chunks:
-        if sampling.chunks.duration * MICROS > budget.longest_item:
+        if sampling.chunks.duration * MICROS + headroom > budget.longest_item:
             raise ValueError(f"a chunk of {sampling.chunks.duration} s exceeds {_limit(sampling)}")
         return
+    if sampling.concat and sampling.concat * MICROS + headroom > budget.longest_item + 1:
+        raise ValueError(f"a row of concat={sampling.concat:g} s exceeds {_limit(sampling)}")
 
     def name_largest(by_shard: np.ndarray, column: str) -> str:
         shard = shards.shard(int(by_shard.argmax()))
@@ -154,10 +148,12 @@ def check_budget(shards: SetReader, sampling: Sampling) -> None:
 
     longest, characters = shards.totals["quantiles"][:, -1], shards.totals["max_characters"]
     crop = (sampling.crop or np.inf) * MICROS
-    if min(min(longest.max(), sampling.longest) / slowest, crop) > budget.longest_item + 1:
-        raise _too_long(
-            name_largest(longest, "micros"), min(longest.max() / slowest, crop), sampling
-        )
+    if (
+        min(min(longest.max(), sampling.longest) / slowest, crop) + headroom
+        > budget.longest_item + 1
+    ):
+        micros = min(longest.max() / slowest, crop) + headroom
+        raise _too_long(name_largest(longest, "micros"), micros, sampling)
     counts_all_characters = not sampling.filters and not sampling.count_tokens
     if counts_all_characters and characters.max() > budget.most_tokens:
         raise _too_wordy(name_largest(characters, "characters"), int(characters.max()), sampling)
@@ -166,12 +162,14 @@ def check_budget(shards: SetReader, sampling: Sampling) -> None:
 def _limit(sampling: Sampling) -> str:
     budget = sampling.budget
     narrowing = {"batch_size": budget.batch_size, "pad_to": budget.pad_to}
+    narrowing["headroom"] = sampling.headroom
     given = " and ".join(f"{name}={value:g}" for name, value in narrowing.items() if value)
     return f"max_duration={budget.max_duration:g}" + (f" allows with {given}" if given else "")
 
 
 def _too_long(sample: str, micros: float, sampling: Sampling) -> DataError:
-    fits = np.floor(sampling.budget.longest_item / MICROS * min(*sampling.speeds, 1) * 100) / 100
+    room = sampling.budget.longest_item / MICROS - sampling.headroom
+    fits = np.floor(room * min(sampling.slowest, 1) * 100) / 100
     return DataError(
         f"{sample} takes {micros / MICROS:.3f} s, more than {_limit(sampling)}; raise that, "
         f"leave such samples out with max_sample_duration={fits:g}, "

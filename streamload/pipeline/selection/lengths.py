@@ -1,5 +1,7 @@
 """How long the fields of a sample will be in a batch, told from the index alone."""
 
+import math
+
 import numpy as np
 
 from streamload.pipeline.contents import Contents
@@ -15,13 +17,35 @@ Lens = dict[str, np.ndarray]  # by field, a length for each of some rows
 
 def whole_lens(index: Index, contents: Contents) -> Lens:
     """The steps of each row's loaded fields and computed features, if nothing is cut or sped up."""
-    return _lens(index, np.arange(len(index)), 1.0, None, contents)
+    return with_features(_lens(index, np.arange(len(index)), 1.0, None, contents), contents)
 
 
-def item_lens(items: np.ndarray, index: Index, options: Options) -> Lens:
-    """The steps that each item brings to a batch."""
+def sample_lens(items: np.ndarray, index: Index, options: Options) -> Lens:
+    """The steps of each loaded field of these samples, after their speed and their cut."""
     speeds = np.array(options.sampling.speeds)[items[:, SPEED]]
     return _lens(index, items[:, ROW], speeds, options.sampling, options.contents)
+
+
+def with_headroom(lens: Lens, options: Options) -> Lens:
+    """The most steps that transforms may make of these."""
+    lens = dict(lens)
+    for field in options.contents.fields:
+        if extra := headroom_steps(field, options.sampling):
+            lens[field.name] = np.where(lens[field.name], lens[field.name] + extra, 0)
+    return lens
+
+
+def headroom_steps(field: Field, sampling: Sampling) -> int:
+    return math.ceil(sampling.headroom * (field.rate or 0) - 1e-6) if field.aligned else 0
+
+
+def with_features(lens: Lens, contents: Contents) -> Lens:
+    """With the frames of the features that are computed from `audio`, if any are."""
+    if not contents.extractor:
+        return lens
+    rate = next(int(field.rate or 0) for field in contents.fields if field.name == AUDIO)
+    frames = contents.extractor.num_frames(lens[AUDIO], rate)
+    return lens | {FEATURES: np.where(lens[AUDIO], frames, 0)}
 
 
 def _lens(
@@ -42,9 +66,6 @@ def _lens(
         if field.aligned and cutting and cutting.crop:
             steps = np.minimum(steps, field.steps_in(cutting.crop))
         lens[field.name] = np.where(index.has(field.name)[rows], steps, 0)
-        if field.name == AUDIO and contents.extractor:
-            frames = contents.extractor.num_frames(lens[AUDIO], int(field.rate or 0))
-            lens[FEATURES] = np.where(lens[AUDIO], frames, 0)
     return lens
 
 

@@ -4,8 +4,8 @@ The training process holds a `Source`, which knows no more than manifests and fi
 opens it as a `Feed`, which plans and reads that worker's batches.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from streamload.errors import DataError
 from streamload.pipeline.job import Counters, Finding, Job, Report
@@ -27,7 +27,7 @@ class Feed(Protocol):
     def specs(self) -> Iterator[BatchSpec | None]:
         """The worker's batches from the job's place on. None is one from before that place."""
 
-    def read(self, spec: BatchSpec) -> Iterator[StoredSample | DataError]:
+    def read(self, requests: Sequence[Any]) -> Iterator[StoredSample | DataError]:
         """Each sample, read only when it is asked for, so that it is decoded from a warm cache."""
 
     def filler_specs(self, group: int) -> Iterator[BatchSpec]:

@@ -25,11 +25,13 @@ from streamload.errors import DataError
 from streamload.hashing import digest, permutation
 from streamload.pipeline.job import Counters, Finding, Job, Report
 from streamload.pipeline.options import NO_LIMIT, Options, Sampling
-from streamload.pipeline.selection.items import check_items, items_of, select
+from streamload.pipeline.selection.filters import select
+from streamload.pipeline.selection.items import check_items, items_of
 from streamload.pipeline.selection.lengths import stretch_of
 from streamload.pipeline.sources.known_sources import KnownSources
 from streamload.pipeline.spec import BatchSpec, SampleSpec
 from streamload.sampling.batching.batchers import Batcher, LastBatcher, batcher_for
+from streamload.sampling.batching.ordering import Ordering, reach_for
 from streamload.sampling.layout import WINDOW_BATCHES
 from streamload.sampling.order.items import KEY, NO_ITEMS, ROW, SPEED, START
 from streamload.sampling.order.step_order import leaving_order, worker_phase
@@ -76,6 +78,11 @@ class UnindexedSource:
             raise DataError(
                 "chunks, stored features and further fields need an index; "
                 "run `streamload index` or `streamload convert`"
+            )
+        if sampling.joins or sampling.virtual_ranks:
+            raise DataError(
+                "concat, group_size and virtual_ranks are planned on an index, which these tars "
+                "lack; run `streamload index` on them"
             )
         return (audio_field(AudioField(name=AUDIO), request),)
 
@@ -148,7 +155,7 @@ class UnindexedFeed:
             batches = batcher.batches()
             carried = [samples[row] for row in batcher.over[:, ROW]]
             last = LastBatcher(batcher.over if is_last else NO_ITEMS, layout.budget)
-            self._counters["dropped"] += len(last.over)
+            self._counters["dropped"] += last.dropped
             batches = [batches[at] for at in leaving_order(turn, len(batches), phase)]
             batches += last.batches()
             if faults and not batches:  # a filler then carries them
@@ -160,8 +167,8 @@ class UnindexedFeed:
                 turn, faults = turn + 1, []
             samples.clear()
 
-    def read(self, spec: BatchSpec) -> Iterator[StoredSample | DataError]:
-        return (sample.request for sample in spec.samples)
+    def read(self, requests: Sequence[Any]) -> Iterator[StoredSample | DataError]:
+        return iter(requests)
 
     def filler_specs(self, group: int) -> Iterator[BatchSpec]:
         for tar in self._tars:
@@ -217,7 +224,12 @@ class UnindexedFeed:
         made = items_of(selection, self._options, lambda row: samples[row].stored.name, *seed)
         check_items(made.items, sampling, lambda row: samples[row].stored.name)
         old, new = np.split(made.items, [carried])
-        return batcher_for(new, old, sampling.budget, sampling.shuffle), len(made.filtered)
+        # Tars are read in order, so a pair meets in a window again if its tars do.
+        same_window = 1 if len(self._tars) <= _OPEN_TARS else 1 / _OPEN_TARS
+        batches = sampling.budget.weigh(made.items, made.weights).sum() / sampling.budget.weight
+        reach, is_old = reach_for(same_window, batches), self._job.planner.has_old_ordering
+        ordering = Ordering(sampling.shuffle, reach, is_old)
+        return batcher_for(new, old, sampling.budget, ordering), len(made.filtered)
 
     def _settle_rate(self, samples: list[_Sample]) -> None:
         """Without `sample_rate=`, the first sample decides it, and all others must agree."""

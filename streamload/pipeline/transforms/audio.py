@@ -15,7 +15,7 @@ from streamload.checks import check_positive
 from streamload.pipeline.transforms.sound_bank import SoundBank
 from streamload.shards.format.fields import AUDIO
 
-Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any]]
+Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any] | None]
 
 Sounds = dict[str, np.ndarray]
 

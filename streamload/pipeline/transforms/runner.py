@@ -19,14 +19,15 @@ from streamload.shards.format.fields import AUDIO, AudioField, Field
 class TransformRunner:
     def __init__(self, options: Options, job: Job) -> None:
         self._contents, self._budget = options.contents, options.sampling.budget
+        self._is_virtual = bool(options.sampling.virtual_ranks)
         self._seed = options.sampling.seed, job.epoch, job.rank
         self._seeds_globals = bool(torch.utils.data.get_worker_info()) or job.want == "remake"
-        self.added_audio: set[str] = (
-            set()
-        )  # what transforms marked as aligned, at the rate of `audio`
+        self.added_audio: set[str] = set()  # what transforms marked, at the rate of `audio`
 
     def start_batch(self, spec: BatchSpec) -> None:
         """Seed the global generators too, but not those of a process that is training."""
+        if self._is_virtual:
+            self._seed = *self._seed[:2], spec.virtual_rank
         has_transforms = self._contents.transforms or self._contents.batch_transforms
         if has_transforms and self._seeds_globals:
             seed = digest(*self._seed, *spec.key)
@@ -38,17 +39,22 @@ class TransformRunner:
         return np.random.default_rng(digest(purpose, *self._seed, *planned.key))
 
     def sample(
-        self, sample: dict[str, Any], spec: BatchSpec, number: int, where: str
-    ) -> dict[str, Any]:
-        """The sample after the transforms, without the keys that were there to inform them."""
-        planned = spec.samples[number]
+        self,
+        sample: dict[str, Any],
+        spec: BatchSpec,
+        planned: SampleSpec,
+        most_steps: dict[str, int],
+        where: str,
+    ) -> dict[str, Any] | None:
+        """The sample after the transforms, or None if one of them dropped it."""
         shapes = {field.name: sample[field.name].shape for field in spec.fields}
         rng, speed = self.generator("sample", planned), planned.speed
         sample = sample | _about_fields(spec) | {"speed": speed}
         for transform in self._contents.transforms:
             with _naming(transform, where):
-                sample = _call(transform, sample, rng)
-                sample = self._with_rates_of_marked_audio(sample, spec)
+                if (returned := transform(sample, rng)) is None:
+                    return None
+                sample = self._with_rates_of_marked_audio(_as_dict(returned), spec)
         sample = dict(sample)
         if sample.get("speed") is speed and "speed" not in self._contents.stacked:
             del sample["speed"]  # a transform's own value under that key stays
@@ -58,16 +64,17 @@ class TransformRunner:
         for field in spec.fields:
             if not self._contents.is_padded_late(field):
                 result = sample[field.name] = np.asarray(sample.get(field.name, ()), field.dtype)
-                fits = _fits(field, shapes[field.name], result.shape)
+                fits = _fits(field, shapes[field.name], result.shape, most_steps[field.name])
             else:  # any dtype and shape will do, but the budget counts its length if it is aligned
                 result = sample.get(field.name, ())
-                fits = not field.aligned or len(result) <= shapes[field.name][0]
+                fits = not field.aligned or len(result) <= most_steps[field.name]
             if not fits:
                 raise ValueError(
                     f"{where}: transforms turned {field.name} of shape {shapes[field.name]} into "
-                    f"{tuple(np.shape(result))}; they may shorten it, but only SpeedPerturb may "
-                    "lengthen it, since batches are planned before they are read. Put any other "
-                    "result under a key of its own"
+                    f"{tuple(np.shape(result))}; its batch has room for "
+                    f"{most_steps[field.name]} steps, since it is planned before it is read. "
+                    "Beyond that, only SpeedPerturb may lengthen it, unless headroom=SECONDS "
+                    "allows for more. Put any other result under a key of its own"
                 )
         return sample
 
@@ -97,7 +104,7 @@ class TransformRunner:
         where = f"the batch of {batch['id'][0]!r}"
         for transform in self._contents.batch_transforms:
             with _naming(transform, where):
-                batch = _call(transform, batch, rng)
+                batch = _as_dict(transform(batch, rng))
         for field, planned in zip(fields, shapes):
             result = batch.get(field.name)
             if not planned or not torch.is_tensor(result):
@@ -144,15 +151,15 @@ def _check_rates(audio_rate: Any, rates: Any, spec: BatchSpec, where: str) -> No
             )
 
 
-def _fits(field: Field, before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+def _fits(field: Field, before: tuple[int, ...], after: tuple[int, ...], most_steps: int) -> bool:
     """Whether a transform's result fits the field's place. Only an absent field may be empty."""
-    axes = 2 if field.by_channel else 1  # those that may shrink: channels and time
-    shrunk = all(min(was, 1) <= now <= was for was, now in zip(before[:axes], after))
-    return len(after) == len(before) and after[axes:] == before[axes:] and shrunk
+    most = (before[0], most_steps) if field.by_channel else (most_steps,)
+    in_range = all(min(was, 1) <= now <= limit for was, now, limit in zip(before, after, most))
+    return len(after) == len(before) and after[len(most) :] == before[len(most) :] and in_range
 
 
-def _call(transform: Transform, value: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    if not isinstance(result := transform(value, rng), dict):
+def _as_dict(result: Any) -> dict[str, Any]:
+    if not isinstance(result, dict):
         raise TypeError(f"a transform must return its dict, not {type(result).__name__}")
     return result
 

@@ -1,7 +1,7 @@
 """Cutting a window of items into batches.
 
-The window is sorted from long to short, with a little jitter so that neighbours change between
-epochs. It is cut into the fewest batches that the budget allows, and these are then evened out.
+The window is put in order, usually from long to short; see `ordering.py`. It is cut into the fewest
+batches that the budget allows, and these are then evened out.
 With a budget of 12 s, where a batch costs its size times its longest item:
 
     seconds       6  5 | 3  3  3  3 | 3         filled to the brim: 12, 12, and a runt of 3
@@ -21,38 +21,49 @@ from typing import Protocol
 import numpy as np
 
 from streamload.sampling.batching.budget import Budget
+from streamload.sampling.batching.groups import GroupBatcher
+from streamload.sampling.batching.ordering import (
+    Ordering,
+    copies_apart,
+    long_to_short,
+    stable_order,
+)
 from streamload.sampling.batching.packed import Packer
-from streamload.sampling.order.items import KEY, LENGTH, NO_ITEMS, TOKENS
-
-_JITTER = 0.2  # how far an item may move in the sorted order, in batches,
-_MIN_JITTER = 3.0  # and at least in places
-_INDEX_BITS = 24
+from streamload.sampling.order.items import IDENTITY, KEY, LENGTH, MEMBERS, NO_ITEMS, TOKENS
 
 
 class Batcher(Protocol):
     """A window's batches. A resume needs no more of earlier windows than `count` and `over`."""
 
     count: int
-    over: np.ndarray  # the items that are in no batch
+    over: np.ndarray  # the items that are carried into the next window
+    dropped: int  # samples that the epoch leaves out
 
     def batches(self) -> list[np.ndarray]: ...
 
 
-def batcher_for(items: np.ndarray, carried: np.ndarray, budget: Budget, shuffle: bool) -> Batcher:
+def batcher_for(items: np.ndarray, carried: np.ndarray, budget: Budget, how: Ordering) -> Batcher:
     """`carried` is what was over in the window before. It is served first."""
     if not budget.pack and not budget.batch_size:
-        return DurationBatcher(items, budget, shuffle)
-    queue = np.concatenate([carried, items[_stable_order(items[:, KEY])]])
-    return Packer(queue, budget) if budget.pack else SizeBatcher(queue, budget, shuffle)
+        return DurationBatcher(items, budget, how)
+    if how.shuffle or budget.bucket:
+        items = items[stable_order(items[:, KEY])]
+    queue = np.concatenate([carried, items])
+    if budget.group_size:
+        return GroupBatcher(queue, budget)
+    if not how.is_old:  # a pack is a stretch of the queue, and so is a worker's short last batch
+        gap = budget.batch_size or Packer.span(queue, budget)
+        queue = queue[copies_apart(queue[:, IDENTITY], gap)]
+    return Packer(queue, budget) if budget.pack else SizeBatcher(queue, budget, how)
 
 
 class LastBatcher:
     """Ends a worker's share with what was over, if anything, as one short batch."""
 
     def __init__(self, carried: np.ndarray, budget: Budget) -> None:
-        self._items = carried
+        self._items, self.over = carried, carried if budget.drop_last else NO_ITEMS
         self.count = 1 if len(carried) and not budget.drop_last else 0
-        self.over = carried if budget.drop_last else NO_ITEMS
+        self.dropped = int(self.over[:, MEMBERS].sum())
 
     def batches(self) -> list[np.ndarray]:
         return [self._items] * self.count
@@ -61,7 +72,7 @@ class LastBatcher:
 class FillerBatcher:
     """One batch without items, for which the worker sends a filler."""
 
-    count = 1
+    count, dropped = 1, 0
 
     def __init__(self, carried: np.ndarray) -> None:
         self.over = carried
@@ -73,27 +84,30 @@ class FillerBatcher:
 class SizeBatcher:
     """Batches of exactly `batch_size` items, longest first."""
 
-    def __init__(self, queue: np.ndarray, budget: Budget, shuffle: bool) -> None:
+    dropped = 0
+
+    def __init__(self, queue: np.ndarray, budget: Budget, how: Ordering) -> None:
         assert budget.batch_size
-        self._budget, self._shuffle = budget, shuffle
+        self._budget, self._how = budget, how
         self.count = len(queue) // budget.batch_size
         self._items, self.over = np.split(queue, [self.count * budget.batch_size])
 
     def batches(self) -> list[np.ndarray]:
-        order = _long_to_short(self._items, self._budget, self._shuffle)
+        order = long_to_short(self._items, self._budget, self._how)
         return np.split(self._items[order], self.count) if self.count else []
 
 
 class DurationBatcher:
     """Padded batches that fill `max_duration`."""
 
-    over = NO_ITEMS
+    over, dropped = NO_ITEMS, 0
 
-    def __init__(self, items: np.ndarray, budget: Budget, shuffle: bool) -> None:
-        self._items, self._order = items, _long_to_short(items, budget, shuffle)
-        lengths = items[:, LENGTH][self._order]
-        longest = np.maximum.accumulate(lengths[::-1])[::-1]  # from each place on
-        self._capacity = budget.capacity(longest).item
+    def __init__(self, items: np.ndarray, budget: Budget, how: Ordering) -> None:
+        self._items, self._order = items, long_to_short(items, budget, how)
+        lengths, self._is_sorted = items[:, LENGTH][self._order], budget.bucket
+        if self._is_sorted:  # a batch is then as wide as the longest item from its start on
+            lengths = np.maximum.accumulate(lengths[::-1])[::-1]
+        self._capacity = budget.capacity(lengths)
         self._max_tokens = budget.max_tokens
         self._tokens = items[:, TOKENS][self._order]
         self.count = len(self._bounds(lambda _: 1.0)) - 1
@@ -126,7 +140,10 @@ class DurationBatcher:
         bounds, at, total = [0], 0, len(self._order)
         while at < total and len(bounds) <= limit:
             scale = share(len(bounds) - 1)
-            size = int(self._capacity(at) * scale)
+            size = int(self._capacity.item(at) * scale)
+            if not self._is_sorted:
+                least = np.minimum.accumulate(self._capacity[at : at + size]) * scale
+                size = int(np.count_nonzero(least >= np.arange(1, len(least) + 1)))
             if self._max_tokens:
                 most = np.maximum.accumulate(self._tokens[at : at + size])
                 padded_tokens = most * np.arange(1, len(most) + 1)  # for each possible size
@@ -134,21 +151,3 @@ class DurationBatcher:
             at = min(at + max(size, 1), total)
             bounds.append(at)
         return bounds
-
-
-def _long_to_short(items: np.ndarray, budget: Budget, shuffle: bool) -> np.ndarray:
-    lengths, keys = items[:, LENGTH], items[:, KEY]
-    order = _stable_order(keys) if shuffle else np.arange(len(items))  # this breaks the ties
-    order = order[_stable_order(lengths[order])][::-1]
-    if shuffle:
-        reach = np.clip(_JITTER * budget.capacity(lengths[order]), _MIN_JITTER, _JITTER * 256)
-        moved = np.arange(len(order)) + reach * (keys[order] & 0xFFFF) / 0x10000
-        order = order[_stable_order((moved * 256).astype(np.int64))]
-    return order
-
-
-def _stable_order(keys: np.ndarray) -> np.ndarray:
-    """A stable argsort of keys below 2**39, several times faster than numpy's."""
-    if len(keys) >> _INDEX_BITS:
-        return np.argsort(keys, kind="stable")
-    return np.sort(keys << _INDEX_BITS | np.arange(len(keys))) & (1 << _INDEX_BITS) - 1

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from streamload.sampling.order.items import COST
+from streamload.sampling.order.items import COST, MEMBERS
 from streamload.units import MICROS
 
 ITEM_WEIGHT, _COST_WEIGHT = MICROS, 1000
@@ -33,6 +33,8 @@ class Budget(msgspec.Struct, frozen=True, array_like=True):
     pack: _Count | None = None
     drop_last: bool = False
     pad_to: _Seconds | None = None
+    bucket: bool = True
+    group_size: _Count | None = None  # items are then groups of so many samples
 
     def __post_init__(self) -> None:
         if not (self.max_duration or self.batch_size or self.pack):
@@ -58,6 +60,8 @@ class Budget(msgspec.Struct, frozen=True, array_like=True):
         """The weights of items that last so long."""
         if self.pack:
             return items[:, COST] * _COST_WEIGHT
+        if self.group_size:  # a group that is not full is dropped
+            return np.where(items[:, MEMBERS] == self.group_size, self.group_size * ITEM_WEIGHT, 0)
         return np.full(len(items), ITEM_WEIGHT) if self.batch_size else micros
 
     def width(self, length: Any) -> Any:

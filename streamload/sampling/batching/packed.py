@@ -23,6 +23,14 @@ _FULL = 0.998  # a pack with this share of the limit is left as it is
 class Packer:
     """A `Batcher`. Its last pack is `over`, unless that is full."""
 
+    dropped = 0
+
+    @staticmethod
+    def span(queue: np.ndarray, budget: Budget) -> float:
+        """Items of a queue that are so many places apart do not come into one pack."""
+        usual = (budget.pack or 0) * len(queue) / max(int(queue[:, COST].sum()), 1)
+        return 3 * usual + 2 * _WAITING
+
     def __init__(self, queue: np.ndarray, budget: Budget) -> None:
         self._queue, self._order = queue, np.arange(len(queue))
         self._sizes, self._limits = sizes_and_limits(queue, budget)

@@ -8,13 +8,16 @@ import numpy as np
 
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.batching.packed import sizes_and_limits
-from streamload.sampling.order.items import COST, LENGTH, TOKENS
+from streamload.sampling.order.items import COST, IDENTITY, LENGTH, TOKENS
 
 
 def worst_batches(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:
     """The fullest batches with the longest item, with most items, and with most padded tokens."""
     if budget.pack:
         return _worst_packs(items, budget)
+    if budget.group_size:
+        scores = {"longest": LENGTH, "most_items": LENGTH, "most_tokens": TOKENS}
+        return {name: _worst_groups(items, score, budget) for name, score in scores.items()}
     items = items[np.argsort(items[:, LENGTH], kind="stable")]
     tokens = items[:, TOKENS]
     # The largest batch that each item allows, and the largest that it can be part of: it needs
@@ -35,6 +38,17 @@ def worst_batches(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:
         "most_tokens": int((sizes * tokens).argmax()),
     }
     return {name: around(anchor) for name, anchor in anchors.items()}
+
+
+def _worst_groups(samples: np.ndarray, column: int, budget: Budget) -> np.ndarray:
+    """Of the values with the greatest samples, those samples. A sample's IDENTITY is its value."""
+    assert budget.batch_size and budget.group_size
+    groups: dict[int, list[int]] = {}
+    for at in np.argsort(-samples[:, column], kind="stable").tolist():
+        groups.setdefault(samples.item(at, IDENTITY), []).append(at)
+    size = budget.group_size
+    full = [group[:size] for value, group in groups.items() if value and len(group) >= size]
+    return samples[np.array(full, np.int64).ravel()[: budget.batch_size]]
 
 
 def _worst_packs(items: np.ndarray, budget: Budget) -> dict[str, np.ndarray]:

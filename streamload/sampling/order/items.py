@@ -1,7 +1,7 @@
 """From a shard's index rows to items: the things that the planner places in batches.
 
-An item is a whole sample, or a chunk of one. Items are the rows of an int64 array with the columns
-below. For three samples at 16 kHz, of which a filter rejects the second:
+An item is a sample, a chunk of one, or several. Items are the rows of an int64 array with the
+columns below. For three samples at 16 kHz, of which a filter rejects the second:
 
     sample   seconds        ROW  START  FRAMES   LENGTH
     0        2.0       ->   0    0      32000    2000000
@@ -25,13 +25,19 @@ LENGTH = 6  # microseconds that the item takes in a batch, after every change of
 TOKENS = 7
 KEY = 8  # 32 random bits, new with each pass over the source
 COST = 9  # in a pack
-NO_ITEMS = np.empty((0, 10), np.int64)
+# Equal in items that must not share a batch: copies of a sample, or groups with the same value.
+IDENTITY = 10
+# An item may stand for several samples: its members, which were joined in a pass; see `joins.py`.
+# The START of a member of a row is its microseconds into that row.
+PASS, FIRST_MEMBER, MEMBERS = 11, 12, 13
+NO_ITEMS = np.empty((0, 14), np.int64)
 
 
 class ShardItems(NamedTuple):
     items: np.ndarray
     weights: np.ndarray  # each item's share of the shard; at first, its stored microseconds
     filtered: np.ndarray  # for each sample that a filter rejects, the number of items before it
+    members: np.ndarray = NO_ITEMS  # of all joined items, each one's side by side
 
 
 def make_items(
@@ -59,7 +65,8 @@ def make_items(
     items = np.zeros((len(numbers), NO_ITEMS.shape[1]), np.int64)
     items[:, ROW], items[:, START], items[:, FRAMES] = numbers, starts, frames
     items[:, LENGTH], items[:, TOKENS] = weights, tokens[numbers]
-    bits = mix(numbers + (starts << 28), "item", *seed)
+    items[:, IDENTITY], items[:, MEMBERS] = numbers + (starts << 28), 1  # within the shard
+    bits = mix(items[:, IDENTITY], "item", *seed)
     items[:, KEY] = bits >> np.uint64(32)
     items[:, SPEED] = (bits & np.uint64(0xFFFFFFFF)) % np.uint64(speeds)
     return ShardItems(items, weights, np.searchsorted(numbers, np.flatnonzero(~kept)))

@@ -19,6 +19,7 @@ import numpy as np
 
 from streamload.sampling.batching.batchers import Batcher, FillerBatcher, LastBatcher, batcher_for
 from streamload.sampling.batching.budget import Budget
+from streamload.sampling.batching.ordering import Ordering
 from streamload.sampling.order.epoch_order import ItemRange
 from streamload.sampling.order.items import NO_ITEMS
 from streamload.sampling.order.step_order import leaving_order
@@ -42,7 +43,7 @@ class Window(NamedTuple):
     begun: bool  # whether some of its batches were delivered before a resume
     # Items that earlier windows carried into this one or, once it has begun, that it carries on.
     held: np.ndarray
-    dropped: int  # by `drop_last`
+    dropped: int  # samples, by `drop_last` or since they fill no group
 
 
 class WorkerWindows:
@@ -57,12 +58,12 @@ class WorkerWindows:
         share: tuple[Fraction, Fraction],
         window_weight: float,
         budget: Budget,
-        shuffle: bool,
+        ordering: Ordering,
         phase: float,
     ) -> None:
         """The two functions give an epoch's line, and places on it where a window must end."""
         self.share, self._cuts_of = share, cuts_of
-        self._line_of, self._budget, self._shuffle, self._phase = line_of, budget, shuffle, phase
+        self._line_of, self._budget, self._ordering, self._phase = line_of, budget, ordering, phase
         self._endless, self._empty_windows = endless, 0
         self._coming = self._cut_share(
             itertools.count(epoch) if endless else [epoch], window_weight
@@ -100,7 +101,7 @@ class WorkerWindows:
                 filtered=0 if done else filtered,
                 begun=done > 0,
                 held=batcher.over if done else self._carried[number],
-                dropped=len(batcher.over) if isinstance(batcher, LastBatcher) else 0,
+                dropped=0 if done else batcher.dropped,
             )
 
     def expected_count(self, most_windows: float = math.inf) -> float:
@@ -122,7 +123,7 @@ class WorkerWindows:
         items, filtered = NO_ITEMS, 0
         if low < high:
             items, filtered = self._line_of(epoch).take(low, high)
-            batcher = batcher_for(items, carried, self._budget, self._shuffle)
+            batcher = batcher_for(items, carried, self._budget, self._ordering)
         is_new = number == len(self._batches_before) - 1
         if is_new and self._endless:
             self._empty_windows = 0 if len(items) else self._empty_windows + 1
@@ -151,10 +152,10 @@ class WorkerWindows:
         yield Interval(epoch, end, end)  # an empty window, for what is over at the end
 
 
-def shared_in_turn(windows: Iterable[Window], worker: int, workers: int) -> Iterator[Window]:
-    """Windows that several workers share, with the batches that fall to one of them in turn."""
-    first = worker
+def shared_in_turn(windows: Iterable[Window], first: int, every: int) -> Iterator[Window]:
+    """Windows that several workers share, with one's batches: every `every`th from `first` on."""
+    is_counting = first == 0
     for window in windows:
-        own = window._replace(batches=window.batches[first::workers])
-        yield own if worker == 0 else own._replace(filtered=0, dropped=0)
-        first = (first - len(window.batches)) % workers
+        own = window._replace(batches=window.batches[first::every])
+        yield own if is_counting else own._replace(filtered=0, dropped=0)
+        first = (first - len(window.batches)) % every

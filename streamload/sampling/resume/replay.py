@@ -8,7 +8,7 @@ the wanted one are replanned. For rank 5 of 10, after stages on 12 and on 16 ran
     stage 1, 12 ranks      6, 7
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
@@ -32,7 +32,7 @@ _PACED_WINDOWS = 32
 
 
 class Replayed(NamedTuple):
-    plan: Plan  # after a change within the history, it serves the given rank only
+    plan: Plan  # after a change within the history, it serves the given ranks only
     next_origin: Origin | None  # the next epoch's start, unless a source will still owe samples
 
 
@@ -51,14 +51,14 @@ def replay(
     history: History,
     epoch: int,
     stages: tuple[Stage, ...],
-    rank: int,
+    ranks: Iterable[int],
     data_of: Callable[[MixSettings], PlanData],
 ) -> Replayed:
     entries, cursors = _entries(history, epoch, stages), SourceCursors(history.origin)
     mix, next_epoch = history.origin.mix, history.origin.epoch
     plan = None
-    for entry, wanted in zip(entries, _wanted_leftovers(entries, rank)):
-        data = data_of(entry.mix)
+    for entry, wanted in zip(entries, _wanted_leftovers(entries, set(ranks))):
+        data = data_of(entry.mix)._replace(has_old_ordering=planner.has_old_ordering)
         stage = replace(entry.stage, layout=planner.layout(data, entry.stage.layout))
         entry = entry._replace(stage=stage)
         if entry.opens_epoch:
@@ -85,14 +85,13 @@ def _entries(history: History, epoch: int, stages: tuple[Stage, ...]) -> list[_E
     return entries
 
 
-def _wanted_leftovers(entries: Sequence[_Entry], rank: int) -> list[set[range]]:
+def _wanted_leftovers(entries: Sequence[_Entry], ranks: set[int]) -> list[set[range]]:
     """For each stage, the sets of ranks of the stage before it that must be replanned.
 
     Going back, the interval of the line that they cover only widens. So it also covers the share of
     any debt that a later stage draws, even in a later epoch.
     """
     wanted: list[set[range]] = [set() for _ in entries]
-    ranks = {rank}
     for at in range(len(entries) - 1, 0, -1):
         stage, mix = entries[at].stage, entries[at].mix
         old_ranks = entries[at - 1].stage.layout.ranks

@@ -34,7 +34,7 @@ from streamload.sampling.order.epoch_order import (
 )
 from streamload.sampling.order.items import SOURCE
 from streamload.sampling.order.windows import Window
-from streamload.sampling.plan import FreshPlan, Lines, Plan, Planner
+from streamload.sampling.plan import FreshPlan, Lines, Plan, Planner, Version2Planner
 from streamload.sampling.resume.history import Count, Stage
 from streamload.sampling.resume.leftovers import Backlog, Undelivered
 
@@ -45,7 +45,7 @@ _FRAMES_A_STAGE = 25  # on Python's stack
 _RANKS_MEASURED = 8
 
 
-class Version1Planner(Planner, frozen=True, tag="version 1"):
+class Version1Planner(Version2Planner, frozen=True, tag="version 1"):
     """It plans as version 1 did until the mix changes, and never lets workers share windows."""
 
     # The first so many stages of this epoch divide what is left as described above. Later ones
@@ -71,7 +71,7 @@ class Version1Planner(Planner, frozen=True, tag="version 1"):
         return Version1Planner(self.epoch, min(self.stages, stages))
 
 
-AnyPlanner = Planner | Version1Planner
+AnyPlanner = Planner | Version2Planner | Version1Planner
 
 
 class Part(NamedTuple):

@@ -29,9 +29,10 @@ class IndexReader:
     """Reads indexes for one job, and gives each shard the same rows every time."""
 
     def __init__(self, job: Job, skips: bool) -> None:
-        layout = job.stages[-1].layout
         self._skips, self._keeps_damaged_labels = skips, job.planner.keeps_damaged_labels
-        self._is_compared = layout.ranks == 1 and (layout.workers == 1 or job.compares_findings)
+        self._is_compared = job.ranks == 1 and (
+            job.compares_findings or job.stages[-1].layout.workers == 1
+        )
         self._known = {(found.source, found.shard): found.rows for found in job.damage}
         self.is_replanning = job.is_resume  # batches that were delivered, with what was found then
         self.findings: list[Finding] = []  # since the worker's last message

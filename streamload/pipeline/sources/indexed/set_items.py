@@ -1,26 +1,36 @@
 """A shard set as the planner sees it. Only the indexes in use are in memory."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Sequence
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
+from streamload.hashing import mix
 from streamload.pipeline.options import Options
+from streamload.pipeline.selection.filters import Selection, select
 from streamload.pipeline.selection.items import (
-    Selection,
     check_items,
     items_of,
     kept_micros,
     nothing_left,
-    select,
 )
 from streamload.pipeline.sources.indexed.index_damage import IndexReader, ReadShard
 from streamload.sampling.batching.budget import ITEM_WEIGHT
 from streamload.sampling.order.epoch_order import PlacedItems, ShardPass, SourceQuota
-from streamload.sampling.order.items import COST, ROW, SHARD, SOURCE, TOKENS, ShardItems
+from streamload.sampling.order.items import (
+    COST,
+    IDENTITY,
+    PASS,
+    ROW,
+    SHARD,
+    SOURCE,
+    TOKENS,
+    ShardItems,
+)
 from streamload.shards.fetcher import INDEX_THREADS
 from streamload.shards.index_cache import IndexCache
 from streamload.shards.reader import SetReader, ShardReader, spread
@@ -30,6 +40,7 @@ from streamload.units import MICROS
 # least PROBES shards and at most eight times as many.
 PROBES = 32
 _PROBED_SAMPLES = 200_000
+_KEPT_PASSES = 16
 
 
 @dataclasses.dataclass
@@ -37,6 +48,7 @@ class OpenShard:
     reader: ShardReader
     selection: Selection
     skipped: Container[int]  # rows that are planned, and then counted as damaged
+    items_in_pass: Callable[[int], ShardItems]
 
 
 @dataclasses.dataclass
@@ -79,7 +91,7 @@ class SetItems:
         shards, sampling = self.shards, self._options.sampling
         self.weights = micros = kept_micros(shards, sampling)
         self.micros = int(micros.sum())  # of one pass over the set
-        if sampling.budget.batch_size and not sampling.chunks:
+        if sampling.budget.batch_size and not sampling.chunks and not sampling.concat:
             uncropped = kept_micros(shards, dataclasses.replace(sampling, crop=None))
             samples = shards.totals["samples"] * (uncropped / shards.totals["weight"])
             self.weights = np.ceil(samples * ITEM_WEIGHT).astype(np.int64)
@@ -102,6 +114,9 @@ class SetItems:
         items = int(totals["samples"].sum()) / micros
         if sampling.chunks:
             items = 1 / (sampling.chunks.duration * MICROS)
+        if sampling.concat:
+            items = min(items, 1 / (sampling.concat * MICROS))
+        items /= sampling.budget.group_size or 1
         return SourceQuota(
             shards=self,
             number=self._number,
@@ -126,7 +141,12 @@ class SetItems:
         with ThreadPoolExecutor(INDEX_THREADS) as pool:
             each = pool.map if self.shards.location.is_remote and len(missing) > 1 else map
             for number, read in zip(missing, each(self._read, missing)):
-                shard = OpenShard(read.reader, self._select(number, read), read.skipped)
+                selection = self._select(number, read)
+                items_in_pass: Callable[[int], ShardItems]
+                items_in_pass = functools.partial(self._items, number, read.reader, selection)
+                if self._options.sampling.joins:  # each batch then looks its members up
+                    items_in_pass = functools.lru_cache(_KEPT_PASSES)(items_in_pass)
+                shard = OpenShard(read.reader, selection, read.skipped, items_in_pass)
                 found[number] = self._open.add(number, shard)
         return {number: shard for number, shard in found.items() if shard}
 
@@ -143,7 +163,7 @@ class SetItems:
             tokens = index.rows["characters"] if tokens is None else tokens
             return Selection(index, kept, tokens, labels=(), source=self._name)
         selection = select(index, labels, self._options, self._name)
-        if labels and number in self._probed and not callable(sampling.cost):
+        if labels and number in self._probed and not (callable(sampling.cost) or sampling.group_by):
             tokens = selection.tokens.astype(np.int32) if sampling.count_tokens else None
             self._filter_answers[number] = np.packbits(selection.kept), tokens
         return selection
@@ -162,10 +182,16 @@ class SetItems:
                 break
             self._probed.update(order[at : at + PROBES])
             for number, shard in self.open(order[at : at + PROBES]).items():
-                made = self._items(number, shard, 0)
+                made = shard.items_in_pass(0)
                 exact[number] = int(budget.weigh(made.items, made.weights).sum())
                 micros += int(made.weights.sum())
                 self.filter_crc = crc32(made.items[:, checked].tobytes(), self.filter_crc)
+        if not any(exact.values()) and budget.group_size:
+            raise DataError(
+                f"no value of {self._options.sampling.group_by!r} has group_size="
+                f"{budget.group_size} samples in {self.shards.location}; lower that, or loosen "
+                "any filters"
+            )
         if not any(exact.values()):
             raise DataError(nothing_left(self.shards.location))
         probed = list(exact)
@@ -175,14 +201,22 @@ class SetItems:
         self.micros = round(self.micros * (micros / int(estimated_micros[probed].sum())))
 
     def _place(self, shard: OpenShard, number: int, source_pass: int) -> PlacedItems:
-        made = self._items(number, shard, source_pass)
+        made = shard.items_in_pass(source_pass)
         weights = self._options.sampling.budget.weigh(made.items, made.weights)
         return PlacedItems(made._replace(weights=weights), int(self.weights[number]))
 
-    def _items(self, number: int, shard: OpenShard, source_pass: int) -> ShardItems:
-        seed = self._number, number, source_pass if self._options.sampling.shuffle else 0
-        made = items_of(shard.selection, self._options, shard.reader.name_sample, *seed)
+    def _items(
+        self, number: int, reader: ShardReader, selection: Selection, source_pass: int
+    ) -> ShardItems:
+        sampling = self._options.sampling
+        seed = self._number, number, source_pass if sampling.shuffle else 0
+        made = items_of(selection, self._options, reader.name_sample, *seed)
         if self._is_drawn_from:
-            check_items(made.items, self._options.sampling, shard.reader.name_sample)
-        made.items[:, SOURCE], made.items[:, SHARD] = self._number, number
+            rows = made.members if sampling.budget.group_size else made.items
+            check_items(rows, sampling, reader.name_sample)
+        for items in (made.items, made.members):
+            items[:, SOURCE], items[:, SHARD], items[:, PASS] = self._number, number, source_pass
+        if not sampling.budget.group_size:  # a value is the same in every shard, but a row is not
+            in_set = mix(made.items[:, IDENTITY], "identity", self._number, number)
+            made.items[:, IDENTITY] = in_set.view(np.int64)
         return made
