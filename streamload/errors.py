@@ -12,6 +12,10 @@ class CorpusError(DataError):
     """A fault of a whole corpus, though it may show in one row. It is never skipped."""
 
 
+class NoRangeError(CorpusError):
+    """Audio is no byte range of a file, so it can be converted but not indexed."""
+
+
 class StorageError(OSError):
     """Storage could not be reached. Unlike damage, this is never skipped."""
 

@@ -1,7 +1,8 @@
 import os
 import re
 import time
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -105,33 +106,45 @@ def convert(
 ) -> None:
     """Convert a corpus to shards. Run again, it makes only what is missing."""
     arguments = dict(locals())
-    arguments["source"], arguments["out"] = _sources_and_out([source, *(out or ())], dry_run)
-    arguments["columns"] = columns or ()
+    paths = [arguments.pop("source"), *(arguments.pop("out") or ())]
+    if len(sources := _sources_and_out(paths, dry_run)[0]) > 1 and not all(map(_is_tar, sources)):
+        raise BadParameter("only tars can be listed; convert each corpus alone, and merge the sets")
+    run(streamload.convert, paths, arguments)
+
+
+def run(function: Callable[..., Any], paths: list[str], arguments: dict[str, Any]) -> None:
+    """Call `convert` or `index` with a command's paths and options, and report."""
+    dry_run, part, channel = arguments["dry_run"], arguments["part"], arguments.get("channel")
+    sources, out = _sources_and_out(paths, dry_run)
+    arguments["columns"] = arguments["columns"] or ()
     numbers = re.fullmatch(r"(\d+)/(\d+)", part or "")
     if part and not numbers:
         raise ValueError(f"--part takes I/N, such as 0/8, not {part!r}")
     arguments["part"] = (int(numbers[1]), int(numbers[2])) if numbers else None
-    arguments["fields"] = fields or ()
-    arguments["channel"] = int(channel) if channel and channel.isdecimal() else channel
-    arguments["storage_options"] = common.parse_storage(storage_options)
+    arguments["fields"] = arguments["fields"] or ()
+    if channel and channel.isdecimal():
+        arguments["channel"] = int(channel)
+    arguments["storage_options"] = common.parse_storage(arguments["storage_options"])
     began = time.perf_counter()
-    summary = streamload.convert(**arguments, progress=True)
+    summary = function(sources, out, **arguments, progress=True)
     if dry_run:
         common.say(summary.preview)
         return
-    common.say_summary(summary, arguments["out"])
+    common.say_summary(summary, out)
     then = "; when all parts are done, run the command with --finish in place of --part"
     common.say(f"Took {time.perf_counter() - began:,.1f} s{then if part else ''}")
 
 
-def _sources_and_out(paths: list[str], dry_run: bool) -> tuple[list[str], str]:
+def _is_tar(name: str) -> bool:
     from streamload.corpora.tars.patterns import is_tar
 
-    *sources, out = paths
-    if not sources or (is_tar(out) and os.path.isfile(out)):
-        if not dry_run:
+    return is_tar(name)
+
+
+def _sources_and_out(paths: list[str], dry_run: bool) -> tuple[list[str], str]:
+    *sources, out = paths or [""]
+    if not sources or (_is_tar(out) and os.path.isfile(out)):
+        if not dry_run or not paths:
             raise BadParameter("name the corpus, and last the folder for the shards")
-        sources, out = paths, "."
-    if len(sources) > 1 and not all(map(is_tar, sources)):
-        raise BadParameter("only tars can be listed; convert each corpus alone, and merge the sets")
+        sources, out = paths, "shards"
     return sources, out

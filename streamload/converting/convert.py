@@ -1,64 +1,18 @@
 """`convert`: a corpus to a shard set."""
 
-import contextlib
-import os
-import re
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
-
-import msgspec
 
 from streamload.audio.features.extractor import Extractor, as_extractor
 from streamload.audio.features.fbank import Fbank
 from streamload.audio.features.mel import Mel
 from streamload.checks import check_channel, check_choice, check_positive, check_sample_rate
-from streamload.converting.jobs import run_jobs
-from streamload.converting.output.folder import (
-    check_part,
-    check_still_claimed,
-    claim_folder,
-    complete,
-    guard_inputs,
-    locked,
-    read_claim,
-    shards_of_part,
-)
-from streamload.converting.output.layout import ShardLayout
-from streamload.converting.output.make_shard import (
-    ShardTask,
-    check_shards_alike,
-    find_shard,
-    make_shard,
-)
-from streamload.converting.output.receipts import (
-    CLAIM,
-    Claim,
-    Receipt,
-    Skip,
-    Summary,
-    check_notes,
-    receipt_name,
-    reject,
-    skips_errors,
-)
+from streamload.converting.output.receipts import Summary
 from streamload.converting.preview import preview
-from streamload.converting.samples.describe import usual_fields
+from streamload.converting.run import Run
 from streamload.converting.samples.prepare import Recipe
-from streamload.converting.samples.record_loader import RecordLoader
-from streamload.converting.samples.spool import Spool
-from streamload.converting.samples.unused_labels import UnusedLabelCheck
-from streamload.corpora.columnar.hf_dataset import is_dataset, read_dataset
-from streamload.corpora.formats.iterable import read_iterable
-from streamload.corpora.options import TIME_UNITS, ReadOptions
-from streamload.corpora.parsing.further_fields import parse_field_options
-from streamload.corpora.record import Record, decode_record
-from streamload.corpora.registry import read_corpus
-from streamload.corpora.tars.patterns import is_tar
-from streamload.errors import DataError
-from streamload.storage.location import Location, PathLike, absolute, naming_a_full_disk
+from streamload.corpora.source import Corpus, read_options, read_source
+from streamload.storage.location import PathLike
 
 AUDIO_CODECS = ("copy", "flac", "wav", "opus", "none")
 FEATURE_CODECS = ("lilcom", "float16")
@@ -71,8 +25,6 @@ FEATURE_PRESETS: dict[str, Extractor] = {
     "hifigan": Mel.hifigan(),
     "bigvgan": Mel.bigvgan(),
 }
-
-Corpus = PathLike | Sequence[PathLike] | Iterable[Mapping[str, Any]]
 
 
 def convert(
@@ -168,6 +120,7 @@ def convert(
         (shards that an earlier run had made), `fields` (the samples that have each further field)
         and `left_out` (all of the corpus that went unused).
     """
+    arguments = dict(locals())
     check_choice("audio", audio, AUDIO_CODECS)
     check_choice("feature_codec", feature_codec, FEATURE_CODECS)
     check_positive(sample_rate=sample_rate, shard_size=shard_size)
@@ -177,12 +130,8 @@ def convert(
         features = as_extractor(features)
     if sample_rate is not None:
         check_sample_rate(sample_rate)
-    if time_unit is not None:
-        check_choice("time_unit", time_unit, TIME_UNITS)
-    check_part(part, finish)
     if whole_recordings:
         _check_nothing_changes_audio(audio, sample_rate, channel)
-    skipping = skips_errors(on_error)
     recipe = Recipe(
         audio=audio,
         fbank=features,
@@ -193,43 +142,12 @@ def convert(
         whole_recordings=bool(whole_recordings),
         group_by=group_by,
     )
-    column_names = re.split("[,|]", columns) if isinstance(columns, str) else columns
-    options = ReadOptions(
-        format=format,
-        audio_column=audio_column,
-        text_column=text_column,
-        id_column=id_column,
-        speaker_column=speaker_column,
-        start_column=start_column,
-        end_column=end_column,
-        channel_column=channel_column,
-        time_unit=time_unit,
-        columns=tuple(map(str.strip, column_names)),
-        subset=subset,
-        needs_audio=audio != "none" or features is not None,
-        is_preview=dry_run,
-        audio_root=absolute(audio_root) if audio_root else None,
-        rttm=absolute(rttm) if rttm else None,
-        uem=absolute(uem) if uem else None,
-        allow_shell=allow_shell,
-        fields=parse_field_options(fields),
-    )
-    folder = Location.of(out, storage_options)
-    records = _read(source, options, folder)
+    options = read_options(arguments, needs_audio=audio != "none" or features is not None)
+    run = Run.of(arguments, options)
+    records = read_source(source, options, run.out.remote)
     if dry_run:
         return preview(records, options.notes)
-    run = _Run(folder, recipe, options, skipping, overwrite=overwrite, part=part, finish=finish)
-    with (
-        locked(folder, shared=bool(part)),
-        contextlib.closing(Spool(folder, part)) as spool,
-        naming_a_full_disk(tempfile.gettempdir()),
-        tempfile.TemporaryFile(buffering=1 << 20) as lines,
-    ):
-        shard_bytes = shard_size and float(shard_size) * 1e6
-        records = guard_inputs(records, folder)
-        layout = ShardLayout(records, recipe, shard_bytes, lines, spool, run.reject, options)
-        check_notes(options, layout.examples)
-        return run.make_shards(layout, spool, jobs=jobs, scheduler=scheduler, progress=progress)
+    return run.write_records(records, recipe, shard_size)
 
 
 def _check_nothing_changes_audio(audio: str, sample_rate: object, channel: object) -> None:
@@ -239,115 +157,3 @@ def _check_nothing_changes_audio(audio: str, sample_rate: object, channel: objec
     for name, value in {"sample_rate": sample_rate, "channel": channel}.items():
         if value is not None:
             raise ValueError(f"{reason}, so it cannot go with {name}=; give that when loading")
-
-
-@dataclass(frozen=True)
-class _Run:
-    out: Location
-    recipe: Recipe
-    options: ReadOptions
-    skipping: bool
-    overwrite: bool
-    part: tuple[int, int] | None
-    finish: bool
-    skips: list[Skip] = field(default_factory=list)
-
-    def reject(self, record: Record, reason: str) -> None:
-        reject(self.skips, self.skipping, Skip(record.id, record.where, reason))
-
-    def make_shards(self, layout: ShardLayout, spool: Spool, **pool: Any) -> Summary:
-        with contextlib.closing(RecordLoader(self.out.remote, spool.path)) as loader:
-            usual = usual_fields(layout.examples, loader)
-        claim = Claim(layout.digest, self.part[1] if self.part else 1)
-        if self.finish:
-            claim = read_claim(self.out) or claim
-        else:
-            claim = claim_folder(self.out, claim, self.overwrite)
-        numbers = shards_of_part(self.part, len(layout))
-        if self.overwrite and not self.finish:
-            self._drop_unverifiable_receipts(claim, layout, numbers)
-        earlier = dict(enumerate(claim.receipts))
-        task = partial(
-            ShardTask,
-            recipe=self.recipe,
-            fields=usual,
-            spool=spool.path,
-            out=self.out,
-            skip=self.skipping,
-            overwrite=self.overwrite,
-            layout=layout.digest,
-            label_check=UnusedLabelCheck.of(self.options),
-        )
-        tasks = (
-            task(
-                n, layout.lines(n), earlier=earlier.get(n), after_left_out=layout.after_left_out(n)
-            )
-            for n in numbers
-        )
-        if self.finish:
-            found = run_jobs(find_shard, tasks, len(numbers), seconds=lambda _: 0.0, **pool)
-            results = [(receipt, False) for receipt in _all_present(found, claim.parts, self.out)]
-        else:
-            results = run_jobs(make_shard, tasks, len(numbers), seconds=_fresh_seconds, **pool)
-            check_still_claimed(self.out, layout.digest)
-        receipts = [receipt for receipt, _ in results]
-        self.skips.extend(skip for receipt in receipts for skip in receipt.skips)
-        if not self.part:
-            self._complete(layout, receipts)
-        reused = sum(not is_fresh for _, is_fresh in results)
-        return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
-
-    def _drop_unverifiable_receipts(self, claim: Claim, layout: ShardLayout, own: range) -> None:
-        """A receipt shows a change of options or of local files, but of nothing else."""
-        runs_users_code = not isinstance(self.recipe.fbank, Fbank | Mel | None)
-        if runs_users_code:
-            for number in own:
-                (self.out / receipt_name(number)).remove()
-        if claim.receipts and (runs_users_code or _reads_unverifiable_data(layout)):
-            claim.receipts = []
-            (self.out / CLAIM).write(msgspec.json.encode(claim))
-
-    def _complete(self, layout: ShardLayout, receipts: list[Receipt]) -> None:
-        check_shards_alike(receipts)
-        (self.out / CLAIM).write(msgspec.json.encode(Claim(layout.digest, 1, receipts)))
-        complete(self.out, receipts, self.skips, owns_tars=True, group_by=self.recipe.group_by)
-
-
-def _reads_unverifiable_data(layout: ShardLayout) -> bool:
-    lines = (line for shard in range(len(layout)) for line in layout.lines(shard).splitlines())
-    blobs = (blob for line in lines for blob in decode_record(line).blobs())
-    return any(blob.kind == "command" or Location(blob.path).is_remote for blob in blobs)
-
-
-def _fresh_seconds(result: tuple[Receipt, bool]) -> float:
-    receipt, is_fresh = result
-    return receipt.seconds if is_fresh else 0.0
-
-
-def _read(source: Corpus, options: ReadOptions, out: Location) -> Iterator[Record]:
-    if isinstance(source, Sequence) and not isinstance(source, str) and source:
-        names = [os.fspath(name) for name in source if isinstance(name, str | os.PathLike)]
-        if len(names) == len(source) and (len(names) == 1 or all(map(is_tar, names))):
-            source = "::".join(names)  # as WebDataset joins patterns
-    if isinstance(source, str | os.PathLike):
-        return read_corpus(os.fspath(source), options, out.remote)
-    if is_dataset(source):
-        return read_dataset(source, options)
-    if options.format or options.allow_shell or set(options.given()) - {"audio_root"}:
-        raise ValueError(
-            "format, the column options, fields, rttm, uem and allow_shell describe a corpus on "
-            "disk; an iterable's dicts name their own fields"
-        )
-    return read_iterable(source, options)
-
-
-def _all_present(found: list[Receipt | None], parts: int, folder: Location) -> list[Receipt]:
-    missing = [number for number, receipt in enumerate(found) if receipt is None]
-    if missing:
-        unfinished = sorted({number % parts for number in missing})
-        names = ", ".join(f"{part}/{parts}" for part in unfinished[:20])
-        raise DataError(
-            f"{folder} cannot be finished: {len(missing)} of {len(found)} shards are missing or "
-            f"were made with other options; run --part {names} with the same source and options"
-        )
-    return [receipt for receipt in found if receipt]

@@ -35,6 +35,7 @@ class Notes:
     unnamed: set[str] = field(default_factory=set)  # what looks like a field, but was not named
     unused: Counter[str] = field(default_factory=Counter)  # such as "rows marked _skipme"
     warnings: set[str] = field(default_factory=set)
+    unused_label: str = ""  # the first whose sample may mean only a part of its audio
     # Is told of segments that are passed over, since they leave speech between their neighbours.
     on_left_out: Callable[[Record], None] | None = None
 
@@ -42,6 +43,7 @@ class Notes:
         self.unnamed |= other.unnamed
         self.unused += other.unused
         self.warnings |= other.warnings
+        self.unused_label = self.unused_label or other.unused_label
 
     def leave_out(self, segment: Record) -> None:
         if self.on_left_out:

@@ -84,7 +84,7 @@ def read_corpus(name: str, options: ReadOptions, remote: Remote) -> Iterator[Rec
     options.notes.format, reader = format, _READERS[format]
     label_files = [option for option in options.fields if option.source.startswith("@")]
     in_corpus = tuple(option for option in options.fields if option not in label_files)
-    _check_options(source, format, replace(options, fields=in_corpus))
+    check_options(source, format, replace(options, fields=in_corpus))
     records = reader.read(source, options)
     for option in label_files:
         if not reader.has_rows:
@@ -122,7 +122,7 @@ def _choose(source: Location, options: ReadOptions) -> tuple[str, Location]:
     return (format, source) if format else detect(source, options)
 
 
-def _check_options(source: Location, format: str, options: ReadOptions) -> None:
+def check_options(source: Location, format: str, options: ReadOptions) -> None:
     """An option that a reader would pass over shows that the user expects something else."""
     for name in options.given():
         if name not in _READERS[format].options and getattr(options, name) != NO_COLUMN:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import tarfile
+from collections.abc import Mapping, Sequence
 from typing import IO, NamedTuple
 
 import msgspec
@@ -10,8 +11,9 @@ from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
 from streamload.shards.format.fields import CORE_FIELDS, StoredField
+from streamload.shards.format.file_table import Place
 from streamload.shards.format.index import Entry
-from streamload.shards.format.seek_tables import SeekTables, add_table
+from streamload.shards.format.seek_tables import SeekTable, SeekTables, add_table
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _KEY_LENGTH = 90  # with a suffix, this fits a plain tar header
@@ -27,6 +29,9 @@ class Encoded(NamedTuple):
     fields: list[StoredField] | None = (
         None  # its own, if the tar's readers could not tell them otherwise
     )
+    # For the fields that can be read where the corpus has them:
+    places: Mapping[str, Place] = {}
+    seek_tables: Sequence[SeekTable] = ()
 
 
 class TarWriter:
@@ -52,6 +57,14 @@ class TarWriter:
         self._member(f"{key}.json", described)
         self.entries.append(sample.entry._replace(payloads=payloads))
         self.labels.append(sample.label)
+
+    def add_unless_empty(self, sample: Encoded) -> None:
+        """A sample whose payloads all lie elsewhere gets a row, and nothing in the tar."""
+        if sample.members:
+            self.add(sample)
+        else:
+            self.entries.append(sample.entry)
+            self.labels.append(sample.label)
 
     def finish(self) -> None:
         self._write(bytes(2 * tarfile.BLOCKSIZE))

@@ -6,9 +6,10 @@ import subprocess
 import tempfile
 
 from streamload.audio.codecs.decode import Sound, UnknownCodec, decode
-from streamload.errors import DataError
+from streamload.errors import DataError, NoRangeError
 from streamload.limits import MAX_DECODED_SECONDS, MAX_MEMBER_BYTES
 
+ONLY_FFMPEG = "only ffmpeg decodes this format, and a loader does not run it"
 # Containers that hold their own audio. Playlists are left out: they would have ffmpeg open what the
 # data names.
 _CONTAINERS = (
@@ -50,6 +51,15 @@ def decode_any(data: bytes) -> Sound:
     bits = 16 if _fits_16_bits_or_is_lossy(sound) else 24
     is_beyond_full_scale = abs(sound.samples).max() > 1  # which only floats hold
     return dataclasses.replace(sound, bits=32 if is_beyond_full_scale else bits, original=None)
+
+
+def decode_natively(data: bytes) -> Sound:
+    """Like `decode`, but sound audio that only ffmpeg opens is told apart from damage."""
+    try:
+        return decode(data)
+    except UnknownCodec:
+        decode_any(data)
+    raise NoRangeError(ONLY_FFMPEG)
 
 
 def _fits_16_bits_or_is_lossy(sound: Sound) -> bool:

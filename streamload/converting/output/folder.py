@@ -17,7 +17,9 @@ from streamload.shards.format.fields import FEATURES, Field, add_field
 from streamload.shards.format.index import MAGIC
 from streamload.storage.location import UNFINISHED, Location
 
-_OURS = re.compile(r"shard-\d{6,}\.(tar|idx)|\.shard-\d{6,}\.receipt|\.settings|skipped\.jsonl")
+_OURS = re.compile(
+    r"shard-\d{6,}\.(tar|idx|arrays)|\.shard-\d{6,}\.receipt|\.settings|skipped\.jsonl"
+)
 _LOCK_SECONDS = 1.0  # in which the jobs of a run that was killed are gone
 
 
@@ -105,11 +107,13 @@ def _names(out: Location) -> list[str]:
 
 
 def claim_folder(out: Location, claim: Claim, overwrite: bool) -> Claim:
-    """Take the folder for a conversion, unless that would destroy something finished or foreign."""
+    """Take the folder for a run, unless that would destroy something finished or foreign."""
     names = _names(out)
     earlier = read_claim(out)
+    if claim.in_place:
+        _check_takes_indexes(out, names)
     if earlier is None or earlier.layout != claim.layout:
-        foreign = earlier is None and any(map(_OURS.fullmatch, names))
+        foreign = not claim.in_place and _holds_foreign_shards(names, earlier)
         if (manifest.NAME in names or foreign) and not overwrite:
             raise DataError(
                 f"{out} already holds shards made from other or since changed input, or with other "
@@ -122,22 +126,34 @@ def claim_folder(out: Location, claim: Claim, overwrite: bool) -> Claim:
     return claim
 
 
+def _holds_foreign_shards(names: list[str], earlier: Claim | None) -> bool:
+    alike = list(filter(_OURS.fullmatch, names))
+    if earlier is None:
+        return bool(alike)
+    return earlier.in_place and any(name.endswith(".tar") for name in alike)
+
+
+def _check_takes_indexes(out: Location, names: list[str]) -> None:
+    indexes = (name for name in names if _OURS.fullmatch(name) and name.endswith(".idx"))
+    for index in (out / name for name in indexes):
+        if index.read(0, len(MAGIC)) != MAGIC:
+            raise DataError(f"{index} is another program's index; choose another folder")
+    if CLAIM in names and not ((claim := read_claim(out)) and claim.in_place):
+        raise DataError(f"{out} holds converted shards; write the new indexes to another folder")
+
+
 def take_for_indexes(out: Location, overwrite: bool, sources: Iterable[Location] = ()) -> None:
     """Take the folder for a set over tars that lie elsewhere, such as those of `sources`."""
     if any(is_same_folder(out, source) for source in sources):
         raise DataError(f"{out} is the set being read; write the new indexes to another folder")
     names = _names(out)
-    indexes = (name for name in names if _OURS.fullmatch(name) and name.endswith(".idx"))
-    for index in (out / name for name in indexes):
-        if index.read(0, len(MAGIC)) != MAGIC:
-            raise DataError(f"{index} is another program's index; choose another folder")
-    if CLAIM in names:
-        raise DataError(f"{out} holds converted shards; write the new indexes to another folder")
+    _check_takes_indexes(out, names)
     if manifest.NAME in names and not overwrite:
         raise DataError(
             f"{out} already has a {manifest.NAME}; choose another folder, or pass --overwrite"
         )
     (out / manifest.NAME).remove()
+    (out / CLAIM).remove()
 
 
 def complete(
@@ -165,6 +181,7 @@ def complete(
     if features and FEATURES in fields:
         raise DataError("some samples have a field 'features', and others computed ones; rename it")
     current = {name for shard in shards for name in (shard.tar, shard.index)}
+    current |= {tar.tar for shard in shards for tar in shard.added}
     for name in out.names():
         is_ours = _OURS.fullmatch(name) and (owns_tars or not name.endswith(".tar"))
         if (is_ours and name not in current) or UNFINISHED.search(name):

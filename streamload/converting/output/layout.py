@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from streamload.converting.output.order import first_of, runs_of, shuffled
+from streamload.converting.output.order import PIECE_BYTES, first_of, runs_of, shuffled
 from streamload.converting.output.segments import SegmentTimes
 from streamload.converting.output.sizing import estimate_bytes, recording_bytes
 from streamload.converting.samples.prepare import Recipe
@@ -71,7 +71,7 @@ class ShardLayout:
             digest.update(line)
             offsets.append(offsets[-1] + len(line))
             ids.append(_hash(record.id.encode()))
-            recording, container = here = _origin(record)
+            recording, container = here = _origin(record, recipe.in_place)
             if here != previous:
                 previous, recording_hash = here, _hash(encode(recording))
             if recipe.whole_recordings:
@@ -244,14 +244,18 @@ def _is_whole_file(record: Record) -> bool:
     return bool(record.audio) and not is_cut
 
 
-def _origin(record: Record) -> tuple[object, object]:
-    """What a record is decoded from, and any larger unit that can only be read as a whole."""
+def _origin(record: Record, in_place: bool) -> tuple[object, object]:
+    """What a record is decoded from, and any larger unit that is best read as a whole."""
     if record.offset is not None:  # the parts of a recording stay together
         return record.recording, None
     if not (blobs := record.audio or next((f.blobs for f in record.fields.values()), ())):
         return record.id, None
     blob = blobs[0]
-    return blob, (blob.path, blob.block) if blob.kind in ("gzip", "parquet") else None
+    if blob.kind in ("gzip", "parquet", "arrow"):
+        return blob, (blob.path, blob.block)
+    if in_place and blob.path:
+        return blob, (blob.path, blob.offset // PIECE_BYTES)
+    return blob, None
 
 
 def _shard_bounds(sizes: np.ndarray, together: np.ndarray, shard_bytes: float | None) -> list[int]:

@@ -1,31 +1,32 @@
-"""Making one shard, or finding that an earlier run already did."""
+"""Making one shard from its records: a tar with its index, or an index over the corpus's files."""
 
 import contextlib
 import hashlib
-import os
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from streamload.converting.output.folder import check_still_claimed
-from streamload.converting.output.receipts import Receipt, Skip, receipt_name, reject, shard_name
+from streamload.converting.output.order import PIECE_BYTES
+from streamload.converting.output.receipts import Receipt, Skip, reject
 from streamload.converting.output.recordings import RecordingWriter
 from streamload.converting.output.segments import SegmentTimes
+from streamload.converting.output.tasks import Task, version_of
 from streamload.converting.samples.prepare import Recipe, prepare
 from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.record import Record, decode_record
-from streamload.errors import CorpusError, DataError
+from streamload.errors import CorpusError, DataError, NoRangeError
 from streamload.hashing import digest
 from streamload.shards.format import manifest
-from streamload.shards.format.fields import StoredField, add_field
+from streamload.shards.format.fields import AUDIO, StoredField, add_field
 from streamload.shards.format.index import Index
 from streamload.shards.format.labels import decode_label
-from streamload.shards.writer import Encoded
-from streamload.storage.location import Location
+from streamload.shards.writer import Encoded, TarWriter
 
 
 class _Prepared(NamedTuple):
@@ -35,77 +36,85 @@ class _Prepared(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ShardTask:
-    number: int
+class ShardTask(Task):
     lines: bytes
+    after_left_out: list[int]  # the places of the records that the layout marked
     recipe: Recipe
     fields: list[StoredField]  # the further ones, as every sample must have them
     spool: str
-    out: Location
-    skip: bool
-    overwrite: bool
-    earlier: Receipt | None  # from the last finished conversion into this folder
-    layout: str  # the digest with which the folder was claimed
     label_check: UnusedLabelCheck
-    after_left_out: list[int]  # the places of the records that the layout marked
 
+    @cached_property
+    def records(self) -> list[Record]:
+        return [decode_record(line) for line in self.lines.splitlines()]
 
-def find_shard(task: ShardTask) -> Receipt | None:
-    """The receipt of a shard that is in place and was made from the same input in the same way."""
-    receipt = task.earlier
-    with (file := task.out / receipt_name(task.number)).if_present():
-        receipt = msgspec.json.decode(file.read(), type=Receipt | None)
-    if receipt is None:
-        return None
-    if receipt.shard:
-        sizes = [(task.out / name).size() for name in (receipt.shard.tar, receipt.shard.index)]
-        if sizes != [receipt.shard.tar_size, receipt.index_size]:
-            return None
-    if receipt.inputs == _inputs(task):
-        return None if receipt.skips and not task.skip else receipt
-    if receipt is task.earlier and not task.overwrite:  # the shard may be the only copy left
-        raise DataError(
-            f"source files of {task.out / shard_name(task.number, 'tar')} have changed or gone "
-            "since the set was finished; pass --overwrite to make such shards again from what is "
-            "there now"
-        )
-    return None
+    def hash_inputs(self) -> str:
+        """The recipe, the records, and their local files, or all files if they stay in use."""
+        state = hashlib.blake2b(repr(self.recipe).encode() + self.lines, digest_size=16)
+        if self.after_left_out:
+            state.update(repr(self.after_left_out).encode())
+        for field in self.fields:
+            state.update(msgspec.json.encode(field))
+        paths = dict.fromkeys(blob.path for record in self.records for blob in record.blobs())
+        for file in map(self.slot.out.at, paths):
+            if self.recipe.in_place or not file.is_remote:
+                state.update(version_of(file).encode())
+        return state.hexdigest()
 
-
-def make_shard(task: ShardTask) -> tuple[Receipt, bool]:
-    """The shard's receipt, and whether the shard had to be made."""
-    if found := find_shard(task):
-        return found, False
-    receipt = Receipt(_inputs(task))
-    receipt_file = task.out / receipt_name(task.number)
-    tar, index_file = (task.out / shard_name(task.number, suffix) for suffix in ("tar", "idx"))
-    with tar.create() as file:
-        writer, records = RecordingWriter(file), _records(task)
-        prepared = _in_final_order(records, task, receipt)
-        if task.recipe.whole_recordings:
-            writer.add_all(_marked(list(prepared), records, task))
+    def write(self, receipt: Receipt) -> None:
+        prepared = _in_final_order(self.records, self, receipt)
+        if self.recipe.in_place:
+            self._write_in_place(_marked(list(prepared), self.records, self), receipt)
         else:
-            for sample in (sample for one in prepared for sample in one.samples):
-                writer.add(sample)
-        writer.finish()
-        check_still_claimed(task.out, task.layout)
-        # The tar replaces any old one as this block ends. Until the receipt follows, nothing may
-        # vouch for either.
-        (task.out / manifest.NAME).remove()
-        receipt_file.write(b"null")
-    if writer.entries:
+            self._write_tar(prepared, receipt)
+
+    def _write_tar(self, prepared: Iterable[_Prepared], receipt: Receipt) -> None:
+        with (tar := self.slot.file("tar")).create() as file:
+            writer = RecordingWriter(file)
+            if self.recipe.whole_recordings:
+                writer.add_all(_marked(list(prepared), self.records, self))
+            else:
+                for sample in (sample for one in prepared for sample in one.samples):
+                    writer.add(sample)
+            writer.finish()
+            self.slot.begin_replacing()  # which the tar does as this block ends
+        if writer.entries:
+            self._write_index(writer, tar.name, receipt)
+
+    def _write_index(self, writer: TarWriter, tar: str, receipt: Receipt) -> None:
+        file, index, tables = self.slot.file("idx"), self._index(writer), writer.seek_tables
+        receipt.write_index(file, index, writer.labels, tables, tar, writer.size, writer.crc)
+
+    def _write_in_place(self, samples: list[Encoded], receipt: Receipt) -> None:
+        """An array that no range of a file holds is copied, with all the rest of its field."""
+        self.slot.begin_replacing()
+        if not samples:
+            return
+        copied = {name for one in samples for name in one.members if name not in one.places}
+        arrays = self.slot.file("arrays")
+        with arrays.create() if copied else io.BytesIO() as file:
+            writer = TarWriter(file)
+            for sample in samples:
+                members = {name: own for name, own in sample.members.items() if name in copied}
+                writer.add_unless_empty(sample._replace(members=members))
+            writer.finish()
+        places = [{n: p for n, p in one.places.items() if n not in copied} for one in samples]
+        if not any(places):
+            self._write_index(writer, arrays.name, receipt)
+            return
+        tables = {(table.size, table.crc): table for one in samples for table in one.seek_tables}
+        index_file, index = self.slot.file("idx"), self._index(writer)
+        tables |= writer.seek_tables
+        receipt.write_index_in_place(index_file, index, writer.labels, places, tables)
+        if copied and receipt.shard:
+            added = manifest.AddedTar(arrays.name, writer.size, writer.crc, sorted(copied))
+            receipt.shard.added = [added]
+
+    def _index(self, writer: TarWriter) -> Index:
         index = Index.of(writer.entries)
-        if any(record.offset is not None for record in records):
+        if any(record.offset is not None for record in self.records):
             index.join_parts(list(map(decode_label, writer.labels)))
-        receipt.write_index(
-            index_file, index, writer.labels, writer.seek_tables, tar.name, writer.size, writer.crc
-        )
-    receipt_file.write(msgspec.json.encode(receipt))
-    return receipt, True
-
-
-def _records(task: ShardTask) -> list[Record]:
-    return [decode_record(line) for line in task.lines.splitlines()]
+        return index
 
 
 def _in_final_order(
@@ -128,6 +137,9 @@ def _in_final_order(
         name = one.samples[0].id
         if one.record.offset is not None:
             name = one.record.recording or ""
+        elif place := one.samples[0].places.get(AUDIO):
+            offset = place.blocks[0].offset if place.blocks else place.offset
+            name = names.setdefault((place.url, offset // PIECE_BYTES), name)
         elif task.recipe.whole_recordings and one.record.audio:
             name = names.setdefault(one.record.audio[0], name)
         return digest(seed, name)
@@ -165,17 +177,22 @@ def _encode(
     records: list[Record], places: Iterable[int], task: ShardTask, receipt: Receipt
 ) -> Iterator[_Prepared]:
     has_speech, fields = False, {field.name: field for field in task.fields}
-    with contextlib.closing(RecordLoader(task.out.remote, task.spool)) as loader:
+    loader = RecordLoader(task.slot.out.remote, task.spool, locates=task.recipe.in_place)
+    with contextlib.closing(loader):
         for place in places:
             record = records[place]
             try:
                 samples, features = prepare(record, loader, task.recipe, task.label_check)
                 for field in samples[0].fields or ():
                     add_field(fields, field)
+            except NoRangeError as error:
+                raise NoRangeError(
+                    f"{record.where}: the sample cannot be indexed: {error}"
+                ) from None
             except CorpusError:
                 raise
             except DataError as error:
-                reject(receipt.skips, task.skip, Skip(record.id, record.where, str(error)))
+                reject(receipt.skips, task.slot.skip, Skip(record.id, record.where, str(error)))
                 continue
             if record.audio or record.features:
                 if has_speech:
@@ -188,7 +205,7 @@ def _encode(
 def check_shards_alike(receipts: Iterable[Receipt]) -> None:
     """All shards that hold speech must have the same features, or none."""
     with_speech = [
-        (receipt.features, receipt.shard.tar)
+        (receipt.features, receipt.shard.tar or receipt.shard.index)
         for receipt in receipts
         if receipt.shard and (receipt.features or receipt.shard.audio_bytes)
     ]
@@ -204,18 +221,3 @@ def _check_alike(
             f"{where}: the features ({other}) differ from those of other samples ({first}); "
             "pass --features fbank with --sample-rate to compute them all alike"
         )
-
-
-def _inputs(task: ShardTask) -> str:
-    """A hash of the recipe, the records, and the size and age of their local files."""
-    state = hashlib.blake2b(repr(task.recipe).encode() + task.lines, digest_size=16)
-    if task.after_left_out:
-        state.update(repr(task.after_left_out).encode())
-    for field in task.fields:
-        state.update(msgspec.json.encode(field))
-    blobs = (blob for record in _records(task) for blob in record.blobs())
-    for path in dict.fromkeys(blob.path for blob in blobs):
-        with contextlib.suppress(OSError, ValueError):
-            status = os.stat(path)
-            state.update(f"{path} {status.st_size} {status.st_mtime_ns}".encode())
-    return state.hexdigest()

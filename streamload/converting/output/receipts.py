@@ -118,6 +118,7 @@ class Claim(msgspec.Struct):
     layout: str
     parts: int = 1
     receipts: list[Receipt] = []
+    in_place: bool = False  # the run is one of `index`, which owns no tars
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class Summary:
 def check_notes(options: ReadOptions, found: Collection[str]) -> None:
     """A named field must be among those `found`. The reader's warnings are issued."""
     for warning in sorted(options.notes.warnings):
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(warning, stacklevel=4)
     left_out = options.notes.unnamed
     unnamed = ", ".join(sorted(left_out))
     for option in options.fields:
@@ -173,7 +174,7 @@ def check_notes(options: ReadOptions, found: Collection[str]) -> None:
         warnings.warn(
             f"the audio or arrays under {unnamed} are not stored; to keep them, name each with "
             f"--field NAME={min(left_out)}, or in an iterable wrap it in Audio() or Array()",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

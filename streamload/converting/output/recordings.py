@@ -36,11 +36,7 @@ class RecordingWriter(TarWriter):
                 payloads[name] = replace(whole, start=stretch.start, frames=stretch.frames)
                 del own[name]
             entry = sample.entry._replace(payloads=payloads)
-            if own or not sample.members:
-                self.add(sample._replace(members=own, entry=entry))
-            else:
-                self.entries.append(entry)
-                self.labels.append(sample.label)
+            self.add_unless_empty(sample._replace(members=own, entry=entry))
 
     def _add_recording(self, name: str, member: SharedMember, segments: list[Encoded]) -> Payload:
         key, data = safe_key(f"{segments[0].id}-whole-{name}"), member.data

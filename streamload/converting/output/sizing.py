@@ -84,7 +84,7 @@ def _probe(source: FieldSource, recipe: Recipe, spool: str) -> tuple[float, floa
     if not source.blobs:
         return None
     blob, path = source.blobs[0], source.blobs[0].path or spool
-    if blob.kind not in ("file", "samples", "checked") or not os.path.isfile(path):
+    if blob.kind not in ("file", "samples", "checked", "arrow") or not os.path.isfile(path):
         return None
     try:
         size = os.path.getsize(path) if blob.size is None else blob.size

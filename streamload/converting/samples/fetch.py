@@ -1,18 +1,18 @@
 """The bytes that a `Blob` points to."""
 
-import io
 import os
 import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from streamload.corpora.columnar.parquet_cells import ParquetCells
 from streamload.corpora.record import Blob, Inline
-from streamload.errors import DataError, StorageError, require
+from streamload.errors import DataError, StorageError
 from streamload.limits import MAX_MEMBER_BYTES
-from streamload.shards.format.file_table import unwrap
+from streamload.shards.format.file_table import Block, Place, unwrap
 from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote
 from streamload.storage.remote.pin import Pin, Replaced
@@ -21,18 +21,27 @@ from streamload.storage.unzip import GZIP_ERRORS, unzipped
 _PIECE = 16 << 20
 
 
-class Fetcher:
-    """Keeps the last gzip stream or parquet row group open. Its errors leave out the path."""
+class Fetched(NamedTuple):
+    data: bytes
+    place: Place | None = None  # if the bytes are a range of a file
 
-    def __init__(self, remote: Remote, spool: str) -> None:
-        self._remote, self._spool = remote, spool
-        self._files = ExitStack()
-        self._key: tuple[Any, ...] | None = None
-        self._held: Any = None
+
+class Fetcher:
+    """Keeps the last gzip stream or parquet row group open. Its errors leave out the path.
+
+    One that `locates` keeps what it read `last`, with its place.
+    """
+
+    def __init__(self, remote: Remote, spool: str, locates: bool = False) -> None:
+        self._remote, self._spool, self._locates = remote, spool, locates
+        self._files, self._cells = ExitStack(), ParquetCells(remote)
+        self._gzip: tuple[Location, Any] | None = None
+        self.last = Fetched(b"")
 
     def close(self) -> None:
-        self._key = self._held = None
+        self._gzip = None
         self._files.close()
+        self._cells.close()
 
     def read(self, blob: Blob) -> bytes:
         data = self.read_part(blob, 0, blob.size)
@@ -40,8 +49,7 @@ class Fetcher:
             present = f"{len(data)} of {blob.size} bytes"
             raise DataError(f"the file is cut: {present} are there at offset {blob.offset}")
         if blob.kind == "checked" and blob.column:
-            length, skip, size = map(int, blob.column.split())
-            data = bytes(unwrap(data, length)[skip : skip + size])
+            data = self._keep(_unwrapped(data, blob))
         if blob.kind == "checked" and crc32(data) != blob.block:
             raise DataError("the sample's CRC is wrong, so the shard is damaged; restore it")
         if not data:
@@ -52,17 +60,29 @@ class Fetcher:
     def read_part(self, blob: Blob, skip: int, size: int | None) -> bytes:
         """Up to `size` bytes, from `skip` bytes into the blob."""
         _check_size(size or 0)
+        return self._keep(self._fetch(blob, skip, size))
+
+    def _keep(self, fetched: Fetched) -> bytes:
+        if self._locates:
+            self.last = fetched
+        return fetched.data
+
+    def _fetch(self, blob: Blob, skip: int, size: int | None) -> Fetched:
         if isinstance(blob, Inline):
-            return blob.data[skip:][:size]
-        file = Location(blob.path or self._spool, self._remote)
+            return Fetched(blob.data[skip:][:size])
+        file, offset = Location(blob.path or self._spool, self._remote), blob.offset + skip
         try:
             if blob.kind == "command":
-                return _run(blob.path)
+                return Fetched(_run(blob.path))
+            if blob.kind == "parquet" and self._locates:
+                return Fetched(*self._cells.locate(blob))
             if blob.kind == "parquet":
-                return self._from_parquet(file, blob)
+                return Fetched(self._cells.read(blob))
             if blob.kind == "gzip":
-                return self._from_gzip(file, blob.offset + skip, size)
-            return _from_file(file, blob.offset + skip, size)
+                return Fetched(self._from_gzip(file, offset, size))
+            data = _from_file(file, offset, size)
+            place = Place(blob.path, offset, file_size=offset + len(data) if size is None else 0)
+            return Fetched(data, place if blob.path else None)
         except (StorageError, DataError):
             raise
         except (FileNotFoundError, NotADirectoryError):
@@ -77,35 +97,23 @@ class Fetcher:
             raise DataError(f"the file cannot be read: {cause}") from None
 
     def _from_gzip(self, file: Location, offset: int, size: int | None) -> bytes:
-        if self._key != (file,):
-            self._held = self._files.enter_context(unzipped(self._open(file), file))
-            self._key = (file,)
-        self._held.seek(offset)
-        return self._held.read(size)
+        if not self._gzip or self._gzip[0] != file:
+            self.close()
+            zipped = self._files.enter_context(file.open())
+            self._gzip = file, self._files.enter_context(unzipped(zipped, file))
+        self._gzip[1].seek(offset)
+        return self._gzip[1].read(size)
 
-    def _from_parquet(self, file: Location, blob: Blob) -> bytes:
-        key = blob.path, blob.column, blob.block
-        if self._key != key:
-            table = require("pyarrow.parquet", "parquet").ParquetFile(self._open(file))
-            size = table.metadata.row_group(blob.block).total_byte_size
-            _check_size(size, "the parquet row group")
-            self._held = table.read_row_group(blob.block, [blob.column], use_threads=False)[0]
-            self._key = key
-        cell = self._held[blob.offset]
-        if str(getattr(cell.type, "value_type", "")) in ("int8", "uint8") and cell.is_valid:
-            return cell.values.to_numpy().tobytes()
-        value = cell.as_py()
-        value = value.get("bytes") if isinstance(value, dict) else value
-        if not isinstance(value, bytes):
-            raise DataError(
-                f"the column {blob.column!r} does not hold one encoded file a row; "
-                "set --audio-column"
-            )
-        return value
 
-    def _open(self, file: Location) -> io.BufferedReader:
-        self.close()
-        return self._files.enter_context(file.open())
+def _unwrapped(data: bytes, blob: Blob) -> Fetched:
+    """A set's payload in Snappy blocks. Its blob's column reads SKIP SIZE STORED:LENGTH ..."""
+    skip, size, *listed = blob.column.split()
+    blocks, offset = [], blob.offset
+    for stored, length in (map(int, block.split(":")) for block in listed):
+        blocks.append(Block(offset, stored, length))
+        offset += stored
+    value = unwrap(data, sum(block.length for block in blocks))[int(skip) :][: int(size)]
+    return Fetched(bytes(value), Place(blob.path, int(skip), blocks))
 
 
 def _from_file(file: Location, offset: int, size: int | None) -> bytes:

@@ -7,22 +7,26 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32
 
-from streamload.audio.codecs.arrays import encode_features, narrowed, save_npy
+from streamload.audio.codecs.arrays import NPY_MAGIC, encode_features, load_npy, narrowed, save_npy
 from streamload.audio.codecs.decode import Sound, audio_info, check_length
 from streamload.audio.codecs.encode import encode_audio
 from streamload.audio.features.extractor import Extractor, required_rate
 from streamload.audio.resample import resample, resampled_length, to_mono
 from streamload.converting.samples.describe import Loaded, describe, duration
+from streamload.converting.samples.fetch import Fetched
 from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.record import FieldSource, Record
-from streamload.errors import CorpusError, DataError
+from streamload.errors import CorpusError, DataError, NoRangeError
 from streamload.hashing import digest
 from streamload.shards.format.fields import AUDIO, FEATURES, AudioField, StoredField
+from streamload.shards.format.file_table import Place
 from streamload.shards.format.index import Entry, Payload
 from streamload.shards.format.labels import Label, encode_label
 from streamload.shards.format.manifest import FeatureInfo
+from streamload.shards.format.seek_tables import SeekTable, make_table
 from streamload.shards.writer import Encoded
 
 PART_SECONDS = 30  # recordings with speaker turns are stored in parts of about this length
@@ -40,10 +44,11 @@ class Recipe:
     seed: int | None = None  # None: keep the corpus's order
     whole_recordings: bool = False
     group_by: str | None = None
+    in_place: bool = False  # the whole recordings stay where they are
 
     @property
     def copies_recordings(self) -> bool:
-        return self.whole_recordings
+        return self.whole_recordings and not self.in_place
 
     def __repr__(self) -> str:
         """What follows `seed` shows only where it is set, as earlier releases did not have it."""
@@ -57,6 +62,9 @@ class StoredMember(NamedTuple):
     payload: Payload
     # (suffix, bytes). Audio that is not stored still has a length.
     stored: tuple[str, bytes] | None
+    # If it can be read where the corpus has it:
+    place: Place | None = None
+    seek_table: SeekTable | None = None
 
 
 def prepare(
@@ -85,7 +93,7 @@ def prepare(
     for number, (label, part) in enumerate(_parts(record, sound)):
         members, audio = [], Loaded(AudioField(name=AUDIO), part) if part else None
         if audio and recipe.whole_recordings and not record.tracks:
-            members.append(_stretch_member(audio, record.audio_source(), loader, skip=done))
+            members.append(_stretch_member(audio, record.audio_source(), loader, recipe, done))
             done += audio.payload.frames
         elif part:
             members.append(_audio_member(AudioField(name=AUDIO), part, recipe.audio))
@@ -94,7 +102,8 @@ def prepare(
             info = FeatureInfo(features.shape[1], stored.frame_shift, stored.settings)
             is_own_float16 = stored.codec == "own" and not lilcom  # which stays exact
             codec = "float16" if is_own_float16 else recipe.feature_codec
-            members.append(_features_member(features, lilcom, info, codec))
+            member = _features_member(features, lilcom, info, codec)
+            members.append(_with_place(member, features, loader.last_features))
         elif recipe.fbank and part:
             rng = np.random.default_rng(digest("dither", recipe.seed or 0, label.id))
             features, info = _extract(recipe.fbank, part, rng)
@@ -108,7 +117,7 @@ def further_members(record: Record, loader: RecordLoader, recipe: Recipe) -> Ite
         try:
             loaded: Loaded | None = describe(name, source, loader.for_field(name).load(source))
             if loaded and isinstance(loaded.value, Sound) and recipe.whole_recordings:
-                yield _stretch_member(loaded, source, loader.for_field(name))
+                yield _stretch_member(loaded, source, loader.for_field(name), recipe)
             elif loaded and isinstance(loaded.value, Sound):
                 codec = "copy" if recipe.audio == "none" else recipe.audio
                 yield _audio_member(
@@ -116,7 +125,10 @@ def further_members(record: Record, loader: RecordLoader, recipe: Recipe) -> Ite
                 )
             elif loaded and isinstance(loaded.value, np.ndarray):
                 data = save_npy(narrowed(loaded.value))
-                yield StoredMember(loaded.field, loaded.payload, ("npy", data))
+                member = StoredMember(loaded.field, loaded.payload, ("npy", data))
+                yield _with_place(member, loaded.value, loader.for_field(name).last_array)
+        except NoRangeError:
+            raise
         except DataError as error:
             raise DataError(f"the field {name!r}: {error}") from None
 
@@ -170,16 +182,33 @@ def _audio_member(field: StoredField, sound: Sound, codec: str) -> StoredMember:
 
 
 def _stretch_member(
-    loaded: Loaded, source: FieldSource, loader: RecordLoader, skip: int = 0
+    loaded: Loaded, source: FieldSource, loader: RecordLoader, recipe: Recipe, skip: int = 0
 ) -> StoredMember:
     """Audio as a stretch of its whole recording, from `skip` frames after the source's start."""
     recording = loader.whole(source)
     whole = recording.sound
     first, _ = source.frame_range(len(whole.samples), whole.rate)
     payload = replace(loaded.payload, start=first + skip)
-    if payload.frames == len(whole.samples):
-        return _audio_member(loaded.field, whole, "copy")
-    return StoredMember(loaded.field, payload, recording.member)
+    is_stretch = payload.frames < len(whole.samples)
+    if recipe.in_place:
+        payload = replace(recording.payload, start=payload.start, frames=payload.frames)
+        table = recording.seek_table(is_stretch)
+        return StoredMember(loaded.field, payload, None, recording.file.place, table)
+    if is_stretch:
+        return StoredMember(loaded.field, payload, recording.member)
+    return _audio_member(loaded.field, whole, "copy")
+
+
+def _with_place(member: StoredMember, values: np.ndarray, fetched: Fetched) -> StoredMember:
+    """An array with its place, if the bytes that it was loaded from hold it and nothing else."""
+    data, place = fetched
+    if not place:
+        return member
+    is_whole = data.startswith(NPY_MAGIC) and np.array_equal(load_npy(data), values, equal_nan=True)
+    if not is_whole and member.stored != ("llc", data):
+        return member
+    payload = replace(member.payload, size=len(data), crc=crc32(data))
+    return member._replace(payload=payload, place=place, seek_table=make_table(data, payload))
 
 
 def _features_member(
@@ -203,4 +232,7 @@ def _encode(
     members = {member.field.name: member.stored for member in core + further if member.stored}
     described = [member.field for member in further] if further or not core else None
     entry = Entry(micros, len(label.text), payloads, follows)
-    return Encoded(label.id, encode_label(label), members, entry, fields=described)
+    places = {member.field.name: member.place for member in core + further if member.place}
+    tables = [member.seek_table for member in core + further if member.seek_table]
+    sample = Encoded(label.id, encode_label(label), members, entry, fields=described)
+    return sample._replace(places=places, seek_tables=tables) if places else sample

@@ -9,13 +9,13 @@ import numpy as np
 
 from streamload.audio.codecs.arrays import NPY_MAGIC, load_lilcom, load_npy
 from streamload.audio.codecs.decode import Sound, check_length
-from streamload.audio.codecs.ffmpeg import decode_any
+from streamload.audio.codecs.ffmpeg import decode_any, decode_natively
 from streamload.audio.resample import resample, to_mono
-from streamload.converting.samples.fetch import Fetcher
+from streamload.converting.samples.fetch import Fetched, Fetcher
 from streamload.converting.samples.recording import Recording
 from streamload.corpora.formats.kaldi_ark import ark_array, ark_audio, is_array
 from streamload.corpora.record import MAX_OVERSHOOT, Blob, FieldSource, StoredFeatures
-from streamload.errors import DataError
+from streamload.errors import CorpusError, DataError, NoRangeError
 from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote, redact
 
@@ -23,14 +23,16 @@ from streamload.storage.remote.client import Remote, redact
 class RecordLoader:
     """Loads records in one process. Consecutive segments of a recording share one decoding."""
 
-    def __init__(self, remote: Remote, spool: str = "") -> None:
-        self._remote, self._spool = remote, spool
-        self._audio_bytes = Fetcher(remote, spool)
-        self._feature_bytes = Fetcher(remote, spool)
+    def __init__(self, remote: Remote, spool: str = "", locates: bool = False) -> None:
+        """One that `locates` also tells where in which file the bytes lie."""
+        self._remote, self._spool, self._locates = remote, spool, locates
+        self._audio_bytes = Fetcher(remote, spool, locates)
+        self._feature_bytes = Fetcher(remote, spool, locates)
         self._others: dict[str, RecordLoader] = {}
         self._blobs: tuple[Blob, ...] = ()
         self._decoded: Sound | str = ""  # or why it failed, which is not worth finding out twice
         self._changed: tuple[object, Sound] | None = None
+        self._file = Fetched(b"")  # of the decoded recording
         self._whole: tuple[FieldSource, Recording] | None = None
 
     def close(self) -> None:
@@ -43,7 +45,7 @@ class RecordLoader:
     def for_field(self, name: str) -> "RecordLoader":
         """Each field has a loader of its own, so that its recording stays decoded too."""
         if name not in self._others:
-            self._others[name] = RecordLoader(self._remote, self._spool)
+            self._others[name] = RecordLoader(self._remote, self._spool, self._locates)
         return self._others[name]
 
     def load(self, source: FieldSource) -> Sound | np.ndarray:
@@ -72,8 +74,26 @@ class RecordLoader:
         """All that a source is cut from. Consecutive segments get the same object."""
         uncut = FieldSource(source.blobs, "audio", channels=source.channels, effects=source.effects)
         if self._whole is None or self._whole[0] != uncut:
-            self._whole = uncut, Recording(self.sound(uncut))
+            sound = self.sound(uncut)
+            if self._locates:
+                self._check_is_the_file(sound, source.blobs)
+            self._whole = uncut, Recording(sound, self._file)
         return self._whole[1]
+
+    def _check_is_the_file(self, sound: Sound, blobs: tuple[Blob, ...]) -> None:
+        if len(blobs) > 1 or not self._file.place:
+            raise NoRangeError("its audio does not lie in one file")
+        if isinstance(file := self._decoded, Sound) and sound is not file:
+            change = "only some channels" if sound.rate == file.rate else "a resampled form"
+            raise NoRangeError(f"it takes {change} of {_name(blobs[0])}")
+
+    @property
+    def last_array(self) -> Fetched:
+        return self._audio_bytes.last
+
+    @property
+    def last_features(self) -> Fetched:
+        return self._feature_bytes.last
 
     def features(self, stored: StoredFeatures) -> tuple[np.ndarray, bytes | None]:
         """The features, and their bytes if they are exactly one lilcom blob."""
@@ -136,6 +156,8 @@ class RecordLoader:
             self._forget()
             try:
                 self._decoded = _stack([self._decode(blob) for blob in blobs], blobs)
+            except CorpusError:
+                raise
             except DataError as error:
                 self._decoded = str(error)
             self._blobs = blobs
@@ -149,7 +171,8 @@ class RecordLoader:
                 data, exact = ark_audio(partial(self._audio_bytes.read_part, blob))
             else:
                 data, exact = self._audio_bytes.read(blob), blob.kind != "samples"
-            sound = decode_any(data)
+            self._file = Fetched(data, self._audio_bytes.last.place)
+            sound = decode_natively(data) if self._locates else decode_any(data)
             return sound if exact else dataclasses.replace(sound, original=None)
 
 
@@ -238,4 +261,6 @@ def _naming(blob: Blob) -> Iterator[None]:
     try:
         yield
     except DataError as error:  # it may quote a command's output
-        raise DataError(f"{_name(blob)}: {redact(str(error))}") from None
+        kind = NoRangeError if isinstance(error, NoRangeError) else DataError
+        cause, name = redact(str(error)), _name(blob)
+        raise kind(cause if cause.startswith(f"{name}: ") else f"{name}: {cause}") from None

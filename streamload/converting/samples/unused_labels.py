@@ -10,7 +10,7 @@ from streamload.corpora.parsing.times import SAY_HOW_TO_CUT
 from streamload.corpora.record import MAX_OVERSHOOT, Record
 
 _CHANNEL_NAMES = ("channel", "channelid", "channelselector", "chan")
-_FORMATS_WITH_ROWS = ("jsonl", "csv", "audiofolder", "parquet", "tar")
+_FORMATS_WITH_ROWS = ("jsonl", "csv", "audiofolder", "parquet", "arrow", "tar")
 
 
 class UnusedLabel(NamedTuple):

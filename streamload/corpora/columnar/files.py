@@ -11,7 +11,7 @@ import msgspec
 from streamload.corpora.options import Notes
 from streamload.corpora.parsing.paths import files_below, is_audio, split_of
 from streamload.corpora.tars.patterns import LIST_SUFFIXES, expand, expand_braces
-from streamload.errors import CorpusError, DataError, StorageError, require
+from streamload.errors import DataError, NoRangeError, StorageError, require
 from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location, suffix_of
 from streamload.storage.remote.failures import AccessDenied
@@ -148,8 +148,5 @@ def reporting_damage(path: Location, format: str) -> Iterator[None]:
         ) from None
 
 
-def no_range(path: Location, column: str, cause: object) -> CorpusError:
-    return CorpusError(
-        f"{path}: the column {column!r} cannot be read by range, since {cause}; "
-        "only `convert` can read it"
-    )
+def no_range(path: Location, column: str, cause: object) -> NoRangeError:
+    return NoRangeError(f"{path}: the column {column!r} cannot be read by range, since {cause}")

@@ -23,4 +23,4 @@ def read_columnar(
             path.open(buffered=False) as file,
             reporting_damage(path, "Arrow" if is_arrow else "parquet"),
         ):
-            yield from read(file, path, table_of, getattr(options, "in_place", False))
+            yield from read(file, path, table_of, options.in_place)

@@ -46,8 +46,8 @@ def record_of(label: Label, where: str) -> Record:
 def _blob(shard: ShardReader, name: str, payload: Payload) -> Blob:
     extent = shard.extent(name, [payload])
     file, offset, size = extent.span
-    length = sum(block.length for block in extent.blocks)
-    snappy = f"{length} {extent.skip} {payload.size}" if length else ""
+    blocks = " ".join(f"{block.size}:{block.length}" for block in extent.blocks)
+    snappy = blocks and f"{extent.skip} {payload.size} {blocks}"
     return Blob(file.location.url, "checked", offset, size, column=snappy, block=payload.crc)
 
 

@@ -66,7 +66,7 @@ def from_file(option: FieldOption, blobs: Sequence[Blob], name: str = "") -> Fie
     kind: Literal["audio", "array"] | None = "audio"
     if suffix == "npy":
         kind = "array"
-    elif blobs[0].kind in ("ark", "parquet"):
+    elif blobs[0].kind in ("ark", "parquet", "arrow"):
         kind = None
     return FieldSource(tuple(blobs), kind, option.aligned, rate=option.rate, dtype=option.dtype)
 

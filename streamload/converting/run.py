@@ -1,0 +1,173 @@
+"""One run of `convert` or `index`: it claims the folder, has its shards made, and completes it."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from streamload.audio.features.fbank import Fbank
+from streamload.audio.features.mel import Mel
+from streamload.converting.jobs import run_jobs
+from streamload.converting.output import folder
+from streamload.converting.output.layout import ShardLayout
+from streamload.converting.output.make_shard import ShardTask, check_shards_alike
+from streamload.converting.output.receipts import (
+    CLAIM,
+    Claim,
+    Skip,
+    Summary,
+    check_notes,
+    receipt_name,
+    reject,
+    skips_errors,
+)
+from streamload.converting.output.tasks import Made, Slot, Task
+from streamload.converting.samples.describe import usual_fields
+from streamload.converting.samples.prepare import Recipe
+from streamload.converting.samples.record_loader import RecordLoader
+from streamload.converting.samples.spool import Spool
+from streamload.converting.samples.unused_labels import UnusedLabelCheck
+from streamload.corpora.options import ReadOptions
+from streamload.corpora.record import Record, decode_record
+from streamload.errors import DataError
+from streamload.storage.location import Location, naming_a_full_disk
+
+
+@dataclass(frozen=True)
+class Run:
+    out: Location
+    options: ReadOptions
+    skipping: bool
+    overwrite: bool
+    part: tuple[int, int] | None
+    finish: bool
+    pool: dict[str, Any]  # the options of `run_jobs`
+    skips: list[Skip] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], options: ReadOptions) -> "Run":
+        """From the arguments that `convert` and `index` share."""
+        folder.check_part(arguments["part"], arguments["finish"])
+        return cls(
+            out=Location.of(arguments["out"], arguments["storage_options"]),
+            options=options,
+            skipping=skips_errors(arguments["on_error"]),
+            overwrite=arguments["overwrite"],
+            part=arguments["part"],
+            finish=arguments["finish"],
+            pool={name: arguments[name] for name in ("jobs", "scheduler", "progress")},
+        )
+
+    def write_records(
+        self, records: Iterable[Record], recipe: Recipe, shard_size: float | None
+    ) -> Summary:
+        """Lay a corpus out in shards, and make them."""
+        with (
+            folder.locked(self.out, shared=bool(self.part)),
+            contextlib.closing(Spool(self.out, self.part)) as spool,
+            naming_a_full_disk(tempfile.gettempdir()),
+            tempfile.TemporaryFile(buffering=1 << 20) as lines,
+        ):
+            options, shard_bytes = self.options, shard_size and float(shard_size) * 1e6
+            if not recipe.in_place:
+                records = folder.guard_inputs(records, self.out)
+            layout = ShardLayout(records, recipe, shard_bytes, lines, spool, self._reject, options)
+            check_notes(options, layout.examples)
+            with contextlib.closing(RecordLoader(self.out.remote, spool.path)) as loader:
+                usual = usual_fields(layout.examples, loader)
+            claim = self.claim(layout.digest)
+            if self.overwrite and not self.finish:
+                self._drop_unverifiable_receipts(claim, layout, recipe)
+
+            def task(slot: Slot) -> ShardTask:
+                return ShardTask(
+                    slot,
+                    lines=layout.lines(slot.number),
+                    after_left_out=layout.after_left_out(slot.number),
+                    recipe=recipe,
+                    fields=usual,
+                    spool=spool.path,
+                    label_check=UnusedLabelCheck.of(options),
+                )
+
+            made = self.make(task, len(layout), layout.digest, claim)
+            return self.complete(made, layout.digest, recipe.group_by)
+
+    def claim(self, layout: str) -> Claim:
+        claim = Claim(layout, self.part[1] if self.part else 1, in_place=self.options.in_place)
+        if self.finish:
+            return folder.read_claim(self.out) or claim
+        return folder.claim_folder(self.out, claim, self.overwrite)
+
+    def make(
+        self, task: Callable[[Slot], Task], count: int, layout: str, claim: Claim
+    ) -> list[Made]:
+        """This run's share of `count` shards. With `finish`, all must be there already."""
+        numbers, earlier = folder.shards_of_part(self.part, count), dict(enumerate(claim.receipts))
+        tasks = (
+            task(Slot(self.out, n, layout, earlier.get(n), self.skipping, self.overwrite))
+            for n in numbers
+        )
+        if self.finish:
+            found = run_jobs(Task.find, tasks, len(numbers), seconds=lambda _: 0.0, **self.pool)
+            return _all_present(found, claim.parts, self.out)
+        made = run_jobs(Task.make, tasks, len(numbers), seconds=_fresh_seconds, **self.pool)
+        folder.check_still_claimed(self.out, layout)
+        return made
+
+    def complete(self, made: list[Made], layout: str, group_by: str | None = None) -> Summary:
+        """Write the manifest, unless this run is only a part."""
+        receipts, in_place = [one.receipt for one in made], self.options.in_place
+        self.skips.extend(skip for receipt in receipts for skip in receipt.skips)
+        if not self.part:
+            check_shards_alike(receipts)
+            self._write_claim(Claim(layout, 1, receipts, in_place))
+            folder.complete(self.out, receipts, self.skips, not in_place, group_by)
+        reused = sum(not one.is_fresh for one in made)
+        return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
+
+    def forget_finished_shards(self, claim: Claim) -> None:
+        claim.receipts = []
+        self._write_claim(claim)
+
+    def _write_claim(self, claim: Claim) -> None:
+        (self.out / CLAIM).write(msgspec.json.encode(claim))
+
+    def _reject(self, record: Record, reason: str) -> None:
+        reject(self.skips, self.skipping, Skip(record.id, record.where, reason))
+
+    def _drop_unverifiable_receipts(
+        self, claim: Claim, layout: ShardLayout, recipe: Recipe
+    ) -> None:
+        """A receipt is sure to show a change of options or of local files, but of nothing else."""
+        runs_users_code = not isinstance(recipe.fbank, Fbank | Mel | None)
+        if runs_users_code:
+            for number in folder.shards_of_part(self.part, len(layout)):
+                (self.out / receipt_name(number)).remove()
+        if claim.receipts and (runs_users_code or _reads_unverifiable_data(layout)):
+            self.forget_finished_shards(claim)
+
+
+def _reads_unverifiable_data(layout: ShardLayout) -> bool:
+    lines = (line for shard in range(len(layout)) for line in layout.lines(shard).splitlines())
+    blobs = (blob for line in lines for blob in decode_record(line).blobs())
+    return any(blob.kind == "command" or Location(blob.path).is_remote for blob in blobs)
+
+
+def _fresh_seconds(made: Made) -> float:
+    return made.receipt.seconds if made.is_fresh else 0.0
+
+
+def _all_present(found: list[Made | None], parts: int, out: Location) -> list[Made]:
+    missing = [number for number, made in enumerate(found) if made is None]
+    if missing:
+        unfinished = sorted({number % parts for number in missing})
+        names = ", ".join(f"{part}/{parts}" for part in unfinished[:20])
+        raise DataError(
+            f"{out} cannot be finished: {len(missing)} of {len(found)} shards are missing or "
+            f"were made with other options; run --part {names} with the same source and options"
+        )
+    return [made for made in found if made]
