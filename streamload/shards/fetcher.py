@@ -155,9 +155,9 @@ class Fetcher:
     def _read(self, shard: ShardReader, read: FieldRead) -> bytes:
         name, pieces = read.name, read.pieces
         extent = shard.extent(name, pieces)
-        if _is_scattered(shard, name, extent):
+        if extent.is_listed and _is_local(extent):
             data = self._ahead.read_scattered(extent.span)
-        elif (read.excerpt or extent.blocks) and extent.span[0].location.is_remote:
+        elif (read.excerpt or extent.blocks) and not _is_local(extent):
             parts = [self._ahead.read(span) for span in _parts(extent, pieces)]
             data = None if None in parts else b"".join(filter(None, parts))
         else:
@@ -222,16 +222,15 @@ def _members(
             yield _Member(shard, name, shard.index.payload(name, row))
 
 
-def _is_scattered(shard: ShardReader, name: str, extent: Extent) -> bool:
-    """Whether bytes lie in a listed file that is local. Those are not announced."""
-    return not shard.file_of(name) and not extent.span[0].location.is_remote
+def _is_local(extent: Extent) -> bool:
+    return not extent.span[0].location.is_remote
 
 
 def _scattered_spans(requests: Iterable[SampleRequest]) -> Iterator[Span]:
     for request in requests:
         for read in request.reads:
             extent = request.shard.extent(read.name, read.pieces)
-            if _is_scattered(request.shard, read.name, extent):
+            if extent.is_listed and _is_local(extent):
                 yield extent.span
 
 
@@ -262,7 +261,7 @@ def _ranges_of(shard: ShardReader, reads: Iterable[FieldRead]) -> Iterator[Range
     places: dict[File, list[tuple[int, int]]] = defaultdict(list)
     for read in reads:
         extent = shard.extent(read.name, read.pieces)
-        if not _is_scattered(shard, read.name, extent):
+        if not (extent.is_listed and _is_local(extent)):  # those are foreseen instead
             places[extent.span[0]] += [span[1:] for span in _parts(extent, read.pieces)]
     for file, pairs in places.items():
         offsets, sizes = np.array(sorted(pairs), np.int64).T

@@ -33,6 +33,7 @@ REPAIR = "restore the file or convert the corpus again; `streamload verify` list
 
 _MOVED = 'if the corpus has moved, say so in manifest.json with "moved":{"/old/dir":"/new/dir"}'
 _PROBED_FILES = 4  # by which their folder is found after the set has moved
+_KEPT_FILES = 32  # of those that a shard lists: all its containers, and few of its loose files
 _ATTEMPTS = 3  # at reading an index or its labels, since one bad reply must not end a run
 
 Read = Callable[[Span], bytes | None]  # gives None if the file is missing
@@ -122,6 +123,7 @@ class Extent(msgspec.Struct, gc=False):
     """The bytes of a file that give some pieces of a payload."""
 
     span: Span
+    is_listed: bool = False  # whether the file is in a table of files
     blocks: Sequence[Block] = ()  # if they must be unwrapped
     skip: int = 0  # the unwrapped bytes before the first piece
 
@@ -146,6 +148,7 @@ class ShardReader:
         self.long_member = LONG_MEMBER if self.tar else LONG_RECORDING  # no shorter one has a table
         self._index: Index | None = None
         self._folders: list[Location] = []
+        self._listed: dict[int, File] = {}
         self._seek_tables: dict[tuple[int, int], SeekTable | None] | None = None
         self._files = {LABELS: self.index_file}
         for tar, file in zip(entry.added, self.added):
@@ -165,10 +168,15 @@ class ShardReader:
 
     def listed_file(self, number: int) -> File:
         """Its size serves as its version. Should a cache hold another, the CRCs show that."""
+        if file := self._listed.get(number):
+            return file
         assert self.index.files
         folder, name, size = self.index.files.file(number)
         is_escaped = is_http(self.entry.folders[folder])
-        return File(self._finder.file(self._listed_folders()[folder], name, is_escaped), size)
+        file = File(self._finder.file(self._listed_folders()[folder], name, is_escaped), size)
+        if len(self._listed) < _KEPT_FILES:
+            self._listed[number] = file
+        return file
 
     def _listed_folders(self) -> list[Location]:
         if not self._folders and (files := self.index.files):
@@ -209,22 +217,23 @@ class ShardReader:
 
     def extent(self, name: str, pieces: Sequence[Payload]) -> Extent:
         """Where consecutive pieces of a field or of labels lie."""
-        first = pieces[0].offset
-        size = pieces[-1].offset + pieces[-1].size - first
+        first, last = pieces[0].offset, pieces[-1]
+        size = last.offset + last.size - first
         if file := self._files.get(name, self.tar):
             return Extent((file, first, size))
         assert self.index.files
         number, offset, blocks = self.index.files.find(first, size)
         if not blocks:
-            return Extent((self.listed_file(number), offset, size))
+            return Extent((self.listed_file(number), offset, size), is_listed=True)
         size = blocks[-1].offset + blocks[-1].size - blocks[0].offset
-        return Extent((self.listed_file(number), blocks[0].offset, size), blocks, skip=offset)
+        span = self.listed_file(number), blocks[0].offset, size
+        return Extent(span, is_listed=True, blocks=blocks, skip=offset)
 
     def place(self, name: str, payload: Payload) -> Place:
         """Where a payload lies now, for another index to point there."""
         extent = self.extent(name, [payload])
         file, offset, _ = extent.span
-        if self.file_of(name):
+        if not extent.is_listed:
             size = self.entry.tar_size if file is self.tar else None
             return Place(file.location.url, offset, file_size=size or 0)
         offset = extent.skip if extent.blocks else offset
@@ -245,26 +254,23 @@ class ShardReader:
     ) -> bytes:
         """The bytes of consecutive pieces, given those that were read of their extent."""
         if data is None:
-            raise self._fault(name, extent, "the file with its {} is missing", _MOVED)
+            raise _fault(name, extent, "the file with its {} is missing", _MOVED)
         if len(data) != extent.span[2]:
-            raise self._fault(name, extent, "the file ends before its {}, so it was cut short")
+            raise _fault(name, extent, "the file ends before its {}, so it was cut short")
         if extent.blocks:
-            values = unwrap(data, sum(block.length for block in extent.blocks))
-            data = bytes(values[extent.skip :][: sum(piece.size for piece in pieces)])
-        view, first = memoryview(data), pieces[0].offset
-        for piece in pieces:
-            if crc32(view[piece.offset - first :][: piece.size]) != piece.crc:
-                cause = "the shard is damaged or its index is stale"
-                cause = cause if self.file_of(name) else "the file has changed since it was indexed"
-                raise self._fault(name, extent, "the CRC of its {} is wrong, so " + cause)
+            length = sum(block.length for block in extent.blocks)
+            data = unwrap(data, length, extent.skip, sum(piece.size for piece in pieces))
+        if len(pieces) == 1:
+            is_intact = crc32(data) == pieces[0].crc
+        else:
+            view, first = memoryview(data), pieces[0].offset
+            is_intact = all(crc32(view[p.offset - first :][: p.size]) == p.crc for p in pieces)
+        if not is_intact:
+            cause = "the shard is damaged or its index is stale"
+            if extent.is_listed:
+                cause = "the file has changed since it was indexed"
+            raise _fault(name, extent, "the CRC of its {} is wrong, so " + cause)
         return data
-
-    def _fault(self, name: str, extent: Extent, cause: str, advice: str = "") -> DataError:
-        """A listed file is named here, since the name of a sample has only its shard."""
-        cause = cause.format("labels" if name == LABELS else name)
-        if self.file_of(name):
-            return DataError(cause)
-        return DataError("; ".join(filter(None, [f"{extent.span[0].location}: {cause}", advice])))
 
     def locate(
         self, field: Field, row: int, stretch: Stretch, is_cut: bool
@@ -279,7 +285,7 @@ class ShardReader:
             reads.append(FieldRead(later, field.name, self.index.payload(field.name, later)))
         if not (isinstance(field, AudioField) or stretch.is_cut):
             return reads, stretch
-        if not is_cut and not self.is_stretch(payload):
+        if not is_cut and (payload.size < self.long_member or not self.is_stretch(payload)):
             return reads, stretch
         parts = []
         for read, (start, frames) in zip(reads, stretch.parts):
@@ -382,6 +388,14 @@ class ShardReader:
 
     def name_sample(self, row: int) -> str:
         return name_sample(self.location, row, self.labels(slice(row, row + 1))[0])
+
+
+def _fault(name: str, extent: Extent, cause: str, advice: str = "") -> DataError:
+    """A listed file is named here, since the name of a sample has only its shard."""
+    cause = cause.format("labels" if name == LABELS else name)
+    if not extent.is_listed:
+        return DataError(cause)
+    return DataError("; ".join(filter(None, [f"{extent.span[0].location}: {cause}", advice])))
 
 
 def name_sample(shard: Location, row: int, label: Label | None) -> str:

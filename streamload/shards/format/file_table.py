@@ -12,6 +12,9 @@ that file. A file with Snappy blocks counts as what its listed blocks unwrap to,
 
 import os
 import struct
+import threading
+from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,6 +26,8 @@ from streamload.storage.urls import redact, store_of, without_login
 
 _OFFSET_BITS = 40
 _MAX_FILES = 1 << 23
+_KEPT_ROOM = 4 << 20
+_thread = threading.local()
 _COUNTS = struct.Struct("<II")  # of files and of blocks
 _FILE = np.dtype(
     [
@@ -62,7 +67,7 @@ class FileTable:
         blocks_at = _COUNTS.size + files * _FILE.itemsize
         self._files = np.frombuffer(data, _FILE, files, _COUNTS.size)
         self._blocks = np.frombuffer(data, _BLOCK, blocks, blocks_at)
-        self._addresses = self._blocks["address"].copy()  # a search needs them contiguous
+        self._addresses = array("q", self._blocks["address"].tolist())
         self._names_at = blocks_at + blocks * _BLOCK.itemsize
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
@@ -85,8 +90,8 @@ class FileTable:
         number, offset = divmod(address, 1 << _OFFSET_BITS)
         if not len(self._blocks) or not self._files["snappy"].item(number):
             return number, offset, []
-        after_first, stop = self._addresses.searchsorted((address + 1, address + size)).tolist()
-        found = self._blocks[after_first - 1 : stop].tolist()
+        first = bisect_right(self._addresses, address) - 1
+        found = self._blocks[first : bisect_left(self._addresses, address + size)].tolist()
         return number, address - found[0][0], [Block(*block[1:]) for block in found]
 
 
@@ -152,17 +157,32 @@ def check_storable(url: str) -> None:
         )
 
 
-def unwrap(data: bytes, length: int) -> memoryview:
-    """What consecutive Snappy blocks hold. It is empty if they do not unwrap to that length."""
+def unwrap(data: bytes, length: int, skip: int = 0, size: int | None = None) -> bytes:
+    """`size` bytes from `skip` on, of the `length` that consecutive Snappy blocks unwrap to.
+
+    Damaged blocks give no bytes.
+    """
     cramjam = require("cramjam", "parquet")
     preamble, rest = bytearray(), length  # a stream starts with its length, seven bits at a time
     while rest > 127:
         preamble.append(rest & 127 | 128)
         rest >>= 7
     preamble.append(rest)
-    values = np.empty(length, np.uint8)
+    stream_size = len(preamble) + len(data)
+    room = _room(stream_size + length)
+    stream, values = room[:stream_size], room[stream_size:]
+    stream[: len(preamble)], stream[len(preamble) :] = preamble, data
     try:
-        cramjam.snappy.decompress_raw_into(bytes(preamble) + data, values)
+        cramjam.snappy.decompress_raw_into(stream, values)
     except cramjam.DecompressionError:
-        return memoryview(b"")
-    return values.data
+        return b""
+    return bytes(values[skip:][:size])
+
+
+def _room(size: int) -> memoryview:
+    """Each thread keeps some, as the page faults of fresh memory cost more than unwrapping does."""
+    if size > _KEPT_ROOM:
+        return np.empty(size, np.uint8).data
+    if not hasattr(_thread, "room"):
+        _thread.room = np.empty(_KEPT_ROOM, np.uint8).data
+    return _thread.room[:size]

@@ -49,8 +49,9 @@ class SeekTable(msgspec.Struct, frozen=True, array_like=True):
 
     def saves_reading(self, payload: Payload) -> bool:
         """Whether a row needs only a part of its member."""
-        stop = self.block_range(payload.start, payload.frames)[1]
-        return payload.start > 0 or stop * _BLOCK.itemsize < len(self.blocks)
+        if payload.start:
+            return True
+        return self.block_range(0, payload.frames)[1] * _BLOCK.itemsize < len(self.blocks)
 
     def excerpt(self, payload: Payload, start: int, frames: int) -> Excerpt:
         blocks = np.frombuffer(self.blocks, _BLOCK)

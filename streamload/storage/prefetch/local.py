@@ -11,6 +11,7 @@ import numpy as np
 from streamload.storage.prefetch.ranges import MAX_REQUEST, Ranges, Span
 
 _OPEN_FILES = 128
+_DISCARDED = np.empty(1 << 20, np.uint8).data  # nothing reads it, so threads may share it
 
 
 class LocalReader:
@@ -62,7 +63,6 @@ class LocalReader:
             os.close(self._open.popitem()[1])
 
     def _warm(self) -> None:
-        scratch = memoryview(bytearray(1 << 20))
         while not self._closed.is_set():
             if not self._queue or self._warmed - self._used >= self._cap:
                 self._closed.wait(0.02)
@@ -71,12 +71,8 @@ class LocalReader:
             self._warmed += wanted
             if self._warmed <= self._used:
                 continue  # the consumer is already past this
-            # The real read reports faults.
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-                probes = begin, (begin + end) // 2, end - 1
-                if not all(_cached(file.fileno(), at) for at in probes):
-                    for at in range(begin, end, len(scratch)):
-                        os.preadv(file.fileno(), [scratch[: end - at]], at)
+                warm(file.fileno(), begin, end)
 
 
 def spare_descriptors() -> int:
@@ -96,6 +92,14 @@ def read_at(descriptor: int, span: Span) -> bytes:
     except OSError as error:
         raise OSError(error.errno, error.strerror, file.location.url) from None
     return data
+
+
+def warm(descriptor: int, begin: int, end: int) -> None:
+    """Bring some bytes into the page cache. The real read reports any fault."""
+    if not all(_cached(descriptor, at) for at in (begin, (begin + end) // 2, end - 1)):
+        with contextlib.suppress(OSError):
+            for at in range(begin, end, len(_DISCARDED)):
+                os.preadv(descriptor, [_DISCARDED[: end - at]], at)
 
 
 def _cached(descriptor: int, offset: int) -> bool:

@@ -1,7 +1,8 @@
 """Reading from so many local files that none can be kept open.
 
-Warming the page cache cannot serve here, as a network file system asks its server at every open.
-While reads are quick, each is made when it is due. Once they prove slow, threads make the next few.
+Warming the page cache is not enough here, as a network file system asks its server at every open.
+While reads are quick, each is made when it is due. While they are slow, threads open the files of
+the next few, and warm the cache.
 """
 
 import itertools
@@ -11,66 +12,90 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from streamload.storage.prefetch.local import read_at, spare_descriptors
-from streamload.storage.prefetch.ranges import MAX_REQUEST, Span
+from streamload.storage.prefetch.local import read_at, spare_descriptors, warm
+from streamload.storage.prefetch.ranges import Span
 
-READS_AHEAD = 16
-_SLOW_SECONDS, _SLOW_BYTES_A_SECOND = 4e-4, 1e9  # a read from the page cache is well within these
+READS_AHEAD = 32
+_SLOW_SECONDS, _SLOW_BYTES_A_SECOND = 5e-4, 1e9  # a read from the page cache is well within these
 _SLOW_READ, _SLOW_STORAGE = 4, 16  # a slow read adds so much to a score, and a quick one takes 1
+_READS_UNTIL_TIMED = 512  # the threads cost time too, so storage gets to prove quick again
+
+_Opening = Future[int | None]
 
 
 class ScatteredReader:
     def __init__(self) -> None:
-        self._score = 0
-        self._threads: ThreadPoolExecutor | None = None
+        self._most_open = min(READS_AHEAD, spare_descriptors())
+        self._threads = ThreadPoolExecutor(self._most_open, "streamload-read")
+        self._score = self._left_to_threads = 0
         self._coming: Iterator[Span] = iter(())
-        self._begun: deque[tuple[Span, Future[bytes | None]]] = deque()
+        self._reads_since_hint = 0  # that were made without taking them from `_coming`
+        self._opening: deque[tuple[Span, _Opening]] = deque()
 
     def foresee(self, spans: Iterable[Span]) -> None:
         """The next reads in their order, in place of any foreseen before. It is only a hint."""
-        self._coming = iter(spans)
-        earlier, self._begun = dict(self._begun), deque()
-        self._begin_more(earlier)
+        self._coming, self._reads_since_hint = iter(spans), 0
+        earlier, self._opening = self._opening, deque()
+        while earlier and (span := next(self._coming, None)):
+            if span != earlier[0][0]:
+                self._coming = itertools.chain([span], self._coming)
+                break
+            self._opening.append(earlier.popleft())
+        for _, opening in earlier:
+            opening.add_done_callback(_close)
 
     def read(self, span: Span) -> bytes | None:
-        if not self._threads:
-            return self._timed_read(span)
-        self._begin_more({})
-        if self._begun and self._begun[0][0] == span:
-            return self._begun.popleft()[1].result()
-        return _read(span)
-
-    def close(self) -> None:
-        if self._threads:
-            self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _timed_read(self, span: Span) -> bytes | None:
+        self._open_more()
+        if self._opening and self._opening[0][0] == span:
+            return _read(self._opening.popleft()[1].result(), span)
         began = time.perf_counter()
-        data = _read(span)
-        is_slow = time.perf_counter() - began > _SLOW_SECONDS + span[2] / _SLOW_BYTES_A_SECOND
-        self._score = self._score + _SLOW_READ if is_slow else max(self._score - 1, 0)
-        if self._score >= _SLOW_STORAGE:
-            count = min(READS_AHEAD, spare_descriptors())
-            self._threads = ThreadPoolExecutor(count, "streamload-read")
-            self._coming = itertools.dropwhile(lambda done: done != span, self._coming)
-            next(self._coming, None)
+        data = _read(_open(span), span)
+        self._reads_since_hint += 1
+        if time.perf_counter() - began < _SLOW_SECONDS + span[2] / _SLOW_BYTES_A_SECOND:
+            self._score = max(self._score - 1, 0)
+            return data
+        self._score = min(self._score + _SLOW_READ, _SLOW_STORAGE)
+        if self._score == _SLOW_STORAGE:
+            self._left_to_threads = _READS_UNTIL_TIMED
         return data
 
-    def _begin_more(self, earlier: dict[Span, Future[bytes | None]]) -> None:
-        while self._threads and self._has_room() and (span := next(self._coming, None)):
-            self._begun.append((span, earlier.get(span) or self._threads.submit(_read, span)))
+    def close(self) -> None:
+        self.foresee(())
+        self._threads.shutdown(wait=False)
 
-    def _has_room(self) -> bool:
-        sizes = [size for (_, _, size), _ in self._begun]
-        return len(sizes) < READS_AHEAD and sum(sizes) < MAX_REQUEST
+    def _open_more(self) -> None:
+        if not self._left_to_threads:
+            return
+        passed, self._reads_since_hint = self._reads_since_hint, 0
+        room = min(self._most_open - len(self._opening), self._left_to_threads)
+        for span in itertools.islice(self._coming, passed, passed + room):
+            self._opening.append((span, self._threads.submit(_open_and_warm, span)))
+            self._left_to_threads -= 1
 
 
-def _read(span: Span) -> bytes | None:
+def _open(span: Span) -> int | None:
     try:
-        descriptor = os.open(span[0].location.url, os.O_RDONLY)
+        return os.open(span[0].location.url, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def _open_and_warm(span: Span) -> int | None:
+    _, offset, size = span
+    if (descriptor := _open(span)) is not None:
+        warm(descriptor, offset, offset + size)
+    return descriptor
+
+
+def _read(descriptor: int | None, span: Span) -> bytes | None:
+    if descriptor is None:
         return None
     try:
         return read_at(descriptor, span)
     finally:
+        os.close(descriptor)
+
+
+def _close(opening: _Opening) -> None:
+    if not opening.exception() and (descriptor := opening.result()) is not None:
         os.close(descriptor)
