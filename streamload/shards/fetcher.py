@@ -35,7 +35,7 @@ class StoredSample(msgspec.Struct, frozen=True, gc=False):
 
     label: Label
     payloads: dict[str, list[bytes]]  # for each field, the bytes of each part of its stretch
-    file: Location  # this and the row are for messages
+    file: Location | str  # this and the row are for messages
     row: int
 
     @property
@@ -150,7 +150,7 @@ class Fetcher:
                 payloads.setdefault(read.name, []).append(read.as_file(data))
         if faults or label is None:
             return faults[0]
-        return StoredSample(label, payloads, shard.location, request.reads[0].row)
+        return StoredSample(label, payloads, str(shard), request.reads[0].row)
 
     def _read(self, shard: ShardReader, read: FieldRead) -> bytes:
         name, pieces = read.name, read.pieces

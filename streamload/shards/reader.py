@@ -145,6 +145,7 @@ class ShardReader:
             version = entry.index_crc if entry.tar_crc is None else entry.tar_crc
             self.tar = File(finder.tar(entry.tar, entry.tar_size), version)
         self.location = (self.tar or self.index_file).location  # by which messages name the shard
+        self._name = str(self.location)
         self.long_member = LONG_MEMBER if self.tar else LONG_RECORDING  # no shorter one has a table
         self._index: Index | None = None
         self._folders: list[Location] = []
@@ -155,7 +156,7 @@ class ShardReader:
             self._files |= dict.fromkeys(tar.fields, file)
 
     def __str__(self) -> str:
-        return str(self.location)
+        return self._name
 
     def file_of(self, name: str) -> File | None:
         """The file that holds a field or the labels, or None if the field lies in listed files."""
@@ -398,7 +399,7 @@ def _fault(name: str, extent: Extent, cause: str, advice: str = "") -> DataError
     return DataError("; ".join(filter(None, [f"{extent.span[0].location}: {cause}", advice])))
 
 
-def name_sample(shard: Location, row: int, label: Label | None) -> str:
+def name_sample(shard: Location | str, row: int, label: Label | None) -> str:
     return f"{shard}, sample {row}" + (f" ({label.id!r})" if label else "")
 
 

@@ -206,7 +206,7 @@ def test_slow_opens_are_made_ahead_with_few_descriptors(tmp_path):
     files = sorted(make_corpus(tmp_path / "corpus", SECONDS.values(), suffix="flac").parent.glob("*.flac"))
     shards = write_set(tmp_path / "set", loose_rows(files), per_shard=2)
     done = subprocess.run([sys.executable, "-c", SLOW_OPENS, shards], capture_output=True, text=True, timeout=120)
-    assert done.stdout.split() == ["60", "60", "4"], done.stderr
+    assert done.stdout.split() == ["60", "60", "8"], done.stderr
 
 
 def test_rows_remember_segments_that_were_left_out(tmp_path):

@@ -112,8 +112,8 @@ def _unwrapped(data: bytes, blob: Blob) -> Fetched:
     for stored, length in (map(int, block.split(":")) for block in listed):
         blocks.append(Block(offset, stored, length))
         offset += stored
-    value = unwrap(data, sum(block.length for block in blocks))[int(skip) :][: int(size)]
-    return Fetched(bytes(value), Place(blob.path, int(skip), blocks))
+    value = unwrap(data, sum(block.length for block in blocks), int(skip), int(size))
+    return Fetched(value, Place(blob.path, int(skip), blocks))
 
 
 def _from_file(file: Location, offset: int, size: int | None) -> bytes:

@@ -29,7 +29,7 @@ def blocks_of(stream: bytes, plain: bytes, offset: int) -> list[Block] | None:
         block = plain[done : done + BLOCK]
         ends = _possible_ends(stream, start, plain[done + BLOCK : done + BLOCK + _CLUE])
         for end in ends:
-            if bytes(unwrap(stream[start:end], len(block))) == block:
+            if unwrap(stream[start:end], len(block)) == block:
                 break
         else:
             return None

@@ -82,7 +82,9 @@ class Finder:
 
     def file(self, folder: Location, name: str, is_escaped: bool = False) -> Location:
         """A name `is_escaped` if it was cut from a web address."""
-        return self._after_move(folder.at(folder.url + name) if is_escaped else folder / name)
+        if folder.is_remote and not is_escaped:
+            return self._after_move(folder / name)
+        return self._after_move(folder.at(f"{folder.url.removesuffix('/')}/{name}"))
 
     def _holds(self, folder: Location, name: str, size: int) -> bool:
         with contextlib.suppress(PermissionError):

@@ -17,7 +17,7 @@ from streamload.storage.prefetch.ranges import Span
 
 READS_AHEAD = 32
 _SLOW_SECONDS, _SLOW_BYTES_A_SECOND = 5e-4, 1e9  # a read from the page cache is well within these
-_SLOW_READ, _SLOW_STORAGE = 4, 16  # a slow read adds so much to a score, and a quick one takes 1
+_SLOW_READ, _SLOW_STORAGE = 2, 16  # a slow read adds so much to a score, and a quick one takes 1
 _READS_UNTIL_TIMED = 512  # the threads cost time too, so storage gets to prove quick again
 
 _Opening = Future[int | None]
@@ -54,9 +54,10 @@ class ScatteredReader:
         if time.perf_counter() - began < _SLOW_SECONDS + span[2] / _SLOW_BYTES_A_SECOND:
             self._score = max(self._score - 1, 0)
             return data
-        self._score = min(self._score + _SLOW_READ, _SLOW_STORAGE)
-        if self._score == _SLOW_STORAGE:
+        self._score += _SLOW_READ
+        if self._score >= _SLOW_STORAGE:
             self._left_to_threads = _READS_UNTIL_TIMED
+            self._score -= 2 * _SLOW_READ  # two more slow reads will confirm it
         return data
 
     def close(self) -> None:
