@@ -142,7 +142,7 @@ def test_a_state_outlives_every_move(tmp_path, kind):
 def test_a_set_takes_its_own_files_along_and_leaves_the_corpus(tmp_path):
     files = sorted(make_corpus(tmp_path / "corpus", SECONDS.values()).parent.glob("*.wav"))
     (tmp_path / "set").mkdir()
-    own = snappy_rows(files[::2], tmp_path / "set/shard-000000.arrays")
+    own = snappy_rows(files[::2], tmp_path / "set/shard-own.arrays")
     write_set(tmp_path / "set", own + loose_rows(files[1::2]), per_shard=60)
     (tmp_path / "far").mkdir()
     assert_exact((tmp_path / "set").rename(tmp_path / "far/moved"))
