@@ -97,6 +97,12 @@ def test_decoded_audio_and_paths_in_objects_and_dicts(tmp_path):
             assert np.allclose(sample["audio"], noise(n)[:, 0], atol=1e-4)
 
 
+def test_a_dataset_of_plain_dicts_is_read_as_any_iterable(tmp_path):
+    rows = [{"audio": str(put(tmp_path / "a.wav", noise(0))), "text": "a", "speaker": "ann", "duration": 0.1}]
+    converted(rows, tmp_path / "out")
+    assert converted(datasets.Dataset.from_list(rows), tmp_path / "out")[0].reused == 1
+
+
 def test_what_an_object_would_lose_is_reported(tmp_path, dataset):
     dataset = dataset.cast_column("speech", datasets.Audio(sampling_rate=8000))
     with pytest.warns(UserWarning, match="sample_rate=8000"), pytest.warns(UserWarning, match="under clean"):

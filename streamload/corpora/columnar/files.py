@@ -22,6 +22,8 @@ _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _SUFFIXES = {"parquet": "parquet", "arrow": "arrow", "feather": "arrow"}
 _OTHER_SUFFIXES = ("json", "jsonl", "csv", "tsv", "md", "lab", "npy", "pt", *LIST_SUFFIXES)
 _HUB_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}.*")  # which starts with any split's name
+# What the parsers here raise if metadata lacks a field, or has one of the wrong type or size.
+_OF_PARSERS = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 class _Saved(msgspec.Struct):
@@ -141,7 +143,7 @@ def reporting_damage(path: Location, format: str) -> Iterator[None]:
         yield
     except (StorageError, DataError):
         raise
-    except (arrow.ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+    except (arrow.ArrowException, *_OF_PARSERS) as error:
         cause = " ".join(str(error).split())
         raise DataError(
             f"{path} is not a whole {format} file ({cause:.200}); copy it again"

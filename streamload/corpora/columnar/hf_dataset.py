@@ -4,16 +4,17 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from streamload.corpora.columnar.table import Cell, RecordMaker, audio_column
-from streamload.corpora.formats.iterable import add_labels, hub_audio, in_memory
+from streamload.corpora.formats.iterable import add_labels, hub_audio, in_memory, read_iterable
 from streamload.corpora.options import ReadOptions
-from streamload.corpora.parsing.columns import columns, find, no_column
+from streamload.corpora.parsing.columns import columns, find
 from streamload.corpora.parsing.paths import Paths
 from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.record import Record
-from streamload.errors import CorpusError, DataError
+from streamload.errors import DataError
 from streamload.storage.location import Location
 
 _KINDS = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
@@ -27,31 +28,45 @@ def is_dataset(source: object) -> bool:
 def read_dataset(dataset: Any, options: ReadOptions) -> Iterator[Record]:
     dataset = _undecoded(_one_split(dataset), options)
     features = dataset.features.to_dict() if dataset.features else {}
-    declared = [name for name, kind in features.items() if "'_type': 'Audio'" in str(kind)]
+    rows = map(dict, dataset)
+    if (first := next(rows, None)) is None:
+        raise DataError("the dataset holds no samples")
+    if _is_plain(first, features, options):
+        yield from read_iterable(chain([first], rows), options)
+        return
+    names = list(first)
+    files = [n for n in names if "'_type': 'Audio'" in str(features.get(n)) or hub_audio(first[n])]
+    further = [name for option in options.fields if (name := find(option.source, names))]
+    audio = audio_column("the dataset", names, files, further, options)
+    embedded = [name for name in files if name == audio or name in further]
+    options.notes.unnamed.update(set(files).difference(embedded))
+    has_ids = options.id_column or columns(tuple(names), options.named).id
     paths = Paths(Location(os.getcwd()), options.audio_root or os.getcwd())
-    maker = None
-    for number, row in enumerate(map(dict, dataset)):
-        where = f"sample {number} of the iterable"
-        if maker is None:
-            files = [name for name in row if name in declared or hub_audio(row[name])]
-            further = [name for option in options.fields if (name := find(option.source, row))]
-            audio = audio_column(list(row), files, further, options)
-            if audio is None and (options.audio_column or not further):
-                raise CorpusError(f"the dataset: {no_column('audio', options.audio_column, row)}")
-            unused = [name for name in files if name != audio and name not in further]
-            options.notes.unnamed.update(unused)
-            maker = RecordMaker(list(row), audio, features, options, paths, segments=False)
+    maker = RecordMaker(names, audio, features, options, paths, segments=False)
+    for number, row in enumerate(chain([first], rows)):
+        where = f"row {number} of the dataset"
+        labels = {name: value for name, value in row.items() if name not in files}
+        if not has_ids:
+            labels["id"] = number  # as in any iterable
         try:
-            cells = {name: _cell(name, row.pop(name, None)) for name in files if name not in unused}
-            row = {name: value for name, value in row.items() if name not in unused}
-            if not columns(tuple(row), options.named).id and not options.id_column:
-                row["id"] = number  # as in any iterable
-            record = maker.record(row, cells, where, str(number))
+            cells = {name: _cell(name, row.get(name)) for name in embedded}
+            record = maker.record(labels, cells, where, str(number))
             labels, record.meta = record.meta, {}
             add_labels(record, labels)
         except DataError as error:
             record = unusable(str(number), where, error)
         yield record
+
+
+def _is_plain(row: dict[str, Any], features: dict[str, Any], options: ReadOptions) -> bool:
+    """Whether the rows are the dicts that `convert` takes from any iterable."""
+    found = columns(tuple(row), options.named)
+    return (
+        isinstance(row.get("audio"), str | bytes)
+        and all(getattr(found, role) in (role, None) for role in ("text", "id", "speaker"))
+        and "ClassLabel" not in str(features)
+        and set(options.given()) <= {"audio_root"}
+    )
 
 
 def _one_split(dataset: Any) -> Any:

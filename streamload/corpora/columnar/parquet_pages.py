@@ -20,6 +20,7 @@ _KIND, _SIZE = 1, 3
 _DETAILS = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
 _COUNT, _ENCODING = 1, 2
 _V2_ENCODING, _V2_LEVELS_SIZE, _V2_IS_COMPRESSED = 4, 5, 7
+_MAX_HEADER = 16 << 20  # as in pyarrow
 
 
 class Stored(NamedTuple):
@@ -35,13 +36,10 @@ class NoRange(Exception):
 def stored_values(
     chunk: bytes, at: Place, *, is_snappy: bool, is_nullable: bool
 ) -> Iterator[Stored]:
-    """The values, apart from empty ones, in the order of the `chunk` that lies `at` a place.
-
-    Damage raises ValueError, LookupError, TypeError or OSError.
-    """
+    """The values, apart from empty ones, in the order of the `chunk` that lies `at` a place."""
     end = 0
     while end < len(chunk):
-        header, start = read_struct(chunk, end)
+        header, start = read_struct(memoryview(chunk)[: end + _MAX_HEADER], end)
         kind, end = header[_KIND], start + header[_SIZE]
         if not start <= end <= len(chunk):
             raise ValueError("a page does not fit its column")

@@ -12,7 +12,8 @@ from streamload.errors import require
 from streamload.shards.format.file_table import Block, unwrap
 
 BLOCK = 1 << 16
-_CLUE = 12  # bytes of a block's start by which it is sought
+_SHORTEST_COPY, _SHORT_LITERAL = 4, 60  # the length of such a literal fits in its tag
+_GUESSES = 16
 
 
 def decompress(stream: bytes) -> bytes:
@@ -27,7 +28,7 @@ def blocks_of(stream: bytes, plain: bytes, offset: int) -> list[Block] | None:
     blocks, start = [], read_varint(stream, 0)[1]
     for done in range(0, len(plain), BLOCK):
         block = plain[done : done + BLOCK]
-        ends = _possible_ends(stream, start, plain[done + BLOCK : done + BLOCK + _CLUE])
+        ends = _possible_ends(stream, start, plain[done + BLOCK : done + BLOCK + _SHORT_LITERAL])
         for end in ends:
             if unwrap(stream[start:end], len(block)) == block:
                 break
@@ -42,17 +43,27 @@ def _possible_ends(stream: bytes, start: int, following: bytes) -> Iterator[int]
     """Quick guesses come first, since float WAV has some 13,000 tags in a block.
 
     The next block has nothing to copy from at first, so it opens with a literal of the `following`
-    bytes. That literal's tag has 3, 2 or 1 bytes, by its length.
+    bytes. That literal's tag holds its length, or says that one or two more bytes do.
     """
     if not following:
         yield len(stream)
         return
-    if (literal := stream.find(following, start + 3, start + 2 * BLOCK)) > 0:
-        if stream[literal - 3] == 61 << 2:
-            yield literal - 3
-        if stream[literal - 2] == 60 << 2:
-            yield literal - 2
-        yield literal - 1
+    literal = start + 2
+    for _ in range(_GUESSES):
+        literal = stream.find(following[:_SHORTEST_COPY], literal + 1, start + 2 * BLOCK)
+        if literal < 0:
+            break
+        for extra in (2, 1):
+            has_tag = stream[literal - 1 - extra] == (_SHORT_LITERAL - 1 + extra) << 2
+            if has_tag and stream.startswith(following, literal):
+                yield literal - 1 - extra
+        kind, length = stream[literal - 1] & 3, (stream[literal - 1] >> 2) + 1
+        if (
+            kind == 0
+            and length >= _SHORTEST_COPY
+            and stream.startswith(following[:length], literal)
+        ):
+            yield literal - 1
     yield _walk_tags(stream, start)
 
 

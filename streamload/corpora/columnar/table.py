@@ -40,9 +40,7 @@ class Table:
         byte_lists = tuple(field.name for field in schema if _BYTE_LIST.fullmatch(str(field.type)))
         if listed_audio := columns(byte_lists, options.named).audio:
             binary.append(listed_audio)
-        audio = audio_column(schema.names, binary, further, options)
-        if audio is None and (options.audio_column or not further):
-            raise DataError(f"{path}: {no_column('audio', options.audio_column, schema.names)}")
+        audio = audio_column(str(path), schema.names, binary, further, options)
         if audio and audio not in binary and "array: " in str(schema.field(audio).type):
             raise DataError(
                 f"{path}: {audio!r} holds decoded arrays; "
@@ -119,13 +117,16 @@ class RecordMaker:
 
 
 def audio_column(
-    names: list[str], binary: list[str], further: list[str], options: ReadOptions
+    where: str, names: list[str], binary: list[str], further: list[str], options: ReadOptions
 ) -> str | None:
     """Embedded files come before paths. A lone column of bytes is the audio, whatever its name."""
     embedded = tuple(column for column in binary if column not in further)
     lone = embedded[0] if len(embedded) == 1 and not options.audio_column else None
     others = tuple(column for column in names if column not in further)
-    return columns(embedded, options.named).audio or lone or columns(others, options.named).audio
+    audio = columns(embedded, options.named).audio or lone or columns(others, options.named).audio
+    if audio is None and (options.audio_column or not further):
+        raise DataError(f"{where}: {no_column('audio', options.audio_column, names)}")
+    return audio
 
 
 def members(kind: Any) -> list[str]:

@@ -6,7 +6,7 @@ _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BYTES, _LIST, _STRUCT = *range
 _MAX_DEPTH = 16
 
 
-def read_varint(data: bytes, at: int) -> tuple[int, int]:
+def read_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     """A number in groups of seven bits, and the position after it."""
     value = 0
     for shift in range(0, 70, 7):
@@ -17,7 +17,7 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise ValueError("a number has no end")
 
 
-def read_struct(data: bytes, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
+def read_struct(data: bytes | memoryview, at: int, depth: int = 0) -> tuple[dict[int, Any], int]:
     """A struct's values by their fields' numbers, and the position after it. Strings are None."""
     fields: dict[int, Any] = {}
     field = 0
@@ -33,7 +33,7 @@ def read_struct(data: bytes, at: int, depth: int = 0) -> tuple[dict[int, Any], i
     return fields, at + 1
 
 
-def _read_value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
+def _read_value(data: bytes | memoryview, at: int, kind: int, depth: int) -> tuple[Any, int]:
     if kind in (_I16, _I32, _I64):
         zigzag, at = read_varint(data, at)
         return (zigzag >> 1) ^ -(zigzag & 1), at
