@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
 
-SUITES = ("speed", "conversion", "overlap", "remote", "scale", "resume", "quality", "chunks", "rows")
+SUITES = ("speed", "conversion", "overlap", "remote", "scale", "resume", "quality", "chunks", "rows", "in_place")
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda text: Path(text).resolve())
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: the first two")
@@ -24,7 +24,10 @@ def main():
     parser.add_argument(
         "--only", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=f"of the speed suite's {', '.join(WORKLOADS)}"
     )
-    args = parser.parse_args()
+    parser.add_argument("--quick", action="store_true", help="16 clips and one run, only to see that a suite works")
+    args = parser.parse_args(arguments)
+    if args.quick:
+        args.clips, args.repeats, args.work = 16, 1, args.work / "quick"
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     args.work.mkdir(parents=True, exist_ok=True)

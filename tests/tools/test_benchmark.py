@@ -1,11 +1,13 @@
 """The benchmark's three loaders must do the same work, or its ratios mean nothing."""
 
+import json
 from argparse import Namespace
 
+import benchmark
 import numpy as np
 import pytest
 import torch
-from benchmarks import corpus, peers, with_lhotse, with_streamload, with_webdataset
+from benchmarks import corpus, peers, timing, with_lhotse, with_streamload, with_webdataset
 from benchmarks.workloads import PACK, WORKLOADS
 
 CLIPS = 16
@@ -45,3 +47,12 @@ def test_the_loaders_give_the_same_samples(name, tolerance, work):
     for theirs in others:
         for mine, other in zip(ours, theirs):
             assert mine.shape == other.shape and np.abs(mine - other).mean() <= tolerance
+
+
+def test_a_quick_run_of_the_corpora_in_place(work, monkeypatch):
+    """The suite itself checks that each loader gives the whole corpus. One process saves the imports of each trial."""
+    monkeypatch.setattr(timing, "isolated", lambda function, *arguments, with_torch=False: function(*arguments))
+    benchmark.main([str(work), "in_place", "--quick"])
+    rows = json.loads((work / "quick/in_place.json").read_text())
+    assert len([row for row in rows if row.get("x real time", 0) > 0]) == 8
+    assert [row["Corpus"] for row in rows if row.get("index, s", 0) > 0] == ["loose files", "Snappy parquet", "Arrow"]

@@ -98,6 +98,14 @@ def shards(peer, corpus, stored):
     return out
 
 
+def loose_cuts(corpus):
+    """Lhotse's manifest of the corpus's own files."""
+    if not (out := corpus / "cuts.jsonl.gz").exists():
+        cuts = [_cut(row, lhotse.Recording.from_file(row["audio_filepath"], row["id"])) for row in rows(corpus)]
+        lhotse.CutSet.from_cuts(cuts).to_file(out)
+    return out
+
+
 def duration_bins(seconds, count=30):
     """Given up front, as Lhotse's docs advise."""
     ordered = np.sort(seconds)

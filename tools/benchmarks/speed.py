@@ -25,7 +25,7 @@ def _compare(name, args):
     sets["limits"], trials["limits"] = sets["streamload"], (_limits, sets["streamload"], workload, banks)
     results = interleaved(trials, args.repeats, lambda trial: set_cached(sets[trial], workload.warm), with_torch=True)
     limits = results.pop("limits")
-    _check_equal_work(name, results, corpus.rows(folder))
+    check_equal_work(name, results, corpus.rows(folder))
     for loader, result in results.items():
         peers = {peer: result["speed"] / results[peer]["speed"] for peer in workload.peers}
         yield {
@@ -43,7 +43,7 @@ def _compare(name, args):
         }
 
 
-def _check_equal_work(name, results, rows):
+def check_equal_work(name, results, rows):
     """Each loader must give the whole corpus. Its hours may differ a little, by rounding and by the speeds drawn."""
     hours = sum(row["duration"] for row in rows) / 3600
     for loader, result in results.items():

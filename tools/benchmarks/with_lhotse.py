@@ -39,6 +39,21 @@ def pipeline(shards, workload, banks):
     return build, lambda batch: batch[:2]
 
 
+def loose_files(manifest, workload):
+    """The same for a manifest of cuts, whose batches the main process draws, as in icefall."""
+    bins = duration_bins([row["duration"] for row in rows(manifest.parent)])
+    batches = Batches(workload, None)
+
+    def build():
+        cuts = lhotse.load_manifest_lazy(manifest)
+        sampler = parts.DynamicBucketingSampler(
+            cuts, max_duration=BUDGET, duration_bins=bins, buffer_size=4000, shuffle=True, rank=0, world_size=1
+        )
+        return DataLoader(batches, sampler=sampler, batch_size=None, num_workers=2, collate_fn=tuple)
+
+    return build, lambda batch: batch[:2]
+
+
 class Batches(torch.utils.data.Dataset):
     """The steps of K2SpeechRecognitionDataset, without its validation and its table of supervisions."""
 
