@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from benchmarks.range_server import web_server
 from support.columnar import audio_table, write_stream
-from support.formats import RATE, encoded, holds, noise, put, read
+from support.formats import RATE, encoded, holds, noise, pack, put, read
 
 import streamload
 from streamload.errors import DataError
@@ -124,6 +124,10 @@ def test_parquet_is_told_by_its_content(tmp_path, suffix):
         records = read(source)
         assert [record.id for record in records] == ["u0", "u1"] and holds(records[1], noise(1))
     assert len(read(tmp_path / names[0])) == 1
+
+
+def test_a_tar_that_starts_like_parquet(tmp_path):
+    assert [record.id for record in read(pack(tmp_path / "a.tar", {"PAR1_7.flac": CLIPS[0]}))] == ["PAR1_7"]
 
 
 def test_a_backup_beside_parquet_is_reported_and_not_read(tmp_path):

@@ -18,7 +18,8 @@ from streamload.storage.remote.failures import AccessDenied
 from streamload.storage.urls import is_http
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"  # what `save_to_disk` writes
-_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+# With the byte that follows, since a tar or a list may well start with the name PAR1.
+_MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _SUFFIXES = {"parquet": "parquet", "arrow": "arrow", "feather": "arrow"}
 _OTHER_SUFFIXES = ("json", "jsonl", "csv", "tsv", "md", "lab", "npy", "pt", *LIST_SUFFIXES)
 _HUB_NAME = re.compile(r"(.+)-\d{5}-of-\d{5}.*")  # which starts with any split's name
@@ -38,7 +39,7 @@ def format_of(file: Location) -> str | None:
     head = b""
     if file.is_remote or os.path.isfile(file.url):  # a look into a pipe would use its bytes up
         with contextlib.suppress(FileNotFoundError, PermissionError, AccessDenied):
-            head = file.read(0, 6)
+            head = file.read(0, 8)
     by_content = (format for magic, format in _MAGIC.items() if head.startswith(magic))
     return next(by_content, _SUFFIXES.get(file.suffix))
 
