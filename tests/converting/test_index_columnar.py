@@ -1,5 +1,7 @@
 """Parquet and Arrow that are indexed where they lie load as their converted sets do."""
 
+import re
+
 import datasets
 import numpy as np
 import pyarrow as pa
@@ -63,6 +65,14 @@ def test_an_index_loads_what_convert_stores(tmp_path, table, wanted, kind):
         assert loaded(tmp_path / "remote") == wanted
 
 
+def test_compressed_arrow_and_objects_convert_alike_and_are_shuffled(tmp_path, table, wanted):
+    path = write_stream(table, tmp_path / "a.arrow", compression="lz4")
+    for name, source in {"compressed": path, "object": datasets.Dataset(table)}.items():
+        streamload.convert(source, tmp_path / name, **OPTIONS)
+        assert sorted(loaded(tmp_path / name).values(), key=str) == sorted(wanted.values(), key=str)
+        assert (texts := [sample["text"] for sample in streamload.ShardSet(tmp_path / name)]) != sorted(texts)
+
+
 def test_a_saved_dataset(tmp_path, table, wanted):
     datasets.Dataset(table).cast_column("audio", datasets.Audio()).save_to_disk(tmp_path / "saved", num_shards=2)
     streamload.index(tmp_path / "saved", tmp_path / "out", **OPTIONS)
@@ -79,7 +89,10 @@ def test_a_remote_file_is_read_about_once_and_in_large_requests(tmp_path, kind):
         assert server.sent < 1.3 * size
         server.sent, server.requests = 0, []
         assert len(loaded(tmp_path / "out")) == 200
-        assert server.sent < 1.3 * size and server.sent / len(server.requests) > 1e6
+        assert server.sent < 1.3 * size
+        ranges = (re.findall(r"\d+", wanted) for _, wanted, _ in server.requests)
+        sizes = [int(last) - int(first) for first, last in ranges]
+        assert len(sizes) < 40 and sum(size for size in sizes if size > 1e6) > 0.4 * size
 
 
 @pytest.mark.parametrize("dry_run", [False, True])

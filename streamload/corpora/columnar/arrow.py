@@ -113,7 +113,7 @@ def _cells(
             cause = "it is compressed" if data else f"its type is {values.type}"
             raise no_range(path, name, cause)
         else:
-            blob = Inline("", "arrow", data=value)
+            blob = Inline("", data=value)
         yield Cell(blob, paths[row])
 
 

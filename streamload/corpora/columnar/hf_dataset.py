@@ -1,6 +1,7 @@
 """A `Dataset` or `IterableDataset` of Hugging Face's `datasets`, read like its parquet files."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ from streamload.corpora.record import Record
 from streamload.errors import DataError
 from streamload.storage.location import Location
 
+_OF_FILES = re.compile(r"'_type': 'Audio'|'dtype': '\w*binary")
 _KINDS = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
 
 
@@ -35,22 +37,22 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Iterator[Record]:
         yield from read_iterable(chain([first], rows), options)
         return
     names = list(first)
-    files = [n for n in names if "'_type': 'Audio'" in str(features.get(n)) or hub_audio(first[n])]
+    files = [n for n in names if _OF_FILES.search(str(features.get(n))) or hub_audio(first[n])]
     further = [name for option in options.fields if (name := find(option.source, names))]
     audio = audio_column("the dataset", names, files, further, options)
-    embedded = [name for name in files if name == audio or name in further]
-    options.notes.unnamed.update(set(files).difference(embedded))
+    used = [name for name in names if name == audio or name in further]
+    options.notes.unnamed.update(set(files).difference(used))
     has_ids = options.id_column or columns(tuple(names), options.named).id
     paths = Paths(Location(os.getcwd()), options.audio_root or os.getcwd())
     maker = RecordMaker(names, audio, features, options, paths, segments=False)
     for number, row in enumerate(chain([first], rows)):
         where = f"row {number} of the dataset"
         labels = {name: value for name, value in row.items() if name not in files}
-        if not has_ids:
-            labels["id"] = number  # as in any iterable
         try:
+            embedded = (name for name in used if name in files or hub_audio(row.get(name)))
             cells = {name: _cell(name, row.get(name)) for name in embedded}
             record = maker.record(labels, cells, where, str(number))
+            record.id = record.id if has_ids else str(number)  # as in any iterable
             labels, record.meta = record.meta, {}
             add_labels(record, labels)
         except DataError as error:

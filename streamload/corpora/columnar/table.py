@@ -113,6 +113,10 @@ class RecordMaker:
         for column, cell in cells.items():
             if cell.blob and cell.path:
                 record.meta[f"{column}.path"] = cell.path
+        held = [cell.blob for cell in cells.values() if cell.blob and cell.blob.kind == "file"]
+        for name, source in record.fields.items():
+            if source.blobs[0] in held:  # in memory, with no name to tell audio from an array
+                record.fields[name] = msgspec.structs.replace(source, kind=None)
         return record
 
 
