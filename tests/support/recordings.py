@@ -1,11 +1,14 @@
 """Corpora of long recordings with segments, and what the sets made of them hold."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import soundfile
 
 from streamload import ShardSet
 from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
+from support.formats import encoded, put
 from support.sets import RATE, signal
 
 _SUBTYPES = {"opus": ("OGG", "OPUS"), "ogg": ("OGG", "VORBIS"), "mp3": ("MP3", None)}
@@ -53,3 +56,27 @@ def assert_same_samples(one, other, tolerance=0.0):
                 assert np.allclose(ours[key], value, rtol=0, atol=tolerance), (name, key)
             else:
                 assert ours[key] == value, (name, key)
+
+
+def corpus_of_kind(kind, folder, durations, per_speaker=5):
+    """Samples in speaker order, as "files", as "segments" of a recording for each speaker, or in "parquet"."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rows, recordings = [], {}
+    for number, seconds in enumerate(durations):
+        name, speaker = f"{kind}{number:04d}", f"s{number // per_speaker}"
+        row, samples = {"id": name, "text": "word " * (1 + number % 7), "speaker": speaker}, signal(name, seconds)
+        if kind == "segments":
+            parts = recordings.setdefault(speaker, [])
+            row |= {"wav": f"{speaker}.flac", "offset": sum(map(len, parts)) / RATE, "duration": seconds}
+            parts += [samples, np.zeros(800, np.float32)]
+        elif kind == "files":
+            row["wav"] = put(folder / f"{name}.flac", samples).name
+        else:
+            row["audio"] = {"bytes": encoded(samples), "path": name}
+        rows.append(row)
+    for speaker, parts in recordings.items():
+        put(folder / f"{speaker}.flac", np.concatenate(parts))
+    if kind != "parquet":
+        return put(folder / "m.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), folder / "train.parquet", row_group_size=2 * per_speaker)
+    return folder / "train.parquet"

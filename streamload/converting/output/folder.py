@@ -177,7 +177,9 @@ def complete(
             for stored in receipt.fields:
                 add_field(fields, stored)
         except DataError as error:
-            raise DataError(f"{out / receipt.shard.tar}: {error}") from None
+            raise DataError(
+                f"{out / (receipt.shard.tar or receipt.shard.index)}: {error}"
+            ) from None
     if features and FEATURES in fields:
         raise DataError("some samples have a field 'features', and others computed ones; rename it")
     current = {name for shard in shards for name in (shard.tar, shard.index)}

@@ -93,7 +93,8 @@ class ShardLayout:
         self._order = order[kept[order]]
         if not len(self._order):
             raise DataError("the corpus holds no usable samples")
-        together = np.asarray(recordings)  # a shard never ends between records that agree in this
+        # A shard never ends between records that agree in this.
+        together = np.asarray(groups if recipe.in_place else recordings)
         if recipe.whole_recordings:
             self._order = times.in_time(self._order)
         in_recordings = self._order

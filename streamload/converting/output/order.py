@@ -5,7 +5,7 @@ import numpy as np
 from streamload.hashing import mix
 
 MAX_RUN = 128  # samples with one value of `group_by` that lie together
-PIECE_BYTES = 4 << 20  # of a corpus's file, whose samples stay neighbours for one request to serve
+PIECE_BYTES = 2 << 20  # of a corpus's file, whose samples stay neighbours for one request to serve
 
 
 def shuffled(groups: np.ndarray, names: np.ndarray, seed: int | None) -> np.ndarray:
