@@ -341,3 +341,9 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "lightning.pytorch", None)
     with pytest.raises(ImportError, match="'lightning' extra"):
         runpy.run_path(sys.modules[DataModule.__module__].__file__)
+
+
+@pytest.mark.parametrize("stage", ["train", "val", "test"])
+def test_virtual_ranks_are_refused(corpus, stage):
+    with pytest.raises(ValueError, match="virtual_ranks; leave that out, or write a loop around lockstep"):
+        DataModule(**{stage: loader(corpus, virtual_ranks=2)})

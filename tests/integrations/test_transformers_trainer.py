@@ -639,3 +639,11 @@ def test_a_missing_extra_or_hook_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match="'transformers' extra"):
         runpy.run_path(source)
+
+
+@pytest.mark.parametrize("method", ["train", "evaluate", "predict"])
+def test_virtual_ranks_are_refused(corpus, tmp_path, method):
+    data = dataset(corpus, virtual_ranks=2)
+    trainer = make_trainer(tmp_path, whisper(), for_whisper, train_dataset=data, eval_dataset=data)
+    with pytest.raises(ValueError, match="virtual_ranks; leave that out, or write a loop around lockstep"):
+        trainer.predict(data) if method == "predict" else getattr(trainer, method)()
