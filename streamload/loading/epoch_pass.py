@@ -21,6 +21,8 @@ from streamload.pipeline.job import (
 from streamload.pipeline.selection.items import nothing_left
 from streamload.shards.field_choice import mixed_rates
 
+_USUALLY_UNGROUPED = 0.25  # the greatest share of an epoch that `group_size` drops in silence
+
 
 class Pass:
     """One iteration. Fetching a batch is apart from counting it, since `lockstep` looks ahead."""
@@ -81,16 +83,26 @@ class Pass:
         if not self._batches:
             return
         self._progress.finish(self._report)
-        if self.counters["samples"] or self.job.is_resume:
-            return
-        if self.counters["dropped"]:
+        if not self.job.is_resume:
+            self._warn_of_left_out()
+
+    def _warn_of_left_out(self) -> None:
+        delivered, dropped = self.counters["samples"], self.counters["dropped"]
+        share = dropped / max(delivered + dropped, 1)
+        if share > _USUALLY_UNGROUPED and self._workers.pipeline.options.sampling.budget.group_size:
             warnings.warn(
-                "every sample of this rank was dropped: by drop_last, by a transform that returns "
-                "None, or since too few values fill a group for batch_size / group_size of them",
-                stacklevel=3,
+                f"{share:.0%} of this rank's samples were dropped. Unless transforms did that, too "
+                "few values fill a group for batch_size / group_size of them; lower batch_size",
+                stacklevel=4,
             )
-        elif self.counters["filtered"]:
-            warnings.warn(nothing_left("this rank's share"), stacklevel=3)
+        elif dropped and not delivered:
+            warnings.warn(
+                "every sample of this rank was dropped, by drop_last or by a transform that "
+                "returns None",
+                stacklevel=4,
+            )
+        elif self.counters["filtered"] and not delivered:
+            warnings.warn(nothing_left("this rank's share"), stacklevel=4)
 
     def close(self) -> None:
         self._closed = True

@@ -15,6 +15,7 @@ _WINDOW_SHARE = 0.85  # of the buffer; the rest lets reading run ahead into the 
 _FEW_BATCHES = 40  # a window of fewer pads more than 3.5%, on lengths like those of ASR
 _MAX_STRIPES = 48
 _MIN_RUN = 16  # items to a stripe and window, below which stripes would upset the balance
+_STRIPES_PER_GROUP = 4  # of a batch, whose groups must all come from different runs of a label
 
 
 class Layout(msgspec.Struct, frozen=True, array_like=True):
@@ -50,7 +51,7 @@ class WindowSize:
 
     def __init__(self, data: PlanData, layout: Layout) -> None:
         quotas, batch, buffer = data.quotas, layout.budget.weight, layout.buffer_mb * 1e6
-        self._batch = batch
+        self._batch, self._budget = batch, layout.budget
         self._total = total = sum(quota.weight for quota in quotas)
         self.bytes_per_weight = (
             sum(quota.weight * quota.bytes_per_weight for quota in quotas) / total
@@ -90,7 +91,11 @@ class WindowSize:
         """How many places of a source a window draws from."""
         share = quota.weight / self._total
         items = min(self.weight, self._worker_weight) * share * quota.items_per_weight
-        return max(int(min(max(_MAX_STRIPES * share, 4), items / _MIN_RUN)), 1)
+        most, run = _MAX_STRIPES, _MIN_RUN
+        if self._budget.batch_size and self._budget.group_size:
+            groups = self._budget.batch_size // self._budget.group_size
+            most, run = max(most, _STRIPES_PER_GROUP * groups), 1
+        return max(int(min(max(most * share, 4), items / run)), 1)
 
 
 def planned_layout(data: PlanData, layout: Layout) -> Layout:

@@ -103,7 +103,8 @@ class Plan:
         self._worker_windows.cache_clear()
 
     def stripes(self, quota: SourceQuota) -> int:
-        return 1 if self.data.seed is None else self.window.stripes(quota)
+        needs_mixing = self.data.seed is not None or self.layout.budget.group_size
+        return self.window.stripes(quota) if needs_mixing else 1
 
     def lines_of(self, quota: SourceQuota) -> Callable[[int, Share], SourceLine]:
         """One source's line for any share of any epoch."""

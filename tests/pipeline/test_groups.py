@@ -43,6 +43,18 @@ def test_an_epoch_leaves_out_few_samples_and_other_ones_each_time(tmp_path, coun
     assert len(left_out[0] & left_out[1]) < 0.3 * len(left_out[0])
 
 
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_each_of_many_ranks_meets_enough_speakers(tmp_path, shuffle):
+    options = GROUPS | {"batch_size": 64, "shuffle": shuffle, "world_size": 4}
+    make_set(tmp_path, [48] * 24)
+    assert sum(loader(tmp_path, **options, rank=rank).num_batches() for rank in range(4)) * 64 > 0.85 * 48 * 24
+
+
+def test_a_large_share_that_fills_no_batch_draws_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="60% of this rank's samples were dropped.*lower batch_size"):
+        list(loader(make_set(tmp_path, [64, 8, 8]), **GROUPS, batch_size=8))
+
+
 def test_speakers_meet_many_others(tmp_path):
     running, met = loader(make_set(tmp_path, [40] * 100), **GROUPS, batch_size=32), set()
     for batch in running:
@@ -83,6 +95,8 @@ def test_a_group_that_loses_a_sample_is_dropped_whole(grouped):
 def test_too_few_speakers_or_samples_are_reported(grouped):
     with pytest.warns(UserWarning, match="too few values fill a group"):
         assert not list(loader(grouped, **GROUPS, batch_size=24))
+    with pytest.raises(DataError, match="too few values of group_by fill a group of 4 for a batch of 24"):
+        next(iter(loader(streamload.Mix([grouped], endless=True), **GROUPS, batch_size=24)))
     with pytest.raises(DataError, match="no value of 'speaker' has group_size=50"):
         list(loader(grouped, **GROUPS | {"group_size": 50}, batch_size=50))
 

@@ -1,7 +1,7 @@
 """An epoch as a line from 0 to 1. Any interval of it gives its items, without a look at the rest.
 
 A source's shards are shuffled and laid end to end, measured by weight. Pass after pass follows,
-each in a new order, and every epoch takes its quota from there. The quota is cut into up to 48
+each in a new order, and every epoch takes its quota from there. The quota is cut into dozens of
 stripes that are read side by side, so that a worker's buffer mixes many shards. With six shards in
 the order D A F B E C, three stripes and two workers:
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamload.errors import DataError
 from streamload.sampling.batching.batchers import Batcher, FillerBatcher, LastBatcher, batcher_for
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.batching.ordering import Ordering
@@ -64,7 +65,7 @@ class WorkerWindows:
         """The two functions give an epoch's line, and places on it where a window must end."""
         self.share, self._cuts_of = share, cuts_of
         self._line_of, self._budget, self._ordering, self._phase = line_of, budget, ordering, phase
-        self._endless, self._empty_windows = endless, 0
+        self._endless, self._empty_windows, self._unfilled_windows = endless, 0, 0
         self._coming = self._cut_share(
             itertools.count(epoch) if endless else [epoch], window_weight
         )
@@ -129,12 +130,23 @@ class WorkerWindows:
             self._empty_windows = 0 if len(items) else self._empty_windows + 1
             if self._empty_windows > _EMPTY_WINDOWS:
                 self._filled.add(number)
+            if self._budget.group_size and len(items):
+                self._check_groups_fill_batches(batcher)
         if number in self._filled:
             batcher = FillerBatcher(carried)
         if is_new:
             self._batches_before.append(self._batches_before[-1] + batcher.count)
             self._carried.append(batcher.over.copy())
         return batcher, filtered
+
+    def _check_groups_fill_batches(self, batcher: Batcher) -> None:
+        """An endless run would otherwise look for its next batch for ever."""
+        self._unfilled_windows = 0 if batcher.count else self._unfilled_windows + 1
+        if self._unfilled_windows > _EMPTY_WINDOWS:
+            raise DataError(
+                f"too few values of group_by fill a group of {self._budget.group_size} for a batch "
+                f"of {self._budget.batch_size}; lower batch_size"
+            )
 
     def _interval(self, number: int) -> Interval | None:
         missing = max(number + 1 - len(self._intervals), 0)
