@@ -1,12 +1,8 @@
 """Making one batch of a run again, in the calling process."""
 
 import contextlib
-import random
 import warnings
 from collections.abc import Iterator
-
-import numpy as np
-import torch
 
 from streamload.loading.state.progress import Progress
 from streamload.pipeline.job import Batch, Job, Message, without_replayed
@@ -20,7 +16,7 @@ def remake_batch(pipeline: Pipeline, job: Job) -> Batch:
     rank, layout = job.rank, job.stages[-1].layout
     if not 0 <= rank < layout.ranks:
         raise ValueError(f"the run had {layout.ranks} ranks at that step, so it has no rank {rank}")
-    with _global_generators_kept(), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         workers = [work(pipeline, job, number) for number in range(layout.workers)]
         in_turn = _in_turn([stack.enter_context(contextlib.closing(one)) for one in workers])
         if message := next(without_replayed(in_turn), None):
@@ -49,15 +45,3 @@ def _in_turn(workers: list[Iterator[Message]]) -> Iterator[Message]:
         if (message := next(worker)).kind != "end":
             workers.append(worker)
             yield message
-
-
-@contextlib.contextmanager
-def _global_generators_kept() -> Iterator[None]:
-    """They are seeded for the batch, as they were in its worker."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -32,6 +32,7 @@ from streamload.shards.format.fields import AUDIO, FEATURES
 from streamload.units import MICROS
 
 FILLER_ID = "<filler>"
+_FILLER_ATTEMPTS = 2048
 _log = logging.getLogger("streamload")
 
 
@@ -96,7 +97,9 @@ class _Worker:
     def batch(self, spec: BatchSpec) -> Batch:
         """The batch without its damaged and dropped samples, or a filler if none is left."""
         reads = self._read(spec)  # 2. read
-        return self._make(spec, reads, is_filler=False) or self.filler(spec.group)
+        with self._transforms.seeded_for(spec):
+            batch = self._make(spec, reads, is_filler=False)
+        return batch or self.filler(spec.group)
 
     def _read(self, spec: BatchSpec) -> Iterator[Read]:
         return self.feed.read([request for sample in spec.samples for request in sample.requests])
@@ -106,7 +109,6 @@ class _Worker:
         contents, transforms = self._options.contents, self._transforms
         counters = Counters() if is_filler else self.counters
         collator = Collator(spec, self._options, self._allocate)
-        transforms.start_batch(spec)
         for number, planned in enumerate(spec.samples):
             own = list(itertools.islice(reads, planned.size + len(planned.before)))
             counters.lap("read")
@@ -181,11 +183,14 @@ class _Worker:
     def filler(self, group: int) -> Batch:
         """A real sample, so that any loss stays finite."""
         known, budget = self._fillers.get(group), self._options.sampling.budget
-        candidates = ((spec, list(self._read(spec))) for spec in self.feed.filler_specs(group))
+        specs = itertools.islice(self.feed.filler_specs(group), _FILLER_ATTEMPTS)
+        candidates = ((spec, list(self._read(spec))) for spec in specs)
         for spec, reads in itertools.chain([known] if known else [], candidates):
             count = budget.filler_size(planned_seconds(spec, self._options) * MICROS)
             copies = BatchSpec.of(spec.fields, spec.samples * count, budget)
-            if batch := self._make(copies, iter(reads * count), is_filler=True):
+            with self._transforms.seeded_for(copies):
+                batch = self._make(copies, iter(reads * count), is_filler=True)
+            if batch:
                 self._fillers[group] = spec, reads
                 return batch
         raise DataError(

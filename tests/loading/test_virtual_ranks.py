@@ -118,3 +118,12 @@ def test_what_cannot_keep_the_steps_is_refused(shards):
         next(iter(DataLoader(loader(shards, virtual_ranks=2).dataset, batch_size=None)))
     with pytest.raises(DataError, match="planned on an index"):
         loader(shards / "shard-000000.tar", virtual_ranks=2)
+
+
+def test_global_generators_give_the_same_without_workers_and_are_put_back(shards):
+    def drawn(workers):
+        return [batch["drawn"] for batch in loader(shards, workers, virtual_ranks=2, batch_transforms=[jitter])]
+
+    np.random.seed(0)
+    assert drawn(0) == drawn(2)
+    assert np.random.random() == np.random.RandomState(0).random()

@@ -6,7 +6,7 @@ import traceback
 import numpy as np
 import pytest
 import soxr
-from support.sets import RATE, loader, make_shards
+from support.sets import RATE, ids, loader, make_shards
 
 import streamload
 from streamload import AddNoise, Audio, Fbank, Gain, Mel, SpeedPerturb
@@ -201,3 +201,11 @@ def test_a_transform_that_returns_none_drops_its_sample_and_moves_no_other(shard
 def test_a_transform_that_forgets_to_return_is_noticed(shards):
     with pytest.raises(streamload.DataError, match="check that transforms return their sample"):
         next(iter(loader(shards, transforms=[lambda sample, rng: None])))
+
+
+def test_a_transform_may_drop_all_but_the_short_samples(shards):
+    def drop_long(sample, rng):
+        return sample if len(sample["audio"]) < 0.35 * RATE else None
+
+    short = [sample["id"] for sample in streamload.ShardSet(shards) if sample["duration"] < 0.35]
+    assert sorted(ids(loader(shards, max_duration=3, transforms=[drop_long]))) == sorted(short) != []

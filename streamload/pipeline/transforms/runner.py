@@ -21,19 +21,32 @@ class TransformRunner:
         self._contents, self._budget = options.contents, options.sampling.budget
         self._is_virtual = bool(options.sampling.virtual_ranks)
         self._seed = options.sampling.seed, job.epoch, job.rank
-        self._seeds_globals = bool(torch.utils.data.get_worker_info()) or job.want == "remake"
+        # In a training process, transforms draw from its generators, unless its batches must be
+        # those that a worker would make.
+        as_worker = torch.utils.data.get_worker_info() or job.want == "remake" or self._is_virtual
+        has_transforms = self._contents.transforms or self._contents.batch_transforms
+        self._seeds_globals = bool(as_worker and has_transforms)
         self.added_audio: set[str] = set()  # what transforms marked, at the rate of `audio`
 
-    def start_batch(self, spec: BatchSpec) -> None:
-        """Seed the global generators too, but not those of a process that is training."""
+    @contextlib.contextmanager
+    def seeded_for(self, spec: BatchSpec) -> Iterator[None]:
+        """The global generators are seeded for a batch too, and afterwards put back."""
         if self._is_virtual:
             self._seed = *self._seed[:2], spec.virtual_rank
-        has_transforms = self._contents.transforms or self._contents.batch_transforms
-        if has_transforms and self._seeds_globals:
-            seed = digest(*self._seed, *spec.key)
-            random.seed(seed)
-            np.random.seed(seed >> 32)
-            torch.default_generator.manual_seed(seed >> 1)
+        if not self._seeds_globals:
+            yield
+            return
+        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        seed = digest(*self._seed, *spec.key)
+        random.seed(seed)
+        np.random.seed(seed >> 32)
+        torch.default_generator.manual_seed(seed >> 1)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.set_rng_state(states[2])
 
     def generator(self, purpose: str, planned: SampleSpec) -> np.random.Generator:
         return np.random.default_rng(digest(purpose, *self._seed, *planned.key))

@@ -84,7 +84,8 @@ class IndexedFeed:
         for number in np.argsort(-source.weights, kind="stable").tolist():
             items = self._specs.samples_of_groups(source.placed([(number, 0)])[number, 0].items)
             longer_half = items[np.argsort(items[:, LENGTH], kind="stable")][len(items) // 2 :]
-            for item in spread(longer_half, 8):
+            # A transform may drop just the long ones.
+            for item in (*spread(longer_half, 8), *spread(items, 24)):
                 yield self._specs.spec(item[None], self._specs.announce(item[None]))
 
     def worst_specs(self) -> dict[str, BatchSpec]:
