@@ -6,9 +6,12 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
+from zlib_ng.zlib_ng import crc32
+
 from streamload.corpora.columnar.files import no_range, reporting_damage
 from streamload.corpora.columnar.parquet_footer import Chunk, OpenParquet
 from streamload.corpora.columnar.parquet_pages import NoRange, Stored, stored_values
+from streamload.corpora.columnar.snappy import is_same
 from streamload.corpora.columnar.table import file_in, no_files
 from streamload.corpora.record import Blob
 from streamload.errors import DataError
@@ -119,21 +122,23 @@ def _with_places(
     So neither the nulls nor the dictionary's numbers need to be read. Rows "a b a c" may be stored
     as a dictionary "a b" and a plain page "c": each is the next plain value, or an entry.
     """
-    dictionary: dict[bytes, Place] = {}
+    dictionary: dict[int, list[Stored]] = {}  # by their CRCs
     upcoming = next(stored, None)
     while upcoming and upcoming.in_dictionary:
-        dictionary[upcoming.value] = upcoming.place
+        dictionary.setdefault(crc32(upcoming.value), []).append(upcoming)
         upcoming = next(stored, None)
     for value in values:
         if not value:
             yield value, _NOWHERE
-        elif upcoming and upcoming.value == value:
+        elif upcoming and is_same(value, upcoming.value):
             yield value, upcoming.place
             upcoming = next(stored, None)
-        elif place := dictionary.get(value):
-            yield value, place
         else:
-            raise ValueError("a value is in none of its pages")
+            entries = dictionary.get(crc32(value), [])
+            entry = next((entry for entry in entries if is_same(value, entry.value)), None)
+            if entry is None:
+                raise ValueError("a value is in none of its pages")
+            yield value, entry.place
 
 
 class _Preloaded(io.RawIOBase):
@@ -144,7 +149,7 @@ class _Preloaded(io.RawIOBase):
         if not 0 <= chunk.offset <= chunk.offset + chunk.size <= file.size:
             raise ValueError("a column lies outside the file")
         file.stream.seek(chunk.offset)
-        self.data = file.stream.read(chunk.size)
+        self.data = memoryview(file.stream.read(chunk.size))
 
     def readable(self) -> bool:
         return True
@@ -155,4 +160,4 @@ class _Preloaded(io.RawIOBase):
 
     def read(self, size: int = -1) -> Any:
         skip, self._at = self._at - self._start, self._at + size
-        return memoryview(self.data)[skip : skip + size]
+        return self.data[skip : skip + size]

@@ -24,7 +24,7 @@ _MAX_HEADER = 16 << 20  # as in pyarrow
 
 
 class Stored(NamedTuple):
-    value: bytes
+    value: memoryview
     place: Place
     in_dictionary: bool
 
@@ -34,12 +34,12 @@ class NoRange(Exception):
 
 
 def stored_values(
-    chunk: bytes, at: Place, *, is_snappy: bool, is_nullable: bool
+    chunk: memoryview, at: Place, *, is_snappy: bool, is_nullable: bool
 ) -> Iterator[Stored]:
     """The values, apart from empty ones, in the order of the `chunk` that lies `at` a place."""
     end = 0
     while end < len(chunk):
-        header, start = read_struct(memoryview(chunk)[: end + _MAX_HEADER], end)
+        header, start = read_struct(chunk[: end + _MAX_HEADER], end)
         kind, end = header[_KIND], start + header[_SIZE]
         if not start <= end <= len(chunk):
             raise ValueError("a page does not fit its column")
@@ -61,8 +61,8 @@ def stored_values(
 
 
 def _in_page(
-    page: bytes, at: Place, count: int, is_packed: bool, has_levels: bool
-) -> Iterator[tuple[bytes, Place]]:
+    page: memoryview, at: Place, count: int, is_packed: bool, has_levels: bool
+) -> Iterator[tuple[memoryview, Place]]:
     plain = snappy.decompress(page) if is_packed else page
     blocks = snappy.blocks_of(page, plain, at.offset) if is_packed else []
     if blocks is None:
