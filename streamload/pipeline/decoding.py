@@ -1,6 +1,6 @@
 """From the bytes that were read for a row of a batch to the sample that transforms see."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,27 +19,41 @@ _MOST_ROUNDING = 2  # steps by which an array may fall short of the next sample'
 
 def decode_row(
     planned: SampleSpec,
-    reads: Sequence[Read],
+    reads: Iterator[Read],
     fields: Sequence[Field],
     sampling: Sampling,
     room_for: Callable[[Field, Stretch], np.ndarray],
-) -> tuple[dict[str, Any], str]:
-    """The sample, and its name for messages. `reads` answer the planned sample's requests."""
-    stored = [_whole(read) for read in reads[: planned.size]]
+) -> tuple[dict[str, Any], StoredSample]:
+    """The sample, and its first stored one. It takes the answers to its requests from `reads`."""
     if planned.members:
-        before = [read.label if isinstance(read, StoredSample) else None for read in reads]
-        labels = [one.label for one in stored]
-        sample = joined_labels(labels, before[planned.size :], planned, sampling)
-    else:
-        sample = labels_of(stored[0].label, planned, sampling)
+        return _decode_joined(planned, reads, fields, sampling, room_for)
+    if isinstance(stored := next(reads), DataError):
+        raise stored
+    sample = labels_of(stored.label, planned, sampling)
     for field in fields:
         stretch = planned.stretches.get(field.name, ABSENT)
         sample[field.name] = out = room_for(field, stretch)
-        if stretch is not ABSENT and planned.members:
-            _join_into(field, planned.members, stored, out, is_end_to_end=bool(sampling.group_by))
-        elif stretch is not ABSENT:
-            _decode_into(field, stretch, stored[0], out)
-    return sample, stored[0].name
+        if stretch is not ABSENT:
+            _decode_into(field, stretch, stored, out)
+    return sample, stored
+
+
+def _decode_joined(
+    planned: SampleSpec,
+    reads: Iterator[Read],
+    fields: Sequence[Field],
+    sampling: Sampling,
+    room_for: Callable[[Field, Stretch], np.ndarray],
+) -> tuple[dict[str, Any], StoredSample]:
+    own, before = ([next(reads) for _ in part] for part in (planned.members, planned.before))
+    stored = [_whole(read) for read in own]
+    labels_before = [read.label if isinstance(read, StoredSample) else None for read in before]
+    sample = joined_labels([one.label for one in stored], labels_before, planned, sampling)
+    for field in fields:
+        stretch = planned.stretches.get(field.name, ABSENT)
+        sample[field.name] = out = room_for(field, stretch)
+        _join_into(field, planned.members, stored, out, is_end_to_end=bool(sampling.group_by))
+    return sample, stored[0]
 
 
 def _whole(read: Read) -> StoredSample:
@@ -53,7 +67,7 @@ def _decode_into(field: Field, stretch: Stretch, stored: StoredSample, out: np.n
         field.decode_into(stored.payloads[field.name], stretch, out)
     except DataError as error:
         raise DataError(
-            f"{stored.name}: its {field.name}: {error}; "
+            f"{stored}: its {field.name}: {error}; "
             "mend or convert it again, or pass on_error='skip'"
         ) from None
 

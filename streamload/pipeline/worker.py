@@ -96,7 +96,7 @@ class _Worker:
 
     def batch(self, spec: BatchSpec) -> Batch:
         """The batch without its damaged and dropped samples, or a filler if none is left."""
-        reads = self._read(spec)  # 2. read
+        reads = self._timed(self._read(spec))  # 2. read
         with self._transforms.seeded_for(spec):
             batch = self._make(spec, reads, is_filler=False)
         return batch or self.filler(spec.group)
@@ -104,17 +104,20 @@ class _Worker:
     def _read(self, spec: BatchSpec) -> Iterator[Read]:
         return self.feed.read([request for sample in spec.samples for request in sample.requests])
 
+    def _timed(self, reads: Iterator[Read]) -> Iterator[Read]:
+        for read in reads:
+            self.counters.lap("read")
+            yield read
+
     def _make(self, spec: BatchSpec, reads: Iterator[Read], is_filler: bool) -> Batch | None:
         sampling = self._options.sampling
         contents, transforms = self._options.contents, self._transforms
         counters = Counters() if is_filler else self.counters
         collator = Collator(spec, self._options, self._allocate)
         for number, planned in enumerate(spec.samples):
-            own = list(itertools.islice(reads, planned.size + len(planned.before)))
-            counters.lap("read")
             try:  # 3. decode
                 room = functools.partial(collator.room_to_decode, number)
-                sample, name = decode_row(planned, own, spec.fields, sampling, room)
+                sample, stored = decode_row(planned, reads, spec.fields, sampling, room)
             except DataError as error:
                 if not is_filler:
                     self._skip(error, planned.size)
@@ -123,7 +126,7 @@ class _Worker:
 
             if contents.transforms:  # 4. transform
                 changed = transforms.sample(
-                    sample, spec, planned, collator.most_steps(number), name
+                    sample, spec, planned, collator.most_steps(number), stored
                 )
                 counters.lap("transforms")
                 if changed is None:

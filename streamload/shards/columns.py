@@ -47,7 +47,9 @@ class Placement(NamedTuple):
         return self._replace(rows=rows.tolist())
 
     def _lay_out(self, lengths: Sequence[int]) -> tuple[list[int], list[int]]:
-        offsets, ends = [], [0] * len(set(self.rows))
+        if not self.rows or self.rows[-1] == len(self.rows) - 1:  # each has a row of its own
+            return [0] * len(lengths), list(lengths)
+        offsets, ends = [], [0] * (self.rows[-1] + 1)
         for row, length in zip(self.rows, lengths):
             offsets.append(ends[row])
             ends[row] += length

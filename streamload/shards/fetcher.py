@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from streamload.errors import DataError
 from streamload.shards.format.fields import Field, Stretch
@@ -38,8 +39,7 @@ class StoredSample(msgspec.Struct, frozen=True, gc=False):
     file: Location | str  # this and the row are for messages
     row: int
 
-    @property
-    def name(self) -> str:
+    def __str__(self) -> str:
         return name_sample(self.file, self.row, self.label)
 
 
@@ -153,7 +153,13 @@ class Fetcher:
         return StoredSample(label, payloads, str(shard), request.reads[0].row)
 
     def _read(self, shard: ShardReader, read: FieldRead) -> bytes:
-        name, pieces = read.name, read.pieces
+        name, payload = read.name, read.payload
+        if not read.excerpt and (file := shard.file_of(name)):  # nearly all reads, so it is quick
+            data = self._ahead.read((file, payload.offset, payload.size))
+            if data is not None and len(data) == payload.size and crc32(data) == payload.crc:
+                return data
+            return self._read_again(shard, read)
+        pieces = read.pieces
         extent = shard.extent(name, pieces)
         if extent.is_listed and _is_local(extent):
             data = self._ahead.read_scattered(extent.span)
@@ -164,9 +170,14 @@ class Fetcher:
             data = self._ahead.read(extent.span)
         try:
             return shard.checked(name, pieces, extent, data)
-        except DataError:  # perhaps only of one reply, or of the cache
-            self._ahead.distrust(extent.span)
-            return shard.checked(name, pieces, extent, read_now(extent.span))
+        except DataError:
+            return self._read_again(shard, read)
+
+    def _read_again(self, shard: ShardReader, read: FieldRead) -> bytes:
+        """Damage may be that of one reply only, or of the cache."""
+        extent = shard.extent(read.name, read.pieces)
+        self._ahead.distrust(extent.span)
+        return shard.checked(read.name, read.pieces, extent, read_now(extent.span))
 
     def _is_excerpted(self, shard: ShardReader, names: list[str], rows: np.ndarray) -> bool:
         """Whether some of these rows may need only a part of a member."""

@@ -282,6 +282,8 @@ class ShardReader:
         """
         payload = self.index.payload(field.name, row)
         reads = [FieldRead(row, field.name, payload)]
+        if payload.size < self.long_member and len(stretch.parts) == 1:
+            return reads, stretch
         for later in range(row + 1, row + len(stretch.parts)):
             reads.append(FieldRead(later, field.name, self.index.payload(field.name, later)))
         if not (isinstance(field, AudioField) or stretch.is_cut):

@@ -221,8 +221,8 @@ class UnindexedFeed:
         ]
         selection = select(Index.of(entries), labels, self._options)
         seed = self._job.rank, self._worker, number, *self._seed
-        made = items_of(selection, self._options, lambda row: samples[row].stored.name, *seed)
-        check_items(made.items, sampling, lambda row: samples[row].stored.name)
+        made = items_of(selection, self._options, lambda row: str(samples[row].stored), *seed)
+        check_items(made.items, sampling, lambda row: str(samples[row].stored))
         old, new = np.split(made.items, [carried])
         # Tars are read in order, so a pair meets in a window again if its tars do.
         same_window = 1 if len(self._tars) <= _OPEN_TARS else 1 / _OPEN_TARS
@@ -241,9 +241,9 @@ class UnindexedFeed:
             self._options = self._options._replace(contents=contents)
         for sample in samples:
             if not self._resamples and sample.audio.rate != field.rate:
-                raise mixed_rates(sample.stored.name, {sample.audio.rate, field.rate or 0})
+                raise mixed_rates(str(sample.stored), {sample.audio.rate, field.rate or 0})
             if sample.audio.channels > 1 and field.channel is None:
-                check_channels(sample.stored.name, {sample.audio.channels}, None)
+                check_channels(str(sample.stored), {sample.audio.channels}, None)
 
     def _spec(
         self, items: np.ndarray, samples: list[_Sample], faults: list[SampleSpec]

@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -57,21 +57,26 @@ class TransformRunner:
         spec: BatchSpec,
         planned: SampleSpec,
         most_steps: dict[str, int],
-        where: str,
+        where: object,
     ) -> dict[str, Any] | None:
         """The sample after the transforms, or None if one of them dropped it."""
         shapes = {field.name: sample[field.name].shape for field in spec.fields}
         rng, speed = self.generator("sample", planned), planned.speed
-        sample = sample | _about_fields(spec) | {"speed": speed}
+        about = _about_fields(spec)
+        sample = sample | about | {"speed": speed}
         for transform in self._contents.transforms:
-            with _naming(transform, where):
+            try:
                 if (returned := transform(sample, rng)) is None:
                     return None
-                sample = self._with_rates_of_marked_audio(_as_dict(returned), spec)
+                sample = _as_dict(returned)
+                if sample.get("aligned") is not about["aligned"]:
+                    sample = self._with_rates_of_marked_audio(sample, spec)
+            except Exception as error:
+                _raise_with_names(error, transform, where)
         sample = dict(sample)
         if sample.get("speed") is speed and "speed" not in self._contents.stacked:
             del sample["speed"]  # a transform's own value under that key stays
-        if _marked(sample) is not None:
+        if sample.get("aligned") is about["aligned"] or _marked(sample) is not None:
             del sample["aligned"]
         _check_rates(sample.pop("sample_rate", None), sample.pop("sample_rates", {}), spec, where)
         for field in spec.fields:
@@ -116,8 +121,10 @@ class TransformRunner:
         rng = np.random.default_rng(digest("batch", *self._seed, *spec.key))
         where = f"the batch of {batch['id'][0]!r}"
         for transform in self._contents.batch_transforms:
-            with _naming(transform, where):
+            try:
                 batch = _as_dict(transform(batch, rng))
+            except Exception as error:
+                _raise_with_names(error, transform, where)
         for field, planned in zip(fields, shapes):
             result = batch.get(field.name)
             if not planned or not torch.is_tensor(result):
@@ -152,11 +159,12 @@ def _marked(sample: dict[str, Any]) -> set[str] | None:
     return set(names) if not names or sample.keys() & names else None
 
 
-def _check_rates(audio_rate: Any, rates: Any, spec: BatchSpec, where: str) -> None:
+def _check_rates(audio_rate: Any, rates: Any, spec: BatchSpec, where: object) -> None:
     for field in spec.fields:
-        returned = [rates.get(field.name), audio_rate if field.name == AUDIO else None]
-        other = next((rate for rate in returned if rate not in (None, field.rate)), None)
-        if other and isinstance(field, AudioField):
+        other = rates.get(field.name)
+        if field.name == AUDIO and audio_rate not in (None, field.rate):
+            other = audio_rate
+        if other not in (None, field.rate) and isinstance(field, AudioField):
             raise ValueError(
                 f"{where}: transforms changed the sample rate of {field.name} from {field.rate} to "
                 f"{other}, but batches and features are planned at the first. Resample back within "
@@ -177,23 +185,19 @@ def _as_dict(result: Any) -> dict[str, Any]:
     return result
 
 
-@contextlib.contextmanager
-def _naming(transform: Transform, where: str) -> Iterator[None]:
+def _raise_with_names(error: Exception, transform: Transform, where: object) -> NoReturn:
     """Any error keeps its type, and names the transform and the sample."""
-    try:
-        yield
-    except Exception as error:
-        name = getattr(transform, "__name__", type(transform).__name__)
-        context = f"(in the transform {name}, on {where})"
-        if isinstance(error, OSError) and error.strerror:
-            error.strerror += f" {context}"
-        elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
-            error.reason += f" {context}"
-        else:
-            error.args = (f"{error} {context}",)
-        if "in the transform" in str(error):
-            raise
-        # Its class makes its message in another way, so the traceback must tell.
-        cause = RuntimeError(context)
-        cause.__cause__ = error.__cause__ or error.__context__
-        raise error from cause
+    name = getattr(transform, "__name__", type(transform).__name__)
+    context = f"(in the transform {name}, on {where})"
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror += f" {context}"
+    elif isinstance(error, UnicodeDecodeError | UnicodeEncodeError):
+        error.reason += f" {context}"
+    else:
+        error.args = (f"{error} {context}",)
+    if "in the transform" in str(error):
+        raise error
+    # Its class makes its message in another way, so the traceback must tell.
+    cause = RuntimeError(context)
+    cause.__cause__ = error.__cause__ or error.__context__
+    raise error from cause
