@@ -1,15 +1,20 @@
 """A corpus that is indexed where it lies loads as its converted set does."""
 
+import contextlib
 import itertools
 
 import numpy as np
 import pytest
 from benchmarks.range_server import web_server
 from support.options import random_options
+from support.processes import wait_until
 from support.recordings import corpus_of_kind, shards_of
 from support.sets import ids, imprint, lengths, loader
 
 import streamload
+from streamload.storage.location import Location
+from streamload.storage.prefetch.ranges import File, Ranges
+from streamload.storage.prefetch.remote import RemoteReader
 
 KINDS = ("files", "segments", "parquet")
 
@@ -56,3 +61,13 @@ def test_parquet_is_shuffled_in_pieces_that_one_request_serves(tmp_path):
         assert len(set(ids(loader(tmp_path / "set", max_duration=60)))) == 96
         sent, requests = server.sent - sent, len(server.requests) - requests
     assert sent <= 1.3 * source.stat().st_size and sent / requests > 1e6
+
+
+def test_a_block_that_two_windows_share_joins_no_requests_across_a_gap(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(100_000))
+    with web_server(tmp_path) as server, contextlib.closing(RemoteReader(1e8, None)) as reader:
+        file = File(Location(f"{server.url}/file"), 0)
+        for offsets in ([90_000], [0, 90_000, 90_010]):
+            reader.expect(Ranges(file, np.array(offsets), np.full(len(offsets), 10)), first=False)
+        assert wait_until(lambda: server.sent >= 30) and reader.read((file, 90_010, 10)) == bytes(10)
+        assert server.sent == 30

@@ -60,12 +60,16 @@ class RemoteReader:
     def expect(self, ranges: Ranges, first: bool) -> None:
         runs = zip(ranges.offsets.tolist(), ranges.sizes.tolist(), ranges.run_starts().tolist())
         with self._own_lock():
+            before = last_queued = None
             for offset, size, opens in runs:
                 if (span := (ranges.file, offset, size)) not in self._ranges:
-                    self._ranges[span] = _Range(span, opens)
+                    # After a range that was announced earlier, the queue has a gap.
+                    self._ranges[span] = _Range(span, opens or before != last_queued)
+                    last_queued = span
                     self._unclaimed += size
                     (self._first if first else self._bulk).append(self._ranges[span])
                 self._ranges[span].uses += 1
+                before = span
             self._bulk_due.notify_all()
             self._urgent_due.notify_all()
         if not self._started:
