@@ -10,7 +10,19 @@ from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS
 
-SUITES = ("speed", "conversion", "overlap", "remote", "scale", "resume", "quality", "chunks", "rows", "in_place")
+SUITES = (
+    "speed",
+    "conversion",
+    "overlap",
+    "remote",
+    "scale",
+    "resume",
+    "quality",
+    "chunks",
+    "rows",
+    "in_place",
+    "virtual",
+)
 
 
 def main(arguments=None):
