@@ -240,3 +240,15 @@ def test_the_command_takes_the_options_of_convert(tmp_path):
     flags = "--text-column", "said", "--speaker-column", "who", "--group-by", "speaker", "--jobs", "1"
     assert "6 samples" in cli("index", source, tmp_path / "set", *flags).stdout
     assert {sample["meta"]["speaker"] for sample in ShardSet(tmp_path / "set")} == {"ann"}
+
+
+def test_nemo_rows_that_share_a_member_say_what_was_left_out(tmp_path):
+    tar = pack(tmp_path / "audio_0.tar", {"a.wav": encoded(noise(0, 4))})
+    names = ["a.wav", "a-sub1.wav", "a-sub2.wav", "a-sub3.wav"]
+    rows = [{"audio_filepath": name, "offset": at, "duration": 0.5, "text": "a"} for at, name in enumerate(names)]
+    put(tmp_path / "tarred_audio_manifest.json", [row | {"shard_id": 0, "_skipme": row is rows[1]} for row in rows])
+    streamload.index(tar, tmp_path / "indexed", jobs=1)
+    streamload.convert(tar, tmp_path / "whole", whole_recordings=True, jobs=1)
+    for name in ("indexed", "whole"):
+        (marked,) = rows_where(tmp_path / name, "after_left_out")
+        assert marked.startswith("a-sub2")

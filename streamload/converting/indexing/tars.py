@@ -15,6 +15,7 @@ from streamload.audio.codecs.decode import Sound, UnknownCodec, decode
 from streamload.audio.codecs.ffmpeg import decode_natively
 from streamload.converting.output.folder import locked
 from streamload.converting.output.receipts import Receipt, Skip, Summary, check_notes, reject
+from streamload.converting.output.segments import SegmentTimes
 from streamload.converting.output.tasks import Task, version_of
 from streamload.converting.run import Run
 from streamload.converting.samples.describe import describe, duration
@@ -92,7 +93,9 @@ class _TarTask(Task):
         return hashlib.blake2b(inputs.encode(), digest_size=16).hexdigest()
 
     def write(self, receipt: Receipt) -> Notes:
-        options = dataclasses.replace(self.options, notes=(notes := Notes(format="tar")))
+        times = SegmentTimes()
+        notes = Notes(format="tar", on_left_out=times.leave_out)
+        options = dataclasses.replace(self.options, notes=notes)
         entries, labels, encoded = [], [], []
         fields: dict[str, StoredField] = {}
         tables: SeekTables = {}
@@ -117,19 +120,22 @@ class _TarTask(Task):
                 encoded.append(encode_label(label))
             except DataError as error:
                 self._reject(record, data, error, receipt)
+                times.leave_out(record)
                 continue
+            times.add(record)
             for name, payload in entry.payloads.items():
                 add_table(tables, data[name], payload)
             entries.append(entry)
             labels.append(label)
         self.slot.begin_replacing()
         if entries:
-            index = Index.of(entries)
+            marked = times.after_left_out(np.ones(len(entries), bool))
+            index = Index.of([one._replace(after_left_out=m) for one, m in zip(entries, marked)])
             index.join_parts(labels)
             receipt.fields = [field for field in fields.values() if field.name != AUDIO]
             tar = name_from(self.slot.out, self.tar)
             receipt.write_index(self.slot.file("idx"), index, encoded, tables, tar)
-        return notes
+        return dataclasses.replace(notes, on_left_out=None)
 
     def _reject(
         self, record: Record, data: dict[str, bytes], error: DataError, receipt: Receipt

@@ -33,7 +33,8 @@ def read_gigaspeech(source: Location, options: ReadOptions) -> Iterator[Record]:
             if not wanted:
                 _check_one_split(seen, source)
             elif wanted not in subsets:
-                rows.leave_out(row, where, f"segments outside the subset {wanted}")
+                options.notes.unused[f"segments outside the subset {wanted}"] += 1
+                rows.leave_out(row, where)
                 continue
             yield rows.record(row, f"{where}, segment {number}")
     if wanted and wanted not in seen:

@@ -26,6 +26,7 @@ def read_jsonl(
         if isinstance(row, Record):
             yield row
         elif row.get("_skipme"):
-            rows.leave_out(row, where, "rows marked _skipme")
+            options.notes.unused["rows marked _skipme"] += 1
+            rows.leave_out(row, where)
         else:
             yield from records_of_row(row, where, rows, paths, options)

@@ -104,14 +104,14 @@ class Rows:
             record.id += f"/{record.channels[0]}" if record.channels else ""
         return record
 
-    def leave_out(self, row: dict[str, Any], where: str, reason: str) -> None:
+    def leave_out(self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] = ()) -> None:
         """Pass over a row. Only its place in a recording is read, and only if that is wanted."""
-        self._notes.unused[reason] += 1
         if self._notes.on_left_out:
-            record, found = Record("", where, meta=row), columns(tuple(row), self._named)
+            record, found = Record("", where, audio, meta=row), columns(tuple(row), self._named)
             with suppress(DataError):
                 self._times.apply(record, row, found)
-                self._set_audio(record, row, found)
+                if not audio:
+                    self._set_audio(record, row, found)
                 if self._named.channel:
                     self._set_channel(record, row, found)
             self._notes.leave_out(record)

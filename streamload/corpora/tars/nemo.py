@@ -46,12 +46,14 @@ def nemo_samples(
     """Join by name. Members without a row are left out, since manifests are filtered on purpose."""
     rows = Rows(options, Paths(tar.parent, tar.parent.url))
     waiting: dict[str, Labels] = defaultdict(list)
+    skipped: dict[str, Labels] = defaultdict(list)  # by stem
     names_by_stem: dict[str, list[str]] = defaultdict(list)
     for where, row in labels:
         name = row.pop("audio_filepath")
         row.pop("shard_id", None)
         if row.get("_skipme"):
             options.notes.unused["rows marked _skipme"] += 1
+            skipped[_stem(_REPEAT.sub("", name))].append((where, {"offset": 0} | row))
             continue
         waiting[name].append((where, row))
         # A member serves its repeats too, and with --force_codec it has another suffix than they.
@@ -67,6 +69,8 @@ def nemo_samples(
         exact = [name for name in alike if _REPEAT.sub("", name) == member.name]
         names = exact or alike or ([member.name] if member.name in waiting else [])
         served.update(names)
+        for where, row in skipped.pop(_stem(member.name), ()):
+            rows.leave_out(row, where, (Blob.in_tar(tar, member),))
         if not names:
             options.notes.unused["members without a row in NeMo's manifest"] += 1
         for name in names:
