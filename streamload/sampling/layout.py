@@ -1,5 +1,6 @@
 """What a plan is made from, and the size of window that follows from it."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Annotated, NamedTuple
@@ -65,10 +66,17 @@ class WindowSize:
         in_buffer = _WINDOW_SHARE * layout.buffer_mb * 1e6 / self.bytes_per_weight
         self.weight = max(min(longest, in_buffer), 2 * batch)
         self._worker_weight = total / (layout.ranks * layout.workers)
-        # Read a window and a little more ahead, even where the buffer would allow two.
-        self.read_ahead = min(
-            buffer, max(self.weight * self.bytes_per_weight / _WINDOW_SHARE, 128e6)
-        )
+        self._buffer = buffer
+
+    def read_ahead(self, streams: int) -> float:
+        """Bytes: a window of each stream and a little more, even if the buffer would allow two."""
+        windows = streams * self.weight * self.bytes_per_weight / _WINDOW_SHARE
+        return min(self._buffer, max(windows, 128e6))
+
+    def portions(self, streams: float) -> int:
+        """Into how many parts each window is cut, so that one of each stream fits the buffer."""
+        window = min(self.weight, self._worker_weight) * self.bytes_per_weight
+        return math.ceil(streams * min(window / (_WINDOW_SHARE * self._buffer), 1))
 
     @property
     def is_cut_short(self) -> bool:

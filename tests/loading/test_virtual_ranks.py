@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from benchmarks.range_server import web_server
 from support.options import random_options
 from support.sets import ids, imprint, lengths, loader, make_shards
 from torch.utils.data import DataLoader
@@ -127,3 +128,9 @@ def test_global_generators_give_the_same_without_workers_and_are_put_back(shards
     np.random.seed(0)
     assert drawn(0) == drawn(2)
     assert np.random.random() == np.random.RandomState(0).random()
+
+
+def test_streams_that_fit_the_buffer_are_read_in_large_requests(shards):
+    with web_server(shards) as server:
+        samples = len(ids(loader(server.url, max_duration=2, max_items=1, virtual_ranks=VIRTUAL)))
+        assert sum(".tar" in path for path, _, _ in server.requests) < samples / 2

@@ -36,11 +36,12 @@ class IndexedFeed:
         )
         self.report, self.findings = Report(filter_hash, next_origin), sources.indexes.findings
         sampling, contents, reading = options
+        streams = len(job.dealing.turns_of(worker)) if job.dealing else 1
         self._fetcher = Fetcher(
             contents.fields,
             cut_fields={f.name for f in contents.fields if f.aligned and sampling.cut_seconds},
             cuts_repeatedly=not sampling.crop,
-            ahead_bytes=self._plan.window.read_ahead,
+            ahead_bytes=self._plan.window.read_ahead(streams),
             cache_dir=reading.cache_dir,
             cache_mb=reading.cache_mb,
         )

@@ -47,13 +47,13 @@ class Streams:
         # A planned worker may stand for all of a rank's real ones; see `planned_layout`.
         sharing = self._job.stages[-1].layout.workers // self._plan.layout.workers
         planned = self._plan.worker_after_resume(rank, worker)
-        return self._stream(rank, planned, first=worker % sharing, every=sharing, portions=1)
+        return self._stream(rank, planned, first=worker % sharing, every=sharing, streams=1)
 
     def _dealt_batches(self, dealing: Dealing, worker: int) -> Iterator[Due]:
         """With virtual ranks. A stream that has ended gives fillers while others go on."""
         ranks, turns = self._job.planned_ranks, dealing.turns_of(worker)
         streams = [
-            self._stream(ranks[stream], 0, first, every, portions=len(turns))
+            self._stream(ranks[stream], 0, first, every, streams=len(turns))
             for stream, first, every in turns
         ]
 
@@ -69,20 +69,24 @@ class Streams:
         return in_turn()
 
     def _stream(
-        self, rank: int, worker: int, first: int, every: int, portions: int
+        self, rank: int, worker: int, first: int, every: int, streams: int
     ) -> Iterator[Due]:
-        """Every `every`th of a planned worker's batches, from the `first` on."""
+        """Every `every`th of a planned worker's batches, from the `first` on.
+
+        The real worker has so many `streams`, which share its buffer.
+        """
         plan, schedule = self._plan, self._plan.schedule(rank)
         windows = [plan.windows(group, rank, worker) for group in range(len(plan.groups))]
         held: dict[int, OpenShards] = {}  # the shards of each batch group's current window
         # With one source to a batch, a window cannot tell which of its batches are whose.
         reads_ahead = every == 1 or len(windows) == 1
         if reads_ahead:
+            portions = plan.window.portions(streams / every)
             own = [
                 self._in_portions(shared_in_turn(one, first, every), portions) for one in windows
             ]
             batches = [
-                self._read_ahead(group, one, held, portions == 1) for group, one in enumerate(own)
+                self._read_ahead(group, one, held, streams == 1) for group, one in enumerate(own)
             ]
             steps = schedule.steps(worker, batches)
         else:
@@ -132,7 +136,7 @@ class Streams:
             yield from window.batches
 
     def _in_portions(self, windows: Iterator[Window], portions: int) -> Iterator[Window]:
-        """With many streams, only a part of each window is read ahead, so that all fit."""
+        """Only a part of each window is read ahead, whose samples lie scattered over it."""
         for window in windows:
             if portions == 1 or len(window.batches) <= 1:
                 yield window
