@@ -183,7 +183,11 @@ class Loader:
         return steps * len(job.planned_ranks)
 
     def worst_batches(self) -> dict[str, Batch]:
-        """Real batches for an out-of-memory check: "longest", "most_items" and "most_tokens"."""
+        """Real batches for an out-of-memory check: "longest", "most_items" and "most_tokens".
+
+        The rows of `concat` are drawn anew in each epoch. These are the worst of many such draws,
+        so a rare batch may still have a few more rows or tokens.
+        """
         return self._ask(self._next_job("worst"))
 
     def stats(self) -> dict[str, float]:

@@ -189,6 +189,26 @@ def test_rows_of_asr_lengths_are_four_fifths_full(tmp_path, mean):
     assert lens.max() <= 300 and lens.mean() > 0.8 * 300
 
 
+@pytest.mark.parametrize("size", [{"max_duration": 12}, {"max_duration": None, "batch_size": 3}])
+def test_the_worst_batches_cover_the_rows_of_later_epochs(recordings, size):
+    def extremes(batches):
+        sizes = [(*batch["audio"].shape, len(batch["id"]) * max(map(len, batch["text"]))) for batch in batches]
+        return np.max(sizes, axis=0)
+
+    running = loader(recordings, concat=4, load="audio", **size)
+    later = extremes(batch for _ in range(5) for batch in running)
+    assert (extremes(running.worst_batches().values()) >= later).all()
+
+
+def test_segments_on_their_own_are_drawn_from_all_over_a_shard(tmp_path):
+    times = {f"r{number}": [(at / 4, at / 4 + 0.1) for at in range(64)] for number in range(8)}
+    recordings = make_recordings(tmp_path, times, fields=["clean"])
+    running = loader(recordings, max_duration=None, batch_size=8, buffer_mb=0.01, load="audio")
+    batches = [batch["id"] for batch in running]
+    assert len(set(itertools.chain(*batches))) == 8 * len(batches) == 512
+    assert np.mean([len({name[:2] for name in batch}) for batch in batches]) > 2
+
+
 def test_limits_on_tokens_and_costs_see_the_joined_text(recordings):
     for batch in loader(recordings, concat=4, max_tokens=20):
         assert len(batch["text"]) * max(map(len, batch["text"])) <= 20

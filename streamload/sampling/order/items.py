@@ -31,6 +31,7 @@ IDENTITY = 10
 # The START of a member of a row is its microseconds into that row.
 PASS, FIRST_MEMBER, MEMBERS = 11, 12, 13
 NO_ITEMS = np.empty((0, 14), np.int64)
+_NEIGHBOURS = 4  # segments that stay side by side, so that one request can serve them
 
 
 class ShardItems(NamedTuple):
@@ -70,3 +71,9 @@ def make_items(
     items[:, KEY] = bits >> np.uint64(32)
     items[:, SPEED] = (bits & np.uint64(0xFFFFFFFF)) % np.uint64(speeds)
     return ShardItems(items, weights, np.searchsorted(numbers, np.flatnonzero(~kept)))
+
+
+def in_shuffled_runs(shard: ShardItems, *seed: int) -> ShardItems:
+    """Segments are stored in their recording's order, in which a stripe would have one speaker."""
+    order = np.argsort(mix(shard.items[:, ROW] // _NEIGHBOURS, "run", *seed), kind="stable")
+    return shard._replace(items=shard.items[order], weights=shard.weights[order])

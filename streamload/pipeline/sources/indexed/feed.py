@@ -1,5 +1,6 @@
 """A worker's view of indexed shards: plan a window, have it read ahead, hand out its batches."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from streamload.sampling.plan import Plan
 from streamload.sampling.resume.replay import replay
 from streamload.shards.fetcher import Fetcher, StoredSample
 from streamload.shards.reader import spread
+
+_JOINED_SAMPLES, _MOST_PASSES = 200_000, 64  # from which the worst rows of `concat` are taken
 
 
 class IndexedFeed:
@@ -110,7 +113,11 @@ class IndexedFeed:
             in_a_window = int(self._plan.window.weight / source.weights[live].mean()) + 1
             each = max(PROBES // 4, in_a_window)
             live = np.unique([live[np.argsort(s[live], kind="stable")[:each]] for s in scores])
-        return [shard.items for shard in source.placed([(n, 0) for n in live.tolist()]).values()]
+        passes = 1
+        if self._options.sampling.concat:  # each pass joins other rows
+            passes = int(np.clip(_JOINED_SAMPLES // totals["samples"][live].sum(), 1, _MOST_PASSES))
+        wanted = list(itertools.product(live.tolist(), range(passes)))
+        return [shard.items for shard in source.placed(wanted).values()]
 
     def _set_extreme_speeds(self, items: np.ndarray) -> None:
         """Any epoch may slow the longest items down and speed all others up."""

@@ -46,6 +46,7 @@ class RunSources(dict[int, SetItems]):
         self.names = [known.name for known in self._known_sources]
         for number, known in zip(numbers, own):  # a set on its own has none, even if it once had
             self.names[number] = known.name
+        self._has_old_ordering = job.planner.has_old_ordering
         self._in_use = IndexCache[InUse](MOST_OPEN)
         self.indexes = IndexReader(job, skips=options.reading.max_skips is not None)
         self.data_of = cache(self._make_data)
@@ -58,6 +59,7 @@ class RunSources(dict[int, SetItems]):
             number=number,
             name=self.names[number],
             is_drawn_from=number in self._active,
+            has_old_ordering=self._has_old_ordering,
             indexes=self.indexes,
             in_use=self._in_use,
         )

@@ -30,6 +30,7 @@ from streamload.sampling.order.items import (
     SOURCE,
     TOKENS,
     ShardItems,
+    in_shuffled_runs,
 )
 from streamload.shards.fetcher import INDEX_THREADS
 from streamload.shards.index_cache import IndexCache
@@ -73,11 +74,15 @@ class SetItems:
         number: int,
         name: str | None,
         is_drawn_from: bool,
+        has_old_ordering: bool,
         indexes: IndexReader,
         in_use: IndexCache[InUse],
     ) -> None:
         self.shards, self._options, self._number, self._name = shards, options, number, name
         self._is_drawn_from, self._indexes = is_drawn_from, indexes
+        sampling = options.sampling
+        keeps_order = has_old_ordering or not sampling.shuffle or sampling.joins or sampling.chunks
+        self._shuffles_segments = not keeps_order
         # A remote index is dear to read again, so it does not compete with those of other sets.
         self._in_use = IndexCache[InUse](1) if shards.location.is_remote else in_use
         self._open = IndexCache[OpenShard]()  # those that a window still holds
@@ -211,6 +216,8 @@ class SetItems:
         sampling = self._options.sampling
         seed = self._number, number, source_pass if sampling.shuffle else 0
         made = items_of(selection, self._options, reader.name_sample, *seed)
+        if self._shuffles_segments and selection.index.same_recording.any():
+            made = in_shuffled_runs(made, sampling.seed, *seed)
         if self._is_drawn_from:
             rows = made.members if sampling.budget.group_size else made.items
             check_items(rows, sampling, reader.name_sample)
