@@ -12,7 +12,7 @@ from streamload.audio.codecs.seeking import excerpt
 from streamload.errors import DataError
 from streamload.shards.format import manifest
 from streamload.shards.format.fields import ABSENT, AudioField, Field, Stretch
-from streamload.shards.format.file_table import Block, Place, unwrap
+from streamload.shards.format.file_table import Block, Place, unwrap_value
 from streamload.shards.format.index import LABELS, Index, Payload, head_size
 from streamload.shards.format.labels import Label, decode_label
 from streamload.shards.format.seek_tables import (
@@ -58,7 +58,9 @@ class SetReader:
             self.group_by = parsed.group_by
             self.totals = np.zeros(len(parsed.shards), _TOTALS)  # a row for each shard
             self.field_totals = {name: manifest.FieldTotals() for name in self.fields}
+            self.has_remote_runs = False
             for number, entry in enumerate(parsed.entries()):
+                self.has_remote_runs |= entry.remote_runs
                 self.totals[number] = tuple(getattr(entry, name) for name in _TOTALS.names or ())
                 for name, totals in self.field_totals.items():
                     totals.add(entry.totals_of(name))
@@ -83,7 +85,9 @@ class SetReader:
 
     def fingerprint(self) -> str:
         """Changes with the content, and not with the location."""
-        return hashlib.blake2b(self.totals["index_crc"].tobytes(), digest_size=8).hexdigest()
+        planning = b"remote runs" if self.has_remote_runs else b""  # which changes the batches
+        content = self.totals["index_crc"].tobytes() + planning
+        return hashlib.blake2b(content, digest_size=8).hexdigest()
 
     def shard(self, number: int) -> "ShardReader":
         entry = manifest.decode_shard(self._entries[self._ends[number] : self._ends[number + 1]])
@@ -259,8 +263,8 @@ class ShardReader:
         if len(data) != extent.span[2]:
             raise _fault(name, extent, "the file ends before its {}, so it was cut short")
         if extent.blocks:
-            length = sum(block.length for block in extent.blocks)
-            data = unwrap(data, length, extent.skip, sum(piece.size for piece in pieces))
+            size = sum(piece.size for piece in pieces)
+            data = unwrap_value(data, extent.blocks, extent.skip, size)
         if len(pieces) == 1:
             is_intact = crc32(data) == pieces[0].crc
         else:

@@ -73,6 +73,19 @@ def test_every_tool_works_on_listed_files(tmp_path, kind):
     assert streamload.ShardSet(tmp_path / "added")["utt0007"]["peak"] == signal("utt0007", SECONDS["utt0007"]).max()
 
 
+def test_snappy_blocks_may_be_literal_or_compressed(tmp_path):
+    rng = np.random.default_rng(0)
+    sounds = [rng.integers(-top, top, 50_000).astype(np.int16) for top in (30000, 30000, 1, 30000, 1, 1, 30000)]
+    files = [tmp_path / f"{number}.wav" for number in range(len(sounds))]
+    for file, sound in zip(files, sounds):
+        soundfile.write(file, sound, RATE)
+    rows = snappy_rows(files, tmp_path / "all.parquet")
+    assert {block.size > block.length for _, _, place in rows for block in place.blocks} == {True, False}
+    shards = streamload.ShardSet(write_set(tmp_path / "set", rows))
+    for number, sound in enumerate(sounds):
+        assert np.array_equal(shards[str(number)]["audio"] * 32768, sound)
+
+
 def spoil(file):
     data = bytearray(file.read_bytes())
     data[len(data) // 2] ^= 1
@@ -159,6 +172,13 @@ def test_remote_files_are_read_once_and_then_come_from_the_cache(tmp_path, kind)
         server.requests.clear()
         assert_exact(shards, cache_dir=tmp_path / "cache")
         assert not server.requests
+
+
+def test_several_workers_read_a_small_remote_container_in_runs(tmp_path):
+    with web_server(tmp_path / "corpus") as server:
+        shards, file = make_set(tmp_path, "snappy", server.url)
+        assert_exact(shards, workers=2, max_duration=4)
+        assert server.sent <= 1.3 * file.stat().st_size
 
 
 @pytest.mark.parametrize("number", [0, 31, 59])

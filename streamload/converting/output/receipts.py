@@ -82,6 +82,8 @@ class Receipt(msgspec.Struct):
         self.write_index(file, index, labels, tables, tar="")
         assert self.shard
         self.shard.folders = [folder_name_from(file.parent, folder) for folder in folders]
+        is_remote = any(file.at(folder).is_remote for folder in folders)
+        self.shard.remote_runs = is_remote and index.lies_in_runs
         if tables:  # windows are sized by this, and a few segments may lie in long recordings
             self.shard.audio_bytes = bytes_to_read(tables, index, AUDIO)
 

@@ -12,7 +12,7 @@ from streamload.corpora.columnar.parquet_cells import ParquetCells
 from streamload.corpora.record import Blob, Inline
 from streamload.errors import DataError, StorageError
 from streamload.limits import MAX_MEMBER_BYTES
-from streamload.shards.format.file_table import Block, Place, unwrap
+from streamload.shards.format.file_table import Block, Place, unwrap_value
 from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote
 from streamload.storage.remote.pin import Pin, Replaced
@@ -112,7 +112,7 @@ def _unwrapped(data: bytes, blob: Blob) -> Fetched:
     for stored, length in (map(int, block.split(":")) for block in listed):
         blocks.append(Block(offset, stored, length))
         offset += stored
-    value = unwrap(data, sum(block.length for block in blocks), int(skip), int(size))
+    value = unwrap_value(data, blocks, int(skip), int(size))
     return Fetched(value, Place(blob.path, int(skip), blocks))
 
 

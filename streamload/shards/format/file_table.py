@@ -12,7 +12,6 @@ that file. A file with Snappy blocks counts as what its listed blocks unwrap to,
 
 import os
 import struct
-import threading
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -26,8 +25,7 @@ from streamload.storage.urls import redact, store_of, without_login
 
 _OFFSET_BITS = 40
 _MAX_FILES = 1 << 23
-_KEPT_ROOM = 4 << 20
-_thread = threading.local()
+_LITERAL = b"\xf4\xff\xff"  # Snappy's tag for 64 KiB that follow as they are
 _COUNTS = struct.Struct("<II")  # of files and of blocks
 _FILE = np.dtype(
     [
@@ -66,8 +64,9 @@ class FileTable:
         files, blocks = _COUNTS.unpack_from(data)
         blocks_at = _COUNTS.size + files * _FILE.itemsize
         self._files = np.frombuffer(data, _FILE, files, _COUNTS.size)
-        self._blocks = np.frombuffer(data, _BLOCK, blocks, blocks_at)
-        self._addresses = array("q", self._blocks["address"].tolist())
+        listed = np.frombuffer(data, _BLOCK, blocks, blocks_at)
+        self._blocks = listed[list(Block._fields)]
+        self._addresses = array("q", listed["address"].tolist())
         self._names_at = blocks_at + blocks * _BLOCK.itemsize
 
     def __reduce__(self) -> tuple[type, tuple[bytes]]:
@@ -88,11 +87,11 @@ class FileTable:
     def find(self, address: int, size: int) -> tuple[int, int, list[Block]]:
         """The number of the file that holds some bytes, and their `Place.offset` and blocks."""
         number, offset = divmod(address, 1 << _OFFSET_BITS)
-        if not len(self._blocks) or not self._files["snappy"].item(number):
+        if not self._addresses or not self._files.item(number)[-1]:  # it is not `snappy`
             return number, offset, []
         first = bisect_right(self._addresses, address) - 1
         found = self._blocks[first : bisect_left(self._addresses, address + size)].tolist()
-        return number, address - found[0][0], [Block(*block[1:]) for block in found]
+        return number, address - self._addresses[first], list(map(Block._make, found))
 
 
 def list_files(
@@ -157,32 +156,30 @@ def check_storable(url: str) -> None:
         )
 
 
-def unwrap(data: bytes, length: int, skip: int = 0, size: int | None = None) -> bytes:
-    """`size` bytes from `skip` on, of the `length` that consecutive Snappy blocks unwrap to.
+def unwrap_value(data: bytes, blocks: Sequence[Block], skip: int, size: int) -> bytes:
+    """`size` bytes from `skip` on, of what these blocks unwrap to. `data` has them end to end."""
+    view, parts = memoryview(data), []
+    for block in blocks:
+        stored = view[block.offset - blocks[0].offset :][: block.size]
+        # Most blocks of audio do not compress.
+        is_literal = block.length == 1 << 16 and stored[: len(_LITERAL)] == _LITERAL
+        values = stored[len(_LITERAL) :] if is_literal else unwrap(stored, block.length)
+        parts.append(values[skip:][:size])
+        skip, size = max(skip - block.length, 0), size - len(parts[-1])
+    return b"".join(parts)
 
-    Damaged blocks give no bytes.
-    """
+
+def unwrap(data: bytes | memoryview, length: int) -> memoryview:
+    """What consecutive Snappy blocks hold. It is empty if they do not unwrap to that length."""
     cramjam = require("cramjam", "parquet")
     preamble, rest = bytearray(), length  # a stream starts with its length, seven bits at a time
     while rest > 127:
         preamble.append(rest & 127 | 128)
         rest >>= 7
     preamble.append(rest)
-    stream_size = len(preamble) + len(data)
-    room = _room(stream_size + length)
-    stream, values = room[:stream_size], room[stream_size:]
-    stream[: len(preamble)], stream[len(preamble) :] = preamble, data
+    values = np.empty(length, np.uint8)
     try:
-        cramjam.snappy.decompress_raw_into(stream, values)
+        cramjam.snappy.decompress_raw_into(bytes(preamble) + data, values)
     except cramjam.DecompressionError:
-        return b""
-    return bytes(values[skip:][:size])
-
-
-def _room(size: int) -> memoryview:
-    """Each thread keeps some, as the page faults of fresh memory cost more than unwrapping does."""
-    if size > _KEPT_ROOM:
-        return np.empty(size, np.uint8).data
-    if not hasattr(_thread, "room"):
-        _thread.room = np.empty(_KEPT_ROOM, np.uint8).data
-    return _thread.room[:size]
+        return memoryview(b"")
+    return values.data

@@ -22,6 +22,7 @@ from streamload.errors import DataError
 from streamload.shards.format.fields import AUDIO, CORE_FIELDS, FEATURES
 from streamload.shards.format.file_table import FileTable, Place, list_files
 from streamload.shards.format.labels import Label
+from streamload.storage.prefetch.ranges import SMALL_GAP
 from streamload.units import MICROS, to_micros
 
 MAGIC = b"SLIX"
@@ -169,6 +170,12 @@ class Index:
         That is so if the set lacks a segment that lay between the two, or overlapped either.
         """
         return self.rows["follows"] & _AFTER_LEFT_OUT > 0
+
+    @property
+    def lies_in_runs(self) -> bool:
+        """Whether most rows' audio lies just behind that of the row before, as in parquet."""
+        gaps = np.diff(self.rows["audio_offset"]) - self.rows["audio_size"][:-1]
+        return bool(np.count_nonzero((gaps >= 0) & (gaps <= SMALL_GAP)) > len(self) / 2)
 
     def mark_left_out(self, left_out: np.ndarray) -> None:
         """Set `after_left_out`, given the `PAYLOAD` of the audio of rows that the set lacks."""

@@ -95,6 +95,7 @@ class Shard(msgspec.Struct, omit_defaults=True):
     added: list[AddedTar] = []
     file_table: int = 0  # its size in the index
     folders: list[str] = []  # of those files, named as tars are
+    remote_runs: bool = False  # whether it was made over remote files that hold runs of its rows
 
     def __post_init__(self) -> None:
         """Version 1 has no checksum, and planning on such numbers would take all memory or time."""
@@ -207,8 +208,9 @@ def _start_checksum(features: FeatureInfo | None, fields: Sequence[Field]) -> in
 
 def _add_shard(checksum: int, shard: Shard) -> int:
     """File names are left out, so that they can be mended after a move. CRCs guard the files."""
-    _, _, *totals, _, file_table, _ = msgspec.structs.astuple(shard)
-    return crc32(msgspec.json.encode([*totals, file_table] if file_table else totals), checksum)
+    _, _, *totals, _, file_table, _, remote_runs = msgspec.structs.astuple(shard)
+    later = [value for value in (file_table, remote_runs) if value]
+    return crc32(msgspec.json.encode(totals + later), checksum)
 
 
 def encode_manifest(

@@ -85,7 +85,10 @@ class RunSources(dict[int, SetItems]):
         ]
         seed = sampling.seed if sampling.shuffle else None
         is_padded = not sampling.cost and not sampling.chunks
-        return PlanData(quotas, seed, mix.endless, mix.by_source, may_share_windows=is_padded)
+        # Workers that share a window read its samples singly, and so fetch many blocks twice.
+        has_remote_runs = any(self[quota.number].shards.has_remote_runs for quota in quotas)
+        may_share = is_padded and not has_remote_runs
+        return PlanData(quotas, seed, mix.endless, mix.by_source, may_share_windows=may_share)
 
     def _reopen(self, number: int) -> SetReader:
         """A source that has left the mix. Credentials go only to a server still in it."""
