@@ -23,7 +23,7 @@ class Blob(Struct, frozen=True, array_like=True, omit_defaults=True):
     """Where some encoded bytes lie. "samples" is a WAV that is only a vehicle, and never copied.
 
     "checked" is a payload of a shard set, whose CRC is in `block`. If it lies in Snappy blocks,
-    `column` has the length that they unwrap to, and its offset and size in that.
+    `column` has its offset and size in what they unwrap to, and each block's size:length.
     """
 
     path: str  # an absolute path, a URL, the shell command, or "" for the conversion's spool

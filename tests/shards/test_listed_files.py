@@ -10,7 +10,7 @@ import pytest
 import soundfile
 from benchmarks.range_server import web_server
 from support.in_place import loose_rows, snappy_rows, write_set
-from support.sets import RATE, ids, imprint, lengths, loader, make_corpus, signal
+from support.sets import RATE, ids, imprint, lengths, loader, make_corpus, signal, write_manifest
 
 import streamload
 from streamload.cli import main
@@ -241,3 +241,26 @@ def test_rows_remember_segments_that_were_left_out(tmp_path):
     assert index.same_recording.tolist() == [False, True, True, True, True, True]
     assert [name for name, is_set in zip("abcdeg", index.after_left_out) if is_set] == ["d", "e", "g"]
     assert not index.continues.any()
+
+
+def test_sparse_segments_keep_their_pauses_through_a_pooled_split(tmp_path):
+    """The rare value has three neighbouring segments in each recording, and only their blocks are listed."""
+    rows = []
+    for recording in ("r0", "r1", "r2"):
+        soundfile.write(tmp_path / f"{recording}.flac", signal(recording, 80), RATE, "PCM_16")
+        for n in range(16):
+            times = {"offset": 5 * n, "duration": 1, "lang": "rare" if 7 <= n <= 9 else "usual"}
+            rows.append({"id": f"{recording}-{n}", "audio_filepath": f"{recording}.flac", "text": "word"} | times)
+    manifest = write_manifest(tmp_path / "all.jsonl", rows)
+    streamload.index(manifest, tmp_path / "listed", jobs=1)
+    streamload.convert(manifest, tmp_path / "tars", whole_recordings=True, shard_size=1, jobs=1)
+    for source in ("listed", "tars"):
+        rare = streamload.split(tmp_path / source, tmp_path / f"{source}-by-lang", by="lang")["rare"]
+        assert streamload.verify(rare, decode=True, jobs=1) == []
+        joined = 0
+        for batch in loader(rare, max_duration=30, concat=12):
+            for name, audio, length in zip(batch["id"], batch["audio"], batch["audio_lens"]):
+                recording, number = name.split("-")
+                assert np.array_equal(audio[:length], signal(recording, 80)[int(number) * 5 * RATE :][:length])
+                joined += length > RATE
+        assert joined
