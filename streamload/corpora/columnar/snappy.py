@@ -33,7 +33,7 @@ def blocks_of(stream: memoryview, plain: memoryview, offset: int) -> list[Block]
         block, following = plain[done:][:BLOCK], bytes(plain[done + BLOCK :][:_SHORT_LITERAL])
         tags = bytes(stream[start:][:_MAX_PACKED])
         for size in _possible_sizes(tags, following):
-            if is_same(unwrap(tags[:size], len(block)), block):
+            if is_same(bytes(unwrap(tags[:size], len(block))), block):
                 break
         else:
             return None
