@@ -4,6 +4,7 @@
 """
 
 import ast
+import contextlib
 import os
 import re
 import shlex
@@ -14,8 +15,10 @@ import sys
 import pytest
 import soundfile
 import torch
+import torch.distributed as dist
 import webdataset
-from support.sets import RATE, ROOT, lengths, make_corpus, signal
+from support.processes import run_ranks
+from support.sets import RATE, ROOT, lengths, make_corpus, signal, write_manifest
 
 import streamload
 from streamload.cli import app
@@ -37,6 +40,12 @@ def project(tmp_path_factory):
     soundfile.write(folder / "meetings/a.wav", signal("a", 60), RATE)
     (folder / "meetings/train.rttm").write_text("SPEAKER a 1 1.0 20.0 <NA> <NA> ann <NA> <NA>\n")
     (folder / "meetings/train.uem").write_text("a 1 0 50\n")
+    segments = [
+        {"audio": "../meetings/a.wav", "offset": at, "duration": 4, "text": "a", "lang": "en" if at % 15 else "de"}
+        for at in range(0, 60, 5)
+    ]
+    talks = write_manifest(folder / "data/talks.jsonl", segments)
+    streamload.convert(talks, folder / "shards/world", jobs=1)
     (folder / "old").mkdir()
     for number in range(128):
         with webdataset.TarWriter(str(folder / f"old/train-{number:03d}.tar")) as sink:
@@ -55,7 +64,7 @@ def test_the_code_runs(page, project, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
     if page.stem == "switch-an-icefall-recipe":  # its conversion needs a recipe's cuts
         streamload.convert("data/train", "shards/train", features="fbank", audio="none", overwrite=True)
-    elif page.stem in ("README", "convert-a-corpus"):
+    elif page.stem in ("README", "index-a-corpus", "convert-a-corpus"):
         shutil.rmtree("shards")
     names = {"__name__": "__main__", "epochs": 1, "model": Model(1, 1)}
     for kind, code in BLOCK.findall(page.read_text()):
@@ -101,6 +110,23 @@ def test_the_recommended_loop_resumes_to_the_same_weights(project, tmp_path, mon
     with pytest.raises(SystemExit):
         train(code + " " * 16 + "raise SystemExit")  # just after the first checkpoint
     assert train(code, seed=1).equal(unbroken)  # with another seed, a run that starts over ends elsewhere
+
+
+def train_with_virtual_ranks(rank, project):
+    os.chdir(project)
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(100, 1))
+    names = {"streamload": streamload, "contextlib": contextlib, "dist": dist, "epochs": 1, "model": model}
+    names["optimizer"] = torch.optim.SGD(model.parameters(), lr=0.1)
+    names["summed_loss"] = lambda model, batch: (model(batch["audio"][:, :100]) - 1).square().sum()
+    before = model.module.weight.clone()
+    exec(first_block("docs/training/keep-steps-on-any-ranks.md", "py"), names)
+    return (model.module.weight - before).detach()
+
+
+def test_the_loop_for_virtual_ranks_trains_alike_on_one_rank_and_on_two(project):
+    alone, shared = (run_ranks(train_with_virtual_ranks, ranks, project)[0] for ranks in (1, 2))
+    assert alone.abs().max() > 1e-3 and torch.allclose(alone, shared, atol=1e-5)
 
 
 def test_a_reader_that_is_added_as_described_converts(project, tmp_path):
