@@ -102,6 +102,8 @@ class ShardLayout:
             values.check(options.notes)
             together = self._arrange_in_runs(np.asarray(values.hashes), together, names)
         sizes = self._sizes(np.asarray(durations), np.asarray(recordings), spool.path)
+        if recipe.in_place and options.notes.format in ("parquet", "arrow"):
+            shard_bytes = shard_bytes or _bytes_for_many_row_groups(sizes.sum())
         self._bounds = _shard_bounds(sizes, together[self._order], shard_bytes)
         if recipe.group_by and recipe.copies_recordings:
             self._regroup_each_shard(np.asarray(values.hashes), names)
@@ -259,11 +261,19 @@ def _origin(record: Record, in_place: bool) -> tuple[object, object]:
     return blob, None
 
 
+def _usual_bytes(total: float) -> float:
+    """Enough shards to keep many cores busy, and few enough files for any file system."""
+    return min(max(total / 256, 32e6), 512e6)
+
+
+def _bytes_for_many_row_groups(total: float) -> float:
+    """Pieces are shuffled within a shard, and a row group often holds only one speaker."""
+    return max(_usual_bytes(total), min(total / 16, 512e6))
+
+
 def _shard_bounds(sizes: np.ndarray, together: np.ndarray, shard_bytes: float | None) -> list[int]:
     total = np.cumsum(sizes)
-    # Enough shards to keep many cores busy, and few enough files for any file system.
-    if shard_bytes is None:
-        shard_bytes = min(max(total[-1] / 256, 32e6), 512e6)
+    shard_bytes = shard_bytes or _usual_bytes(total[-1])
     count = min(math.ceil(total[-1] / shard_bytes), len(sizes))
     wanted = np.searchsorted(total, total[-1] * np.arange(1, count) / count) + 1
     # A shard never ends inside a recording or a run.
