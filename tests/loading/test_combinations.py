@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 from support.options import random_options
+from support.recordings import corpus_of_kind
 from support.sets import RATE, ids, imprint, lengths, make_shards
 
-from streamload import Loader, Mix, ShardDataset
+from streamload import Loader, Mix, ShardDataset, index
 
 pytestmark = pytest.mark.filterwarnings("ignore:the state was saved with")
 
@@ -16,6 +17,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:the state was saved with")
 @pytest.fixture(scope="module")
 def two_sets(tmp_path_factory):
     return [make_shards(tmp_path_factory.mktemp(name), lengths(40, seed=n), name) for n, name in enumerate("ab")]
+
+
+@pytest.fixture(scope="module")
+def sets_in_place(tmp_path_factory):
+    folder, kinds = tmp_path_factory.mktemp("in-place"), ("files", "segments", "parquet")
+    for n, kind in enumerate(kinds):
+        index(
+            corpus_of_kind(kind, folder / f"{kind}-corpus", lengths(40, seed=n)), folder / kind, shard_size=0.3, jobs=1
+        )
+    return [folder / kind for kind in kinds]
 
 
 def assert_bounded(batch, options):
@@ -28,11 +39,17 @@ def assert_bounded(batch, options):
 
 @pytest.mark.parametrize("seed", range(3, 21))
 def test_any_combination(two_sets, seed):
+    assert_guarantees([two_sets[0], Mix(two_sets), Mix(two_sets, one_source_per_batch=True)][seed % 3], seed)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_combination_on_corpora_where_they_lie(sets_in_place, seed):
+    assert_guarantees([*sets_in_place, Mix(sets_in_place)][seed % 4], seed)
+
+
+def assert_guarantees(source, seed):
     rng = np.random.default_rng(seed)
-    options, source = (
-        random_options(rng),
-        [two_sets[0], Mix(two_sets), Mix(two_sets, one_source_per_batch=True)][seed % 3],
-    )
+    options = random_options(rng)
 
     def run(ranks, workers, state=None, steps=None):
         loaders = [Loader(ShardDataset(source, rank=r, world_size=ranks, **options), workers) for r in range(ranks)]
