@@ -140,3 +140,9 @@ def test_a_damaged_file_is_skipped_and_not_refused(tmp_path):
     put(tmp_path / "corpus/a.wav", noise(0))
     put(tmp_path / "corpus/b.m4a", b"junk" * 99)
     assert streamload.index(tmp_path / "corpus", tmp_path / "out", on_error="skip", jobs=1).skipped == 1
+
+
+def test_only_tars_can_be_listed(tmp_path):
+    manifests = [put(tmp_path / f"{name}.jsonl", [{"wav": "a.wav"}]) for name in "ab"]
+    with pytest.raises(DataError, match=r"a\.jsonl is no tar.*merge"):
+        streamload.index(manifests, tmp_path / "out")

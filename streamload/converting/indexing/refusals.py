@@ -29,8 +29,8 @@ def refusing_what_has_no_range(
             raise NoRangeError(f"{record.where}: the sample cannot be indexed: {cause}")
         if record.features and record.features.codec in ("kaldi", "lilcom_chunky"):
             notes.warnings.add(
-                "the corpus's stored features cannot be read by range, so they are copied into "
-                "the set's folder"
+                "the corpus's stored features are copied into the set's folder wherever no range "
+                "of a file holds a sample's own"
             )
         yield record
 

@@ -17,7 +17,13 @@ def tars_in(paths: list[str], options: ReadOptions, out: Location) -> list[Locat
     if not paths or options.format not in (None, "tar"):
         return None
     if options.format or len(paths) > 1:
-        return expand(paths, out.remote, allow_shell=True)
+        tars = expand(paths, out.remote, allow_shell=True)
+        if not (options.format or is_tar(tars[0].url) or _is_plain_tar(tars[0])):
+            raise DataError(
+                f"{tars[0]} is no tar, and only tars can be listed; name parquet files by a "
+                "pattern in quotes, or index each corpus alone and merge the sets"
+            )
+        return tars
     if is_tar(paths[0]):
         is_columnar = tar_or_columnar(out.at(paths[0])) != "tar"
         return None if is_columnar else expand(paths, out.remote, allow_shell=True)
