@@ -229,6 +229,18 @@ def test_slow_opens_are_made_ahead_with_few_descriptors(tmp_path):
     assert done.stdout.split() == ["60", "60", "8"], done.stderr
 
 
+def test_remote_files_need_few_descriptors(tmp_path):
+    code = (
+        "import resource, sys, streamload; resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32));"
+        "dataset = streamload.ShardDataset(sys.argv[1], batch_size=60, cache_dir=sys.argv[2]);"
+        "print([len(batch['id']) for batch in streamload.Loader(dataset, 0)])"
+    )
+    with web_server(tmp_path / "corpus", latency=0.05) as server:
+        command = [sys.executable, "-c", code, make_set(tmp_path, "loose", server.url)[0], tmp_path / "cache"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "[60]\n", done.stderr
+
+
 def test_rows_remember_segments_that_were_left_out(tmp_path):
     (file,) = make_corpus(tmp_path / "corpus", [1.0]).parent.glob("*.wav")
     starts = {"a": 0, "b": 2000, "c": 4000, "d": 6000, "inside_d": 6200, "e": 8000, "f": 10000, "g": 12000}

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from streamload.storage.prefetch.cache import DiskCache
+from streamload.storage.prefetch.local import spare_descriptors
 from streamload.storage.prefetch.ranges import MAX_REQUEST, Ranges, Span
 from streamload.storage.remote.retry import give_up_when
 
@@ -74,7 +75,9 @@ class RemoteReader:
             self._urgent_due.notify_all()
         if not self._started:
             self._started, self._began = True, time.monotonic()
-            for due in [self._bulk_due] * _BULK_THREADS + [self._urgent_due] * _URGENT_THREADS:
+            spare = spare_descriptors()  # each thread holds a connection, and perhaps cache files
+            bulk, urgent = min(_BULK_THREADS, max(spare // 2, 1)), min(_URGENT_THREADS, spare)
+            for due in [self._bulk_due] * bulk + [self._urgent_due] * urgent:
                 threading.Thread(target=self._serve, args=[due], name=_THREAD, daemon=True).start()
 
     def hurry(self, spans: Iterable[Span]) -> None:
