@@ -1,6 +1,7 @@
 """Reading sets of format 3, whose payloads lie in loose files, long recordings or Snappy blocks."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +72,17 @@ def test_every_tool_works_on_listed_files(tmp_path, kind):
     assert_exact(tmp_path / "added")
     assert streamload.verify(tmp_path / "added", jobs=1) == []
     assert streamload.ShardSet(tmp_path / "added")["utt0007"]["peak"] == signal("utt0007", SECONDS["utt0007"]).max()
+
+
+def test_ranks_resume_on_another_layout_while_the_main_process_opens_nothing(tmp_path, kind, monkeypatch):
+    shards, _ = make_set(tmp_path, kind)
+    ranks = [loader(shards, 1, rank=rank, world_size=2) for rank in range(2)]
+    resumed, opened, real_open = loader(shards, 2), [], os.open
+    monkeypatch.setattr(os, "open", lambda path, *rest, **more: opened.append(path) or real_open(path, *rest, **more))
+    first = [next(iter(rank)) for rank in ranks]
+    resumed.load_state_dict(ranks[0].state_dict())
+    assert sorted(ids([*first, *resumed])) == list(SECONDS)
+    assert not [path for path in opened if str(tmp_path) in str(path)]
 
 
 def test_snappy_blocks_may_be_literal_or_compressed(tmp_path):

@@ -16,7 +16,7 @@ from support.servers import s3_server
 from support.sets import ids, imprint, lengths, loader, make_corpus
 
 import streamload
-from streamload.converting import convert
+from streamload.converting import run
 from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
 from streamload.storage.prefetch import cache
@@ -240,12 +240,12 @@ def test_remote_folders_with_a_dot_and_sets_derived_on_s3(s3, tmp_path):
 
 def test_a_conversion_stops_when_another_takes_its_folder_on_s3(s3, tmp_path, monkeypatch):
     def after_a_rival(*arguments, **options):
-        monkeypatch.setattr(convert, "run_jobs", run_jobs)
+        monkeypatch.setattr(run, "run_jobs", run_jobs)
         streamload.convert([{"id": "second"}], "s3://bucket/set", storage_options=s3)
         return run_jobs(*arguments, **options)
 
-    run_jobs = convert.run_jobs
-    monkeypatch.setattr(convert, "run_jobs", after_a_rival)
+    run_jobs = run.run_jobs
+    monkeypatch.setattr(run, "run_jobs", after_a_rival)
     with pytest.raises(streamload.DataError, match="another conversion has taken"):
         streamload.convert([{"id": "first"}], "s3://bucket/set", storage_options=s3)
     assert [sample["id"] for sample in streamload.ShardSet("s3://bucket/set", storage_options=s3)] == ["second"]
