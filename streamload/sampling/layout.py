@@ -13,6 +13,7 @@ from streamload.sampling.order.epoch_order import SourceQuota
 
 WINDOW_BATCHES = 128  # beyond this, a larger window saves next to no padding
 _WINDOW_SHARE = 0.85  # of the buffer; the rest lets reading run ahead into the next window
+_STREAM_BYTES = 8e6  # allowed for the plan and the indexes of one stream's window
 _FEW_BATCHES = 40  # a window of fewer pads more than 3.5%, on lengths like those of ASR
 _MAX_STRIPES = 48
 _MIN_RUN = 16  # items to a stripe and window, below which stripes would upset the balance
@@ -71,12 +72,19 @@ class WindowSize:
     def read_ahead(self, streams: int) -> float:
         """Bytes: a window of each stream and a little more, even if the buffer would allow two."""
         windows = streams * self.weight * self.bytes_per_weight / _WINDOW_SHARE
-        return min(self._buffer, max(windows, 128e6))
+        return min(self._room(streams), max(windows, 128e6))
 
-    def portions(self, streams: float) -> int:
-        """Into how many parts each window is cut, so that one of each stream fits the buffer."""
-        window = min(self.weight, self._worker_weight) * self.bytes_per_weight
-        return math.ceil(streams * min(window / (_WINDOW_SHARE * self._buffer), 1))
+    def portions(self, streams: int, every: int) -> int:
+        """The parts that each window is cut into, so that a part of every stream can be read ahead.
+
+        The worker makes only every `every`th batch of a stream.
+        """
+        window = min(self.weight, self._worker_weight) * self.bytes_per_weight / _WINDOW_SHARE
+        return math.ceil(streams / every * min(window, self._buffer) / self._room(streams))
+
+    def _room(self, streams: int) -> float:
+        """The bytes of the buffer that further streams' plans and indexes leave for reading."""
+        return max(self._buffer - (streams - 1) * _STREAM_BYTES, self._buffer / 4)
 
     @property
     def is_cut_short(self) -> bool:

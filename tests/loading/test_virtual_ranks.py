@@ -134,3 +134,10 @@ def test_streams_that_fit_the_buffer_are_read_in_large_requests(shards):
     with web_server(shards) as server:
         samples = len(ids(loader(server.url, max_duration=2, max_items=1, virtual_ranks=VIRTUAL)))
         assert sum(".tar" in path for path, _, _ in server.requests) < samples / 2
+
+
+def test_many_streams_leave_room_in_the_buffer_for_their_plans(shards):
+    with web_server(shards) as server:
+        batches = iter(loader(server.url, max_duration=1, buffer_mb=0.8, virtual_ranks=VIRTUAL))
+        delivered = sum(batch["audio_lens"].sum().item() * 2 for batch in itertools.islice(batches, 3 * VIRTUAL))
+        assert server.sent - delivered < 0.4e6

@@ -81,7 +81,7 @@ class Streams:
         # With one source to a batch, a window cannot tell which of its batches are whose.
         reads_ahead = every == 1 or len(windows) == 1
         if reads_ahead:
-            portions = plan.window.portions(streams / every)
+            portions = plan.window.portions(streams, every)
             own = [
                 self._in_portions(shared_in_turn(one, first, every), portions) for one in windows
             ]
