@@ -149,8 +149,9 @@ class Record(Struct, array_like=True):
 
     def label(self) -> Label:
         label = Label(self.id, self.text, self.meta, recording=self.recording, turns=self.turns)
-        if self.recording:
-            label.offset = self.start if self.offset is None else self.offset
+        # Assigning even 0.0 has it encoded, and a set's fingerprint depends on its labels' bytes.
+        offset = self.start if self.offset is None else self.offset
+        label.offset = offset if self.recording else 0.0
         return label
 
     def blobs(self) -> tuple[Blob, ...]:

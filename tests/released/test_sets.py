@@ -1,5 +1,6 @@
 """Released shard sets open whole. Never make these fixtures again with newer code, nor change these values."""
 
+import json
 import shutil
 import tarfile
 
@@ -20,7 +21,7 @@ from support.released.scenarios_v2 import (
     ramp,
     seekable,
 )
-from support.sets import RATE, loader
+from support.sets import RATE, loader, make_shards
 
 import streamload
 
@@ -83,3 +84,9 @@ def test_released_seek_tables_give_the_right_stretches_without_the_rest(tmp_path
             assert np.array_equal(batch["codes"][0], whole[name]["codes"][round(start * 50) :][:50])
         seen.append(name)
     assert min(map(seen.count, whole)) >= 3
+
+
+def test_a_corpus_converts_to_the_bytes_that_the_release_made_of_it(tmp_path):
+    """A saved state knows its data by these CRCs, and must still load after a lost set is made again."""
+    manifest = json.loads((make_shards(tmp_path, [0.2, 0.3, 0.4]) / "manifest.json").read_text())
+    assert manifest["checksum"] == 1826262735
