@@ -7,6 +7,8 @@ import itertools
 import json
 from argparse import Namespace
 
+import psutil
+
 import streamload
 from benchmarks import corpus
 from benchmarks.generated import repeated
@@ -15,15 +17,16 @@ from benchmarks.timing import cpu_seconds, drain, interleaved, set_cached, worke
 
 _BUDGET, _BUFFER_MB = corpus.BUDGET / 8, 2000 / 8
 _SHARD_MB = 60
+_VIRTUAL = (None, 8, 64)
 
 
 def run(args):
     folder = corpus.build(Namespace(**vars(args) | {"work": args.work / "virtual", "clips": args.clips // 12}))
     streamload.convert(folder / "manifest.jsonl", small := folder / "shards", audio="flac", shard_size=_SHARD_MB)
     set_cached(small, True)
-    yield from _speed(repeated(small, 8), args.repeats)
-    large = repeated(small, 1000)  # every virtual rank has whole windows
-    yield from _memory(large)
+    yield from _whole_epochs(repeated(small, 4), args.repeats)
+    large = repeated(small, 500)  # every virtual rank has whole windows
+    yield from _large_set(large)
     yield from _resume(large, args.repeats)
 
 
@@ -32,8 +35,8 @@ def _loader(source, virtual_ranks, workers=2, **options):
     return streamload.Loader(streamload.ShardDataset(source, **options), workers)
 
 
-def _speed(source, repeats):
-    """The server runs in this process, so its processor time is not the loader's."""
+def _whole_epochs(source, repeats):
+    """This set fits the workers' buffers. The server runs in this process, so its processor time is not counted."""
     size = sum(path.stat().st_size for path in source.iterdir())
     with web_server(source, latency=0.02) as server:
         places, marks = {"local": source, "remote": server.url}, []
@@ -41,7 +44,7 @@ def _speed(source, repeats):
         def mark(name):
             marks.append((name, len(server.requests), server.sent))
 
-        trials = {(place, virtual): (_epoch, places[place], virtual) for place in places for virtual in (None, 8, 64)}
+        trials = {(place, virtual): (_epoch, places[place], virtual) for place in places for virtual in _VIRTUAL}
         results = interleaved(trials, repeats, before=mark, with_torch=True)
         mark(None)
     traffic = {
@@ -50,7 +53,7 @@ def _speed(source, repeats):
     for (place, virtual), result in results.items():
         plain, (requests, sent) = results[place, None], traffic[place, virtual]
         yield {
-            "Shards": place,
+            "Small set": place,
             "virtual_ranks": virtual,
             "Speed per core, % of none": 100 * result["core_speed"] / plain["core_speed"],
             "Speed, % of none": 100 * result["speed"] / plain["speed"],
@@ -66,19 +69,36 @@ def _epoch(source, virtual_ranks):
     return drain(real_batches, lambda batch: (batch["audio"], batch["audio_lens"]))
 
 
-def _memory(source):
-    """One worker serves all virtual ranks. The base is a plain worker on local shards, which holds no buffer."""
+def _large_set(source):
+    """One worker serves all virtual ranks, whose windows do not fit its buffer together.
+
+    Its memory is counted above that of a plain worker on local shards, which holds no buffer.
+    """
     with web_server(source) as server:
-        trials = {virtual: (_worker_peak, server.url, virtual) for virtual in (None, 8, 64, 256)}
-        peaks = interleaved({"base": (_worker_peak, source, None)} | trials, 1, with_torch=True)
-    for virtual in trials:
-        held = peaks[virtual]["mb"] - peaks["base"]["mb"]
-        yield {"virtual_ranks": virtual, "Worker above base, MB": held, "% of buffer_mb": 100 * held / _BUFFER_MB}
+        places = {"local": source, "remote": server.url}
+        trials = {(place, virtual): (_midway, places[place], virtual) for place in places for virtual in _VIRTUAL}
+        results = interleaved(trials, 1, with_torch=True)
+    for (place, virtual), result in results.items():
+        yield {
+            "Large set": place,
+            "virtual_ranks": virtual,
+            "Speed per core, % of none": 100 * result["core_speed"] / results[place, None]["core_speed"],
+            "CPU of the first 64 batches, s": result["start"],
+            "Worker's memory, % of buffer_mb": 100 * (result["mb"] - results["local", None]["mb"]) / _BUFFER_MB,
+        }
 
 
-def _worker_peak(source, virtual_ranks):
-    _take(_loader(source, virtual_ranks, workers=1), 300)
-    return {"mb": worker_peak_mb()}
+def _midway(source, virtual_ranks):
+    """The speed is that after the first step, in which every virtual rank plans a window."""
+    batches = iter(_loader(source, virtual_ranks, workers=1))
+    for _ in range(64):
+        next(batches)
+    (worker,) = psutil.Process().children()
+    start = sum(worker.cpu_times()[:2])
+    samples = sum(int(batch["audio_lens"].sum()) for batch in itertools.islice(batches, 3 * 64))
+    cpu = sum(worker.cpu_times()[:2]) - start
+    batches.close()
+    return {"core_speed": samples / cpu, "start": start, "mb": worker_peak_mb()}
 
 
 def _take(loader, count):
