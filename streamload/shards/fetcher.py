@@ -101,6 +101,8 @@ class Fetcher:
                     request.reads.append(
                         FieldRead(read.row, LABELS, index.payload(LABELS, read.row))
                     )
+                if not shard.file_of(name):  # now, while no decoding empties the CPU's caches
+                    read.listed = shard.extent(name, read.pieces)
                 request.reads.append(read)
         return request
 
@@ -160,7 +162,7 @@ class Fetcher:
                 return data
             return self._read_again(shard, read)
         pieces = read.pieces
-        extent = shard.extent(name, pieces)
+        extent = read.listed or shard.extent(name, pieces)
         if extent.is_listed and _is_local(extent):
             data = self._ahead.read_scattered(extent.span)
         elif (read.excerpt or extent.blocks) and not _is_local(extent):
@@ -240,9 +242,8 @@ def _is_local(extent: Extent) -> bool:
 def _scattered_spans(requests: Iterable[SampleRequest]) -> Iterator[Span]:
     for request in requests:
         for read in request.reads:
-            extent = request.shard.extent(read.name, read.pieces)
-            if extent.is_listed and _is_local(extent):
-                yield extent.span
+            if read.listed and _is_local(read.listed):
+                yield read.listed.span
 
 
 def _parts(extent: Extent, pieces: Sequence[Payload]) -> list[Span]:

@@ -112,6 +112,7 @@ class FieldRead(msgspec.Struct, gc=False):
     name: str
     payload: Payload
     excerpt: Excerpt | None = None  # if only a part of the payload is read
+    listed: "Extent | None" = None  # where it lies, if that is in a listed file
 
     @property
     def pieces(self) -> Sequence[Payload]:
