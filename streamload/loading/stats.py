@@ -8,7 +8,7 @@ from streamload.pipeline.job import Counters
 STAGES = ("plan", "read", "decode", "features", "transforms")
 _COUNTS = ("batches", "fillers", "samples", "filtered", "skipped", "dropped", "left_over")
 _CAUSES = {
-    "plan": "planning; a slow `keep` or `count_tokens` runs on every index, "
+    "plan": "planning; raise num_workers. A slow `keep` or `count_tokens` runs on every index, "
     "and `streamload relabel` filters once",
     "read": "reading; raise num_workers or buffer_mb, set cache_dir, "
     "or move the shards to a faster disk",

@@ -82,6 +82,8 @@ class Streams:
         reads_ahead = every == 1 or len(windows) == 1
         if reads_ahead:
             portions = plan.window.portions(streams, every)
+            if portions > 1 and not self._may_be_remote():  # the page cache holds what is local
+                portions = 1
             own = [
                 self._in_portions(shared_in_turn(one, first, every), portions) for one in windows
             ]
@@ -96,17 +98,20 @@ class Streams:
         def due() -> Iterator[Due]:
             for step, (group, planned) in zip(itertools.count(first, every), steps):
                 items = NO_ITEMS if planned is None else self._specs.samples_of_groups(planned)
-                shards = (
-                    (held.get(group) or self._specs.open(items))
-                    if reads_ahead
-                    else self._specs.announce(items)
-                )
+                if reads_ahead:
+                    shards = held.get(group) or self._specs.open(items)
+                else:
+                    shards = self._specs.announce(items)
                 key = len(self._job.stages), worker, schedule.turns_taken[worker] + step
                 yield Due(step, rank, key, group, items, shards)
             for rest in batches:  # a group's last windows may have no batches, yet samples to count
                 next(rest, None)
 
         return due()
+
+    def _may_be_remote(self) -> bool:
+        sets = (self._sources[quota.number].shards for quota in self._plan.data.quotas)
+        return any(one.location.is_remote or one.has_remote_runs for one in sets)
 
     def _read_ahead(
         self, group: int, windows: Iterator[Window], held: dict[int, OpenShards], is_alone: bool
