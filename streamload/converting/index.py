@@ -21,9 +21,10 @@ from streamload.storage.location import Location, PathLike, absolute
 
 
 def index(
-    tars: Corpus,
-    out: PathLike,
+    tars: Corpus | None = None,
+    out: PathLike | None = None,
     *,
+    source: Corpus | None = None,
     group_by: str | None = None,
     shard_size: float | None = None,
     shuffle: bool = True,
@@ -65,7 +66,8 @@ def index(
     with the `convert` command that would serve. Returns a summary, as `convert` does.
 
     Args:
-        tars: The source: tars, or any other corpus on storage that `convert` takes.
+        tars, source: Two names for the first argument: tars, or any other corpus on storage that
+            `convert` takes.
         out: The folder or object-store URL for the indexes.
         group_by, shard_size, shuffle, seed: As in `convert`. Each of existing tars becomes one
             shard in its own order, unless `group_by` or `shard_size` is given.
@@ -73,12 +75,16 @@ def index(
         start_column, end_column, channel_column, time_unit, columns, subset: As in `convert`.
         fields, audio_root, rttm, uem, on_error, dry_run: As in `convert`.
         allow_shell: Has no effect, since no command is ever run.
-        overwrite: Replace a different set of indexes, or those of files that have changed.
+        overwrite: Replace the set of indexes that `out` holds, and read every file again.
         jobs, part, finish, scheduler, storage_options, progress: As in `convert`.
     """
+    if source is None:
+        source, tars = tars, None
+    if source is None or out is None or tars is not None:
+        raise TypeError("index takes one corpus and the folder for its set: index(source, out)")
     arguments = dict(locals())
     check_positive(shard_size=shard_size)
-    paths = paths_of(tars)
+    paths = paths_of(source)
     # Readers let commands pass, so that they are refused with the advice that fits.
     options = read_options(arguments | {"allow_shell": bool(paths)}, in_place=True)
     run = Run.of(arguments, options)
@@ -86,12 +92,12 @@ def index(
         found = tars_in(paths, options, run.out)
         if found and not (group_by or shard_size or dry_run):
             return index_tars(found, run)
-        source = run.out.at(absolute(paths[0])) if len(paths) == 1 else None
-        if source and is_own_set(source) and not dry_run:
-            _check_is_another_folder(source, run.out)
-        elif found:
+        named = run.out.at(absolute(paths[0])) if len(paths) == 1 else None
+        if named and not dry_run:
+            _check_is_another_folder(named, run.out)
+        if found and (dry_run or not (named and is_own_set(named))):
             options = dataclasses.replace(options, format="tar")
-        records = read_source(tars, options, run.out.remote)
+        records = read_source(source, options, run.out.remote)
         records = refusing_what_has_no_range(records, options.notes, run.out.remote)
         if dry_run:
             return preview(records, options.notes)
@@ -107,5 +113,11 @@ def index(
 
 
 def _check_is_another_folder(source: Location, out: Location) -> None:
-    if is_same_folder(source.parent if source.name == manifest.NAME else source, out):
+    folder = source.parent if source.name == manifest.NAME else source
+    if is_same_folder(folder, out) and is_own_set(source):
         raise DataError(f"{out} is the set being read; write the new indexes to another folder")
+    if is_same_folder(source, out):
+        raise DataError(
+            f"a set in {out} would hide the corpus there from later runs; choose another folder, "
+            f"such as {out / 'index'}"
+        )

@@ -33,7 +33,7 @@ from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.record import Record, decode_record
 from streamload.errors import DataError
-from streamload.storage.location import Location, naming_a_full_disk
+from streamload.storage.location import Location, naming_a_full_disk, options_of
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,12 @@ class Run:
     def of(cls, arguments: Mapping[str, Any], options: ReadOptions) -> "Run":
         """From the arguments that `convert` and `index` share."""
         folder.check_part(arguments["part"], arguments["finish"])
+        out = Location.of(arguments["out"], arguments["storage_options"])
+        # One client serves both ends, and a `ShardSet`'s credentials are not for another store.
+        if not out.is_remote and (of_source := options_of(arguments["source"])):
+            out = Location.of(out.url, of_source)
         return cls(
-            out=Location.of(arguments["out"], arguments["storage_options"]),
+            out=out,
             options=options,
             skipping=skips_errors(arguments["on_error"]),
             overwrite=arguments["overwrite"],
@@ -125,7 +129,14 @@ class Run:
         if not self.part:
             check_shards_alike(receipts)
             self._write_claim(Claim(layout, 1, receipts, in_place))
-            folder.complete(self.out, receipts, self.skips, not in_place, group_by)
+            folder.complete(
+                self.out,
+                receipts,
+                self.skips,
+                owns_tars=not in_place,
+                owns_arrays=not in_place or self.options.notes.format != "streamload",
+                group_by=group_by,
+            )
         reused = sum(not one.is_fresh for one in made)
         return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
 
@@ -142,12 +153,13 @@ class Run:
     def _drop_unverifiable_receipts(
         self, claim: Claim, layout: ShardLayout, recipe: Recipe
     ) -> None:
-        """A receipt is sure to show a change of options or of local files, but of nothing else."""
+        """A receipt shows a change of options, or of a local file's size or time, and no other."""
         runs_users_code = not isinstance(recipe.fbank, Fbank | Mel | None)
         if runs_users_code:
             for number in folder.shards_of_part(self.part, len(layout)):
                 (self.out / receipt_name(number)).remove()
-        if claim.receipts and (runs_users_code or _reads_unverifiable_data(layout)):
+        starts_afresh = runs_users_code or recipe.in_place  # a stale index does not load
+        if claim.receipts and (starts_afresh or _reads_unverifiable_data(layout)):
             self.forget_finished_shards(claim)
 
 

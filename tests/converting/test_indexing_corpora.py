@@ -234,6 +234,67 @@ def test_indexing_replaces_neither_converted_shards_nor_its_source(tmp_path):
         streamload.index(tmp_path / "set", tmp_path / "set", group_by="speaker", overwrite=True)
 
 
+def test_the_corpus_may_be_named_source_or_tars(tmp_path):
+    manifest = make_corpus(tmp_path, lengths(2))
+    assert streamload.index(source=manifest, out=tmp_path / "one", jobs=1).samples == 2
+    assert streamload.index(tars=manifest, out=tmp_path / "other", jobs=1).samples == 2
+    for arguments in ({"source": manifest}, {"out": tmp_path}, {"tars": manifest, "source": manifest, "out": tmp_path}):
+        with pytest.raises(TypeError, match=r"index\(source, out\)"):
+            streamload.index(**arguments)
+
+
+def test_overwriting_takes_in_a_change_that_kept_the_size_and_time(tmp_path):
+    file = put(tmp_path / "corpus/a.wav", noise(0))
+    streamload.index(file.parent, tmp_path / "set", jobs=1)
+    before = file.stat()
+    os.utime(put(file, noise(1)), ns=(before.st_atime_ns, before.st_mtime_ns))
+    streamload.index(file.parent, tmp_path / "set", overwrite=True, jobs=1)
+    assert np.array_equal(ShardSet(tmp_path / "set")["a"]["audio"], noise(1)[:, 0])
+
+
+def test_a_set_neither_hides_a_corpus_nor_replaces_its_files(tmp_path):
+    manifest = make_corpus(tmp_path, lengths(2))
+    with pytest.raises(DataError, match="would hide the corpus"):
+        streamload.index(tmp_path, tmp_path, jobs=1)
+    (tmp_path / "skipped.jsonl").write_text("the team's own")
+    with pytest.raises(DataError, match=r"skipped\.jsonl would be replaced"):
+        streamload.index(manifest, tmp_path, overwrite=True, jobs=1)
+    assert (tmp_path / "skipped.jsonl").read_text() == "the team's own"
+    assert streamload.index(manifest, tmp_path / "index", jobs=1).samples == 2
+
+
+@pytest.mark.parametrize("way_back", ["index", "merge"])
+def test_a_derived_set_written_over_its_parent_keeps_the_arrays_there(tmp_path, way_back):
+    paths, out = clips(tmp_path), tmp_path / "set"
+    rows = [{"id": name, "wav": path, "codes": [1, int(name[1])]} for name, path in paths.items()]
+    manifest = put(tmp_path / "m.jsonl", rows)
+    streamload.index(manifest, out, fields=["codes"], jobs=1)
+    parts = list(streamload.split(out, tmp_path / "parts", by="id").values())
+    if way_back == "merge":
+        streamload.merge(parts, out, overwrite=True)
+    else:
+        streamload.index(parts[3], out, overwrite=True, jobs=1)
+    assert ShardSet(out)["u3"]["codes"].tolist() == [1, 3]
+    streamload.index(manifest, out, overwrite=True, jobs=1)
+    assert not list(out.glob("*.arrays"))
+
+
+def test_a_shard_set_brings_its_storage_options_to_convert_and_index(tmp_path):
+    put(tmp_path / "a.wav", noise(0))
+    options = {"headers": {"X-Token": "t"}}
+    with web_server(tmp_path) as server:
+        manifest = put(tmp_path / "m.jsonl", [{"id": "a", "wav": f"{server.url}/a.wav"}])
+        streamload.index(manifest, tmp_path / "set", storage_options=options, jobs=1)
+        for write in (streamload.convert, streamload.index):
+            assert write(ShardSet(tmp_path / "set", storage_options=options), tmp_path / write.__name__, jobs=1).samples
+        assert {headers["X-Token"] for headers in server.headers} == {"t"}
+
+
+def test_braces_may_name_a_single_parquet_file(tmp_path):
+    pq.write_table(pa.table({"id": ["a"], "audio": [encoded(noise(0))]}), tmp_path / "train-0.parquet")
+    assert streamload.index(tmp_path / "train-{0..0}.parquet", tmp_path / "set", jobs=1).samples == 1
+
+
 def test_the_command_takes_the_options_of_convert(tmp_path):
     source, _ = table(tmp_path)
     assert "text from 'said'" in cli("index", source, "--dry-run", "--text-column", "said").stdout

@@ -17,6 +17,7 @@ from streamload.storage.remote.client import Remote
 from streamload.storage.urls import redact
 
 _COMMAND = "it comes from a shell command"
+_NOT_FLAGS = ("tars", "source", "out", "dry_run", "progress", "storage_options")
 _CONTAINERS = (".m4a", ".m4b", ".mp4", ".mov", ".3gp", ".webm", ".mkv", ".mka")
 
 
@@ -97,8 +98,7 @@ def with_advice(error: NoRangeError, paths: list[str], arguments: Mapping[str, A
 def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
     parameters = inspect.signature(convert).parameters
     for name, value in arguments.items():
-        is_passed_on = name not in ("tars", "out", "dry_run", "progress", "storage_options")
-        if not is_passed_on or value == parameters[name].default or value == []:
+        if name in _NOT_FLAGS or value == parameters[name].default or value == []:
             continue
         flag = "--" + name.replace("_", "-")
         if name == "fields":

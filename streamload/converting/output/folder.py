@@ -138,6 +138,9 @@ def _check_takes_indexes(out: Location, names: list[str]) -> None:
     for index in (out / name for name in indexes):
         if index.read(0, len(MAGIC)) != MAGIC:
             raise DataError(f"{index} is another program's index; choose another folder")
+    is_started = CLAIM in names or manifest.NAME in names
+    if SKIPPED in names and not is_started:
+        raise DataError(f"{out / SKIPPED} would be replaced; move it, or choose another folder")
     if CLAIM in names and not ((claim := read_claim(out)) and claim.in_place):
         raise DataError(f"{out} holds converted shards; write the new indexes to another folder")
 
@@ -152,8 +155,8 @@ def take_for_indexes(out: Location, overwrite: bool, sources: Iterable[Location]
         raise DataError(
             f"{out} already has a {manifest.NAME}; choose another folder, or pass --overwrite"
         )
-    (out / manifest.NAME).remove()
-    (out / CLAIM).remove()
+    for name in (SKIPPED, manifest.NAME, CLAIM):
+        (out / name).remove()
 
 
 def complete(
@@ -162,8 +165,12 @@ def complete(
     skips: list[Skip],
     owns_tars: bool,
     group_by: str | None = None,
+    owns_arrays: bool = False,
 ) -> None:
-    """Clear away what earlier runs left, list the skipped samples, and write the manifest."""
+    """Clear away what earlier runs left, list the skipped samples, and write the manifest.
+
+    Tars and arrays that the run does not own stay, since its own source may list them.
+    """
     shards = [receipt.shard for receipt in receipts if receipt.shard]
     if not shards:
         first = f"; the first was skipped at {skips[0].where}: {skips[0].reason}" if skips else ""
@@ -184,8 +191,9 @@ def complete(
         raise DataError("some samples have a field 'features', and others computed ones; rename it")
     current = {name for shard in shards for name in (shard.tar, shard.index)}
     current |= {tar.tar for shard in shards for tar in shard.added}
+    owns = {".tar": owns_tars, ".arrays": owns_arrays}
     for name in out.names():
-        is_ours = _OURS.fullmatch(name) and (owns_tars or not name.endswith(".tar"))
+        is_ours = _OURS.fullmatch(name) and owns.get(os.path.splitext(name)[1], True)
         if (is_ours and name not in current) or UNFINISHED.search(name):
             (out / name).remove()
     if skips:

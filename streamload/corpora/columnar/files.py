@@ -72,7 +72,7 @@ def is_saved_on_the_web(source: Location) -> bool:
 def named_files(source: Location, notes: Notes) -> dict[str, Location]:
     """The files, by their names below the folder that they share."""
     names = expand_braces(source.url) if "{" in source.url or "::" in source.url else [source.url]
-    if source.is_glob or len(names) > 1:
+    if source.is_glob or names != [source.url]:
         patterns = map(source.at, names)
         paths = [path for one in patterns for path in (one.matches() if one.is_glob else [one])]
         top = source.at(posixpath.dirname(re.split(r"[*?\[{]|::", source.url)[0]))
