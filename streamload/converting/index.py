@@ -1,7 +1,9 @@
 """`index`: a shard set over a corpus that stays where it lies."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from streamload.checks import check_positive
@@ -13,6 +15,7 @@ from streamload.converting.output.receipts import Summary
 from streamload.converting.preview import preview
 from streamload.converting.run import Run
 from streamload.converting.samples.prepare import Recipe
+from streamload.corpora.columnar.hf_dataset import is_dataset
 from streamload.corpora.formats.own_sets import is_own_set
 from streamload.corpora.source import Corpus, paths_of, read_options, read_source
 from streamload.errors import DataError, NoRangeError
@@ -82,6 +85,7 @@ def index(
         source, tars = tars, None
     if source is None or out is None or tars is not None:
         raise TypeError("index takes one corpus and the folder for its set: index(source, out)")
+    source = _listed_if_paths(source)
     arguments = dict(locals())
     check_positive(shard_size=shard_size)
     paths = paths_of(source)
@@ -110,6 +114,16 @@ def index(
         return run.write_records(records, recipe, shard_size)
     except NoRangeError as error:
         raise with_advice(error, paths, arguments) from None
+
+
+def _listed_if_paths(source: Corpus) -> Corpus:
+    """Tars may come from any iterable, such as `Path.glob`. Samples are left to be read lazily."""
+    if isinstance(source, Sequence | os.PathLike) or is_dataset(source):
+        return source
+    items: Iterable[Any] = iter(source)
+    first = list(itertools.islice(items, 1))
+    items = itertools.chain(first, items)
+    return list(items) if first and isinstance(first[0], str | os.PathLike) else items
 
 
 def _check_is_another_folder(source: Location, out: Location) -> None:

@@ -243,6 +243,14 @@ def test_the_corpus_may_be_named_source_or_tars(tmp_path):
             streamload.index(**arguments)
 
 
+def test_tars_may_come_from_any_iterable(tmp_path):
+    streamload.convert(make_corpus(tmp_path / "corpus", lengths(8)), tmp_path / "tars", shard_size=0.05, jobs=1)
+    tars = list(tmp_path.glob("tars/*.tar"))
+    for number, source in enumerate([tmp_path.glob("tars/*.tar"), set(map(str, tars))]):
+        summary = streamload.index(source, tmp_path / f"set{number}", jobs=1)
+        assert (summary.samples, summary.shards) == (8, len(tars))
+
+
 def test_overwriting_takes_in_a_change_that_kept_the_size_and_time(tmp_path):
     file = put(tmp_path / "corpus/a.wav", noise(0))
     streamload.index(file.parent, tmp_path / "set", jobs=1)
