@@ -31,7 +31,7 @@ from streamload.storage.urls import is_http
 
 REPAIR = "restore the file or convert the corpus again; `streamload verify` lists all damage"
 
-_MOVED = 'if the corpus has moved, say so in manifest.json with "moved":{"/old/dir":"/new/dir"}'
+MOVED = 'if the corpus has moved, say so in manifest.json with "moved":{"/old/dir":"/new/dir"}'
 _PROBED_FILES = 4  # by which their folder is found after the set has moved
 _KEPT_FILES = 32  # of those that a shard lists: all its containers, and few of its loose files
 _ATTEMPTS = 3  # at reading an index or its labels, since one bad reply must not end a run
@@ -260,7 +260,7 @@ class ShardReader:
     ) -> bytes:
         """The bytes of consecutive pieces, given those that were read of their extent."""
         if data is None:
-            raise _fault(name, extent, "the file with its {} is missing", _MOVED)
+            raise _fault(name, extent, "the file with its {} is missing", MOVED)
         if len(data) != extent.span[2]:
             raise _fault(name, extent, "the file ends before its {}, so it was cut short")
         if extent.blocks:

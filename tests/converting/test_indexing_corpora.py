@@ -251,6 +251,16 @@ def test_tars_may_come_from_any_iterable(tmp_path):
         assert (summary.samples, summary.shards) == (8, len(tars))
 
 
+def test_converting_a_set_whose_corpus_has_moved_gives_advice_that_works(tmp_path):
+    streamload.index(make_corpus(tmp_path / "old", lengths(2)), tmp_path / "set", jobs=1)
+    (tmp_path / "old").rename(tmp_path / "new")
+    with pytest.raises(DataError, match=r'does not exist.*"moved"'):
+        streamload.convert(tmp_path / "set", tmp_path / "tars", jobs=1)
+    manifest, moved = tmp_path / "set/manifest.json", {str(tmp_path / "old"): str(tmp_path / "new")}
+    manifest.write_text(manifest.read_text().replace('"moved":{}', f'"moved":{json.dumps(moved)}'))
+    assert streamload.convert(tmp_path / "set", tmp_path / "tars", jobs=1).samples == 2
+
+
 def test_overwriting_takes_in_a_change_that_kept_the_size_and_time(tmp_path):
     file = put(tmp_path / "corpus/a.wav", noise(0))
     streamload.index(file.parent, tmp_path / "set", jobs=1)

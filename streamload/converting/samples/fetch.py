@@ -13,6 +13,7 @@ from streamload.corpora.record import Blob, Inline
 from streamload.errors import DataError, StorageError
 from streamload.limits import MAX_MEMBER_BYTES
 from streamload.shards.format.file_table import Block, Place, unwrap_value
+from streamload.shards.reader import MOVED
 from streamload.storage.location import Location
 from streamload.storage.remote.client import Remote
 from streamload.storage.remote.pin import Pin, Replaced
@@ -51,7 +52,9 @@ class Fetcher:
         if blob.kind == "checked" and blob.column:
             data = self._keep(_unwrapped(data, blob))
         if blob.kind == "checked" and crc32(data) != blob.block:
-            raise DataError("the sample's CRC is wrong, so the shard is damaged; restore it")
+            raise DataError(
+                "the sample's CRC is wrong, so the file is damaged or has changed; restore it"
+            )
         if not data:
             is_command = blob.kind == "command"
             raise DataError("the command wrote nothing" if is_command else "the file is empty")
@@ -86,9 +89,9 @@ class Fetcher:
         except (StorageError, DataError):
             raise
         except (FileNotFoundError, NotADirectoryError):
-            raise DataError(
-                "the file does not exist; check the path, or --audio-root for a relative one"
-            ) from None
+            of_a_corpus = "check the path, or --audio-root for a relative one"
+            remedy = MOVED if blob.kind == "checked" else of_a_corpus
+            raise DataError(f"the file does not exist; {remedy}") from None
         except GZIP_ERRORS as error:
             self.close()
             raise DataError(f"the gzip stream is cut or damaged ({error})") from None
