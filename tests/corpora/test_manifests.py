@@ -121,7 +121,7 @@ def test_a_faulty_row_spoils_only_itself(corpus):
         ("m.jsonl", '{"wav": "a"}\n{"txt": "é"}'.encode("cp1252"), r"m.jsonl:2: this is not UTF-8"),
         ("m.json", '[\n{"wav": "a"},\n{"wav"', "not valid JSON"),
         ("m.jsonl", "\n", "empty"),
-        ("m.jsonl.gz", gzip.compress(b'{"wav": "a"}\n' * 99)[:-9], "cut or damaged"),
+        ("m.jsonl.gz", gzip.compress(b'{"wav": "a"}\n' * 99, mtime=0)[:-9], "cut or damaged"),
         ("m.csv", "clip,words\na.wav,b\n", "--audio-column"),
         ("m.csv", "path,text\n", "no samples"),
         ("m.csv", "path,text,text\na,b,c\n", "two columns"),
