@@ -12,7 +12,7 @@ import msgspec
 from streamload.errors import DataError
 from streamload.pipeline.sources.known_sources import KnownSources
 from streamload.sampling.dealing import Dealing
-from streamload.sampling.plan import Planner
+from streamload.sampling.plan import CURRENT_PLANNER
 from streamload.sampling.resume.history import History, Origin, Stage
 from streamload.sampling.resume.version1 import AnyPlanner
 
@@ -40,7 +40,7 @@ class Job(msgspec.Struct, kw_only=True):
     filter_hash: int | None = None  # what `keep` and `count_tokens` answered before a resume
     history: History = History()
     known_sources: KnownSources = ()  # gives the sources the numbers that the history uses
-    planner: AnyPlanner = Planner()
+    planner: AnyPlanner = CURRENT_PLANNER
     damage: tuple[Finding, ...] = ()  # that the batches so far were planned with
     compares_findings: bool = False  # whether the messages of all of a rank's workers meet
     dealing: Dealing | None = None  # if the stages are those of virtual ranks

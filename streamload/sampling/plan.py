@@ -215,6 +215,9 @@ class Planner(msgspec.Struct, frozen=True, tag="current"):
         return self
 
 
+CURRENT_PLANNER = Planner()
+
+
 class Version2Planner(Planner, frozen=True, tag="version 2"):
     has_old_ordering: ClassVar[bool] = True
 

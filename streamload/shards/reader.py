@@ -29,7 +29,7 @@ from streamload.storage.location import Location
 from streamload.storage.prefetch.ranges import File, Span
 from streamload.storage.urls import is_http
 
-REPAIR = "restore the file or convert the corpus again; `streamload verify` lists all damage"
+REPAIR = "restore the file or make the set again; `streamload verify` lists all damage"
 
 MOVED = 'if the corpus has moved, say so in manifest.json with "moved":{"/old/dir":"/new/dir"}'
 _PROBED_FILES = 4  # by which their folder is found after the set has moved

@@ -12,7 +12,7 @@ from streamload.pipeline.job import Finding, Job, Report, Want
 from streamload.pipeline.sources.known_sources import KnownSources
 from streamload.sampling.dealing import Dealing
 from streamload.sampling.layout import Layout
-from streamload.sampling.plan import Planner
+from streamload.sampling.plan import CURRENT_PLANNER, Planner
 from streamload.sampling.resume.history import History, MixSettings, Origin
 
 
@@ -21,7 +21,7 @@ class Run(NamedTuple):
 
     known_sources: KnownSources = ()
     mix: MixSettings = MixSettings()  # the dataset's, in the numbers of the known sources
-    planner: Planner = Planner()
+    planner: Planner = CURRENT_PLANNER
 
     def job(
         self,

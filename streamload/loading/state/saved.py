@@ -22,7 +22,7 @@ from streamload.errors import DataError
 from streamload.loading.state.place import OpenStep
 from streamload.pipeline.job import Finding
 from streamload.pipeline.sources.known_sources import KnownSources
-from streamload.sampling.plan import Planner, Version2Planner
+from streamload.sampling.plan import CURRENT_PLANNER, Version2Planner
 from streamload.sampling.resume.history import Count, History, MixSettings, Origin, Stage
 from streamload.sampling.resume.version1 import AnyPlanner, Version1Planner
 
@@ -62,7 +62,7 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True):
     filter_hash: int | None = msgspec.field(name="verdicts")
     known_sources: KnownSources = msgspec.field(name="sources", default=())
     history: History = History()
-    planner: AnyPlanner = Planner()
+    planner: AnyPlanner = CURRENT_PLANNER
     damage: tuple[Finding, ...] = ()
     open_step: OpenStep | None = None
 
