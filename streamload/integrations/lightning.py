@@ -39,11 +39,6 @@ class DataModule(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         val, test = _listed(val), _listed(test)
-        if any(loader.dataset.virtual_ranks for loader in (train, *val, *test) if loader):
-            raise ValueError(
-                "Lightning counts batches and accumulates gradients in its own way, so it cannot "
-                "keep the steps of virtual_ranks; leave that out, or write a loop around lockstep"
-            )
         self._training = None if train is None else _Training(lockstep(train, until=until), self)
         for stage, loaders in (
             ("train", self._training),
@@ -53,6 +48,11 @@ class DataModule(pl.LightningDataModule):
             if loaders:  # Lightning takes any hook that is defined for a promise of data
                 setattr(self, f"{stage}_dataloader", functools.partial(_given, loaders))
         self._datasets = [loader.dataset for loader in (train, *val, *test) if loader]
+        if any(dataset.virtual_ranks for dataset in self._datasets):
+            raise ValueError(
+                "Lightning counts batches and accumulates gradients in its own way, so it cannot "
+                "keep the steps of virtual_ranks; leave that out, or write a loop around lockstep"
+            )
         self._ranked_by_strategy: list[ShardDataset] = []
 
     def setup(self, stage: str) -> None:

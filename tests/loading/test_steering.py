@@ -167,6 +167,7 @@ def test_a_resting_source_keeps_what_it_owes_without_the_state_growing(sets):
 
 def test_a_state_of_version_1_is_steered_too(sets):
     run = Run(sets)
+    run.state = as_version_2(next(run.loaders({"a": 0.8, "b": 0.2})).state_dict())  # which orders as version 1 does
     run.leg({"a": 0.8, "b": 0.2})
     run.leg({"a": 0.8, "b": 0.2}, 3)
     released = json.loads((ROOT / "tests/fixtures/v1/state.json").read_text())

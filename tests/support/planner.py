@@ -1,5 +1,6 @@
 """Sources that exist as index rows alone, and plans of them."""
 
+import functools
 import itertools
 from collections import Counter
 
@@ -43,7 +44,7 @@ class Synthetic:
         sampling = Sampling(
             budget=Budget(1e6), buffer_mb=1, shuffle=True, seed=number, speeds=speeds, cost="features", **_PLAIN
         )
-        self.options = Options(sampling, _CONTENTS, None)
+        self.options, self._placed = Options(sampling, _CONTENTS, None), functools.lru_cache(512)(self._place)
         for seconds in shards:
             rows = np.zeros(len(seconds), index.ROW)
             rows["frames"], rows["rate"] = np.asarray(seconds) * 16000, 16000
@@ -54,16 +55,18 @@ class Synthetic:
         self.weights = np.array([rows["micros"].sum() for rows in self.rows])
         self.samples = Counter((number, shard, row) for shard, rows in enumerate(self.rows) for row in range(len(rows)))
 
+    def _place(self, shard, source_pass, budget, weight):
+        selection = select(index.Index(self.rows[shard], {}), (), self.options)
+        made = items_of(selection, self.options, str, shard, source_pass)
+        made.items[:, SOURCE], made.items[:, SHARD] = self.number, shard
+        made.items[:, IDENTITY] += (self.number << 20 | shard) << 32
+        return PlacedItems(made._replace(weights=budget.weigh(made.items, made.weights)), weight)
+
     def placed(self, wanted):
         tables = {}
         for shard, source_pass in wanted:
             self.opened.add(shard)
-            selection = select(index.Index(self.rows[shard], {}), (), self.options)
-            made = items_of(selection, self.options, str, shard, source_pass)
-            made.items[:, SOURCE], made.items[:, SHARD] = self.number, shard
-            made.items[:, IDENTITY] += (self.number << 20 | shard) << 32
-            weights = self.budget.weigh(made.items, made.weights)
-            tables[shard, source_pass] = PlacedItems(made._replace(weights=weights), int(self.weights[shard]))
+            tables[shard, source_pass] = self._placed(shard, source_pass, self.budget, int(self.weights[shard]))
         return tables
 
     def filled_as(self, budget):

@@ -89,5 +89,6 @@ def _needs_index(*names: PathLike) -> DataError:
     shown = [str(Location(os.fspath(name))) for name in names]
     return DataError(
         f"{shown[0]} is not a shard set. Make one that reads this corpus where it lies, with "
-        f"`streamload index {shlex.join(shown)} OUT`, and pass OUT"
+        f"`streamload index {shlex.join(shown)} OUT`, and pass OUT. `streamload convert` would "
+        "copy it into tars instead"
     )
