@@ -34,7 +34,7 @@ def bench(
     from streamload.audio.features.filterbank import IMPLEMENTATION
     from streamload.checks import check_choice
     from streamload.converting.convert import FEATURE_PRESETS
-    from streamload.converting.jobs import usable_cores
+    from streamload.converting.parallel import usable_cores
     from streamload.loading.stats import bottleneck
 
     cores = usable_cores()

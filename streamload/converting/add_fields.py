@@ -10,7 +10,6 @@ import msgspec
 
 from streamload.checks import check_positive
 from streamload.converting.batches import batches_of
-from streamload.converting.jobs import run_jobs
 from streamload.converting.output.folder import (
     check_part,
     complete,
@@ -26,6 +25,7 @@ from streamload.converting.output.settings import (
     read_settings,
     write_settings,
 )
+from streamload.converting.parallel import run_jobs
 from streamload.converting.samples.describe import duration
 from streamload.converting.samples.prepare import Recipe, StoredMember, further_members
 from streamload.converting.samples.record_loader import RecordLoader

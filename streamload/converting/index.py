@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from streamload.checks import check_positive
+from streamload.converting.indexing.existing_tars import index_tars
 from streamload.converting.indexing.refusals import refusing_what_has_no_range, with_advice
 from streamload.converting.indexing.tar_sources import tars_in
-from streamload.converting.indexing.tars import index_tars
 from streamload.converting.output.folder import is_same_folder
 from streamload.converting.output.receipts import Summary
 from streamload.converting.preview import preview

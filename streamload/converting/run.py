@@ -10,7 +10,6 @@ import msgspec
 
 from streamload.audio.features.fbank import Fbank
 from streamload.audio.features.mel import Mel
-from streamload.converting.jobs import run_jobs
 from streamload.converting.output import folder
 from streamload.converting.output.layout import ShardLayout
 from streamload.converting.output.make_shard import ShardTask, check_shards_alike
@@ -25,6 +24,7 @@ from streamload.converting.output.receipts import (
     skips_errors,
 )
 from streamload.converting.output.tasks import Made, Slot, Task
+from streamload.converting.parallel import run_jobs
 from streamload.converting.samples.describe import usual_fields
 from streamload.converting.samples.prepare import Recipe
 from streamload.converting.samples.record_loader import RecordLoader

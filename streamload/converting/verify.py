@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from streamload.converting.jobs import run_jobs
+from streamload.converting.parallel import run_jobs
 from streamload.shards.damage import find_faults, unlisted_shards
 from streamload.shards.reader import SetReader, ShardReader
 from streamload.storage.location import Location, PathLike

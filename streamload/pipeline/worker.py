@@ -23,8 +23,8 @@ from torch.utils.data import get_worker_info
 from streamload.audio.features.extractor import Extractor
 from streamload.errors import DataError
 from streamload.pipeline.collate import Allocate, Collator, allocate_fresh, planned_seconds
-from streamload.pipeline.decoding import Read, decode_row
 from streamload.pipeline.job import Batch, Counters, Job, Kind, Message, Report
+from streamload.pipeline.row_samples import Read, decode_row
 from streamload.pipeline.sources.source import Pipeline
 from streamload.pipeline.spec import BatchSpec
 from streamload.pipeline.transforms.runner import TransformRunner

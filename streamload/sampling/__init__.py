@@ -4,7 +4,7 @@ Read the files in this order:
 
     order/items.py          a shard's rows become items, the things that are placed in batches
     order/cuts.py           where chunks and crops start
-    order/joins.py          several samples become one item
+    order/members.py        several samples become one item
     batching/budget.py      the limits on a batch, and what an item weighs under them
     order/epoch_order.py    an epoch's items lie on a line from 0 to 1, which workers divide
     order/windows.py        a worker cuts its part of the line into windows

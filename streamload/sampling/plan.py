@@ -112,9 +112,9 @@ class Plan:
 
     @cached_property
     def paces(self) -> list[float]:
-        return self.measure_paces()
+        return self.expected_paces()
 
-    def measure_paces(self, most_windows: float = math.inf) -> list[float]:
+    def expected_paces(self, most_windows: float = math.inf) -> list[float]:
         """Each group's expected number of batches. All ranks ask the same worker, so they agree."""
         firsts = (self._worker_windows(group, 0, 0) for group in range(len(self.groups)))
         return [max(windows.expected_count(most_windows), 0.5) for windows in firsts]

@@ -288,7 +288,7 @@ def test_each_job_has_one_compute_thread_whatever_the_environment_says(tmp_path,
     (tmp_path / "main.py").write_text(f"""
 import multiprocessing, threadpoolctl
 import streamload.converting.output.make_shard
-from streamload.converting.jobs import run_jobs
+from streamload.converting.parallel import run_jobs
 def threads(_):
     return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
 if __name__ == "__main__":

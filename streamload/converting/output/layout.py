@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from streamload.converting.output.order import PIECE_BYTES, first_of, runs_of, shuffled
+from streamload.converting.output.record_order import PIECE_BYTES, first_of, runs_of, shuffled
 from streamload.converting.output.segments import SegmentTimes
 from streamload.converting.output.sizing import estimate_bytes, recording_bytes
 from streamload.converting.samples.prepare import Recipe

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from streamload.converting.output.order import PIECE_BYTES
 from streamload.converting.output.receipts import Receipt, Skip, reject
-from streamload.converting.output.recordings import RecordingWriter
+from streamload.converting.output.record_order import PIECE_BYTES
+from streamload.converting.output.segmented_tars import RecordingWriter
 from streamload.converting.output.segments import SegmentTimes
 from streamload.converting.output.tasks import Task, version_of
 from streamload.converting.samples.prepare import Recipe, prepare

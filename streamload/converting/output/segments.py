@@ -5,7 +5,7 @@ from array import array
 
 import numpy as np
 
-from streamload.converting.output.order import after_left_out, by_start
+from streamload.converting.output.record_order import after_left_out, by_start
 from streamload.corpora.record import Record
 from streamload.hashing import digest
 

@@ -12,7 +12,7 @@ from streamload.audio.codecs.decode import Sound, check_length
 from streamload.audio.codecs.ffmpeg import decode_any, decode_natively
 from streamload.audio.resample import resample, to_mono
 from streamload.converting.samples.fetch import Fetched, Fetcher
-from streamload.converting.samples.recording import Recording
+from streamload.converting.samples.whole_recording import Recording
 from streamload.corpora.formats.kaldi_ark import ark_array, ark_audio, is_array
 from streamload.corpora.record import MAX_OVERSHOOT, Blob, FieldSource, StoredFeatures
 from streamload.errors import CorpusError, DataError, NoRangeError

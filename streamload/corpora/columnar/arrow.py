@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from streamload.corpora.columnar.files import no_range
-from streamload.corpora.columnar.table import (
+from streamload.corpora.columnar.table_rows import (
     BATCH,
     Cell,
     Table,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from streamload.corpora.columnar.table import Cell, RecordMaker, audio_column
+from streamload.corpora.columnar.table_rows import Cell, RecordMaker, audio_column
 from streamload.corpora.formats.iterable import add_labels, hub_audio, in_memory, read_iterable
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.columns import columns, find

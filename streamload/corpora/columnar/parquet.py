@@ -6,7 +6,7 @@ from typing import IO, Any
 
 from streamload.corpora.columnar.files import no_range
 from streamload.corpora.columnar.parquet_footer import OpenParquet
-from streamload.corpora.columnar.table import BATCH, Cell, Table, arrays_of, labels_of, members
+from streamload.corpora.columnar.table_rows import BATCH, Cell, Table, arrays_of, labels_of, members
 from streamload.corpora.record import Blob, Record
 from streamload.storage.location import Location
 

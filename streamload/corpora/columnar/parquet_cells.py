@@ -12,7 +12,7 @@ from streamload.corpora.columnar.files import no_range, reporting_damage
 from streamload.corpora.columnar.parquet_footer import Chunk, OpenParquet
 from streamload.corpora.columnar.parquet_pages import NoRange, Stored, stored_values
 from streamload.corpora.columnar.snappy import is_same
-from streamload.corpora.columnar.table import file_in, no_files
+from streamload.corpora.columnar.table_rows import file_in, no_files
 from streamload.corpora.record import Blob
 from streamload.errors import DataError
 from streamload.limits import MAX_MEMBER_BYTES

@@ -6,7 +6,7 @@ from functools import partial
 from streamload.corpora.columnar.arrow import arrow_records
 from streamload.corpora.columnar.files import format_of, named_files, reporting_damage
 from streamload.corpora.columnar.parquet import parquet_records
-from streamload.corpora.columnar.table import Table
+from streamload.corpora.columnar.table_rows import Table
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.record import Record
 from streamload.storage.location import Location

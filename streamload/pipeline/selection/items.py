@@ -11,7 +11,7 @@ from streamload.errors import DataError
 from streamload.pipeline.labels import joined_text
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.selection.filters import Selection, views_of
-from streamload.pipeline.selection.joining import as_groups, as_rows, row_lens
+from streamload.pipeline.selection.joined_items import as_groups, as_rows, row_lens
 from streamload.pipeline.selection.lengths import (
     clock_of,
     micros_in_batch,

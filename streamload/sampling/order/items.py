@@ -27,7 +27,7 @@ KEY = 8  # 32 random bits, new with each pass over the source
 COST = 9  # in a pack
 # Equal in items that must not share a batch: copies of a sample, or groups with the same value.
 IDENTITY = 10
-# An item may stand for several samples: its members, which were joined in a pass; see `joins.py`.
+# An item may stand for several samples: its members, which were joined in a pass; see `members.py`.
 # The START of a member of a row is its microseconds into that row.
 PASS, FIRST_MEMBER, MEMBERS = 11, 12, 13
 NO_ITEMS = np.empty((0, 14), np.int64)

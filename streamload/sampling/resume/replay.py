@@ -136,7 +136,7 @@ def _carry_on(
     plan = BacklogPlan(data, entry.epoch, entry.stage, backlogs_of, by_quota)
     if data.endless and data.by_source:  # the paces must hold for good, not for the leftovers
         fresh = FreshPlan(data, entry.epoch, entry.stage)
-        plan.paces = fresh.measure_paces(_PACED_WINDOWS) if entry.stage.mix else old.paces
+        plan.paces = fresh.expected_paces(_PACED_WINDOWS) if entry.stage.mix else old.paces
     return plan
 
 

@@ -6,5 +6,5 @@ run_sources.py    the sets that a run has drawn from, and their quotas under a m
 set_items.py      one set's shards as items for the planner
 index_damage.py   what becomes of an index that cannot be read
 streams.py        a worker's batches in their order, read ahead window by window
-specs.py          from planned items to the stretches that must be decoded
+spec_maker.py     from planned items to the stretches that must be decoded
 """

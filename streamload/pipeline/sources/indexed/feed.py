@@ -12,7 +12,7 @@ from streamload.pipeline.options import Options
 from streamload.pipeline.selection.items import set_lengths_and_costs
 from streamload.pipeline.sources.indexed.run_sources import RunSources
 from streamload.pipeline.sources.indexed.set_items import PROBES, SetItems
-from streamload.pipeline.sources.indexed.specs import SpecMaker, by_shard
+from streamload.pipeline.sources.indexed.spec_maker import SpecMaker, by_shard
 from streamload.pipeline.sources.indexed.streams import Streams
 from streamload.pipeline.spec import BatchSpec
 from streamload.sampling.batching.worst import worst_batches

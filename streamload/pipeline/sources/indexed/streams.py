@@ -13,7 +13,7 @@ import numpy as np
 
 from streamload.pipeline.job import Counters, Job
 from streamload.pipeline.sources.indexed.run_sources import MOST_OPEN, RunSources
-from streamload.pipeline.sources.indexed.specs import OpenShards, SpecMaker
+from streamload.pipeline.sources.indexed.spec_maker import OpenShards, SpecMaker
 from streamload.sampling.dealing import Dealing
 from streamload.sampling.order.items import NO_ITEMS
 from streamload.sampling.order.windows import Window, shared_in_turn

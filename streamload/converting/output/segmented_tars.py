@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 from zlib_ng.zlib_ng import crc32
 
-from streamload.converting.samples.recording import SharedMember
+from streamload.converting.samples.whole_recording import SharedMember
 from streamload.corpora.tars.stretches import StoredStretch, Stretches
 from streamload.shards.format.fields import AUDIO
 from streamload.shards.format.index import Payload

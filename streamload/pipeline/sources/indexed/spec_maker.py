@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from streamload.errors import DataError
 from streamload.pipeline.options import Options
-from streamload.pipeline.selection.joining import row_lens, rows_before
+from streamload.pipeline.selection.joined_items import row_lens, rows_before
 from streamload.pipeline.selection.lengths import stretch_of
 from streamload.pipeline.sources.indexed.run_sources import RunSources
 from streamload.pipeline.sources.indexed.set_items import OpenShard

@@ -8,7 +8,7 @@ import numpy as np
 from streamload.errors import DataError
 from streamload.pipeline.labels import joined_labels, labels_of
 from streamload.pipeline.options import Sampling
-from streamload.pipeline.selection.joining import first_step
+from streamload.pipeline.selection.joined_items import first_step
 from streamload.pipeline.spec import SampleSpec
 from streamload.shards.fetcher import StoredSample
 from streamload.shards.format.fields import ABSENT, ArrayField, Field, Stretch

@@ -18,7 +18,7 @@ from streamload.sampling.order.items import (
     TOKENS,
     ShardItems,
 )
-from streamload.sampling.order.joins import (
+from streamload.sampling.order.members import (
     Joined,
     Segments,
     join_end_to_end,
