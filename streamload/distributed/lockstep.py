@@ -21,11 +21,12 @@ from streamload.loading.loader import Loader
 from streamload.loading.ranks import has_process_group
 from streamload.loading.state.saved import to_json
 from streamload.pipeline.job import Batch, Job
+from streamload.printing import PrintsAsCall, call_text
 
 _groups: "weakref.WeakKeyDictionary[Any, dict[float, Any]]" = weakref.WeakKeyDictionary()
 
 
-class lockstep:
+class lockstep(PrintsAsCall):
     """Wraps a `Loader` so that every rank runs the same number of steps. It has the same methods.
 
     >>> for batch in lockstep(loader):
@@ -55,6 +56,7 @@ class lockstep:
         if not isinstance(loader, Loader):
             raise TypeError(f"lockstep takes a streamload.Loader, not {type(loader).__name__}")
         check_positive(timeout=timeout)
+        self._call = call_text(lockstep, locals())
         self._loader, self._timeout, self._given_group = loader, timeout, group
         self._until_first = check_choice("until", until, ("last", "first")) == "first"
         self.dataset = loader.dataset

@@ -10,6 +10,7 @@ from streamload.errors import DataError, require
 from streamload.loading.dataset import ShardDataset
 from streamload.loading.loader import Loader
 from streamload.pipeline.job import Batch
+from streamload.printing import PrintsAsCall, call_text
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -19,7 +20,7 @@ else:
 __all__ = ["DataModule"]
 
 
-class DataModule(pl.LightningDataModule):
+class DataModule(PrintsAsCall, pl.LightningDataModule):
     """Hands loaders to a stock `Trainer`, in `lockstep`, and saves their place in checkpoints.
 
     `train` is one loader. `val` and `test` are each one loader or several.
@@ -38,6 +39,7 @@ class DataModule(pl.LightningDataModule):
         until: str = "last",
     ) -> None:
         super().__init__()
+        self._call = call_text(DataModule, locals())
         val, test = _listed(val), _listed(test)
         self._training = None if train is None else _Training(lockstep(train, until=until), self)
         for stage, loaders in (

@@ -9,6 +9,7 @@ import torch
 
 from streamload.integrations.ordering import longest_first
 from streamload.pipeline.job import Batch
+from streamload.printing import PrintsAsCall
 
 __all__ = ["WenetBatch"]
 
@@ -19,8 +20,8 @@ class _Tokenizer(Protocol):
     def tokenize(self, line: str, /) -> tuple[Any, Sequence[int]]: ...
 
 
-@dataclass(frozen=True)
-class WenetBatch:
+@dataclass(frozen=True, repr=False)
+class WenetBatch(PrintsAsCall):
     """A batch transform that tokenises and gives WeNet's keys, longest item first. List it last.
 
     `tokenizer.tokenize(text)` returns the tokens and their ids, as WeNet's tokenizers do.

@@ -31,6 +31,7 @@ from streamload.pipeline.sources.opening import SourceLike, open_source
 from streamload.pipeline.sources.source import Pipeline
 from streamload.pipeline.transforms.audio import AudioTransform, Gain, SpeedPerturb, Transform
 from streamload.pipeline.worker import work
+from streamload.printing import PrintsAsCall, call_text
 from streamload.sampling.layout import Layout
 from streamload.sampling.order.cuts import Chunks
 from streamload.shards.field_choice import FieldOptions
@@ -40,7 +41,7 @@ from streamload.units import MICROS
 LOG_EPSILON = math.log(1e-10)
 
 
-class ShardDataset(IterableDataset[dict[str, Any]]):
+class ShardDataset(PrintsAsCall, IterableDataset[dict[str, Any]]):
     """Batches of samples, padded or packed, split across ranks and workers.
 
     >>> dataset = ShardDataset("shards/train", max_duration=600)
@@ -160,6 +161,7 @@ class ShardDataset(IterableDataset[dict[str, Any]]):
         headroom: float = 0.0,
         virtual_ranks: int | None = None,
     ) -> None:
+        self._call = call_text(ShardDataset, locals())
         budget = make_budget(
             drop_last,
             bucket,

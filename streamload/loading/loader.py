@@ -22,6 +22,7 @@ from streamload.loading.state.progress import Progress, Run
 from streamload.loading.stats import StarvationWarning, report
 from streamload.loading.workers.pool import WorkerOptions, Workers
 from streamload.pipeline.job import Batch, Counters, Job, Want
+from streamload.printing import PrintsAsCall, call_text
 from streamload.sampling.dealing import Dealing
 from streamload.sampling.layout import Layout
 
@@ -34,7 +35,7 @@ _SAME_SAMPLES_AGAIN = (
 )
 
 
-class Loader:
+class Loader(PrintsAsCall):
     """Iterates over a `ShardDataset` with worker processes, and knows its place in the data.
 
     >>> loader = Loader(ShardDataset("shards/train", max_duration=600), num_workers=4)
@@ -75,7 +76,7 @@ class Loader:
         check_positive(prefetch_factor=prefetch_factor, timeout=timeout or None)
         if timeout and not num_workers:
             raise ValueError("timeout needs workers, since this process cannot interrupt itself")
-        self.dataset = dataset
+        self.dataset, self._call = dataset, call_text(Loader, locals())
         self._worker_options = WorkerOptions(
             count=int(num_workers),
             persistent=persistent_workers,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from streamload.printing import PrintsAsCall, call_text
 from streamload.shards.format.fields import AUDIO, AudioField
 from streamload.shards.id_lookup import Lookup
 from streamload.shards.reader import SetReader
@@ -10,7 +11,7 @@ from streamload.shards.survey import samples_of
 from streamload.storage.location import Location, PathLike, options_of
 
 
-class ShardSet:
+class ShardSet(PrintsAsCall):
     """A shard set's labels and single samples. It does not import torch.
 
     >>> shards = ShardSet("shards/train")
@@ -37,13 +38,11 @@ class ShardSet:
     def __init__(
         self, location: PathLike, *, storage_options: dict[str, Any] | None = None
     ) -> None:
+        self._call = call_text(ShardSet, locals())
         self._set = SetReader(Location.of(location, storage_options))
         self.storage_options = options_of(location) or storage_options
         self._lookup = Lookup(self._set)
         self.fields = {name: field.stored() for name, field in self._set.fields.items()}
-
-    def __repr__(self) -> str:
-        return f"<ShardSet {self._set.location}: {len(self):,} samples of {list(self.fields)}>"
 
     def __fspath__(self) -> str:
         return self._set.location.url

@@ -22,7 +22,7 @@ from streamload.storage.activity import Reading
 from streamload.storage.remote.client import Remote
 from streamload.storage.remote.failures import AccessDenied
 from streamload.storage.remote.pin import Pin, Replaced
-from streamload.storage.urls import is_http, redact
+from streamload.storage.urls import is_http, without_secrets
 
 PathLike = str | os.PathLike[str]
 UNFINISHED = re.compile(r"\.[0-9a-f]{8}\.unfinished$")  # a file that `create` is still writing
@@ -56,11 +56,7 @@ class Location:
         return Location(url, self.remote)
 
     def __repr__(self) -> str:
-        if self.is_pipe:  # any option of a command may be a secret
-            program, *words = self.url.removeprefix("pipe:").split() or [""]
-            tars = [word for word in words if ".tar" in word or ".tgz" in word]
-            return redact(" ".join([f"pipe:{program}", *tars]))
-        return redact(self.url)
+        return without_secrets(self.url)
 
     def __truediv__(self, name: str) -> "Location":
         """`name` inside this folder, unless it is absolute itself.

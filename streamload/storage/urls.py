@@ -15,6 +15,15 @@ def redact(text: str) -> str:
     return _QUERY.sub("", without_login(text))
 
 
+def without_secrets(url: str) -> str:
+    """A path, a URL or a `pipe:` command, as it may be shown."""
+    if url.startswith("pipe:"):  # any option of a command may be a secret
+        program, *words = url.removeprefix("pipe:").split() or [""]
+        tars = [word for word in words if ".tar" in word or ".tgz" in word]
+        return redact(" ".join([f"pipe:{program}", *tars]))
+    return redact(url)
+
+
 def without_login(text: str) -> str:
     return _USER.sub("", text)
 

@@ -1,15 +1,25 @@
 """`Extractor`: what `features=` takes. It is an `Fbank`, a `Mel`, or a user's object, wrapped."""
 
 import dataclasses
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from streamload.printing import PrintsAsCall
+
 _PROBE_SECONDS = 10_000
+_is_for_storage = ContextVar("is_for_storage", default=False)
 
 
-class Extractor:
+class Extractor(PrintsAsCall):
     """Computes frames of features, and tells their number ahead so that batches can be planned."""
+
+    def __repr__(self) -> str:
+        return self._stored_name() if _is_for_storage.get() else super().__repr__()
+
+    def _stored_name(self) -> str:
+        raise NotImplementedError
 
     def num_frames(self, samples: Any, rate: int) -> Any:
         """The number of frames for so many samples; takes a number or an array."""
@@ -62,6 +72,19 @@ class Extractor:
         return out
 
 
+def stored_name(extractor: Extractor | None) -> str:
+    """The text by which manifests and reruns of `convert` know an extractor. It must not change.
+
+    A user's extractor is known by its own repr, which may hold an `Fbank` or a `Mel`. So those give
+    their stored names in place of their reprs while this runs.
+    """
+    token = _is_for_storage.set(True)
+    try:
+        return repr(extractor)
+    finally:
+        _is_for_storage.reset(token)
+
+
 def as_extractor(features: Any) -> Extractor:
     if isinstance(features, Extractor):
         return features
@@ -93,7 +116,7 @@ class _UsersExtractor(Extractor):
         self._formats: dict[int, tuple[int, float]] = {}
 
     def __repr__(self) -> str:
-        """A rerun of `convert` compares this, so it must hold no address in memory."""
+        """It is also the stored name, so it must hold no address in memory."""
         kind = type(self._given)
         if kind.__repr__ is not object.__repr__:
             return repr(self._given)
@@ -130,7 +153,7 @@ class _UsersExtractor(Extractor):
         return self._formats[rate]
 
     def settings(self) -> dict[str, Any]:
-        return {"type": repr(self)}
+        return {"type": stored_name(self)}
 
     def _compute(
         self, samples: np.ndarray, rate: int, frame: tuple[int, ...] | None = None

@@ -64,7 +64,7 @@ class Fbank(Extractor):
         if not 0 <= self.dither < np.inf:
             raise ValueError(f"dither must be a number from 0, not {self.dither!r}")
 
-    def __repr__(self) -> str:
+    def _stored_name(self) -> str:
         return f"Fbank({', '.join(f'{name}={value!r}' for name, value in self._stated().items())})"
 
     @classmethod

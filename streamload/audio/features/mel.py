@@ -16,7 +16,7 @@ _WHISPER_RANGE = 8.0  # powers of ten below a clip's peak
 _KNEE_HZ, _KNEE_MELS, _LOG_STEP = 1000.0, 15.0, math.log(6.4) / 27
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Mel(Extractor):
     """A log mel spectrogram with a periodic Hann window and reflected edges.
 
@@ -137,6 +137,10 @@ class Mel(Extractor):
 
     def settings(self) -> dict[str, Any]:
         return {"type": "mel", **asdict(self)}
+
+    def _stored_name(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in asdict(self).items())
+        return f"{type(self).__qualname__}({settings})"
 
     def _compute(self, out: np.ndarray, samples: np.ndarray, zeros: int) -> None:
         """The features of the samples with so many zeros after them."""

@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from streamload.audio.codecs.arrays import NPY_MAGIC, encode_features, load_npy, narrowed, save_npy
 from streamload.audio.codecs.decode import Sound, audio_info, check_length
 from streamload.audio.codecs.encode import encode_audio
-from streamload.audio.features.extractor import Extractor, required_rate
+from streamload.audio.features.extractor import Extractor, required_rate, stored_name
 from streamload.audio.resample import resample, resampled_length, to_mono
 from streamload.converting.samples.describe import Loaded, describe, duration
 from streamload.converting.samples.fetch import Fetched
@@ -54,7 +54,9 @@ class Recipe:
         """What follows `seed` shows only where it is set, as earlier releases did not have it."""
         fields = dataclasses.fields(self)
         shown = [*fields[:6], *(field for field in fields[6:] if getattr(self, field.name))]
-        return f"Recipe({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in shown)})"
+        texts = {field.name: repr(getattr(self, field.name)) for field in shown}
+        texts["fbank"] = stored_name(self.fbank)
+        return f"Recipe({', '.join(f'{name}={text}' for name, text in texts.items())})"
 
 
 class StoredMember(NamedTuple):

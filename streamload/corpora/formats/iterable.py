@@ -18,6 +18,7 @@ from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.parsing.text import check_span, parse_seconds
 from streamload.corpora.record import Blob, FieldSource, Inline, Record
 from streamload.errors import DataError
+from streamload.printing import PrintsAsCall
 from streamload.shards.format.fields import AUDIO, FEATURES, check_field_name
 from streamload.shards.format.labels import Turn
 from streamload.storage.location import Location
@@ -27,8 +28,8 @@ _MAX_CHANNELS = 1024
 _AUDIO_PATH = "audio.path"  # the label for the name that `datasets` keeps beside a file's bytes
 
 
-@dataclass(frozen=True, eq=False)
-class Audio:
+@dataclass(frozen=True, eq=False, repr=False)
+class Audio(PrintsAsCall):
     """A field of sound, in a sample for `convert`.
 
     >>> {"id": "a", "audio": "noisy/a.wav", "clean": Audio("clean/a.wav")}
@@ -68,8 +69,8 @@ class Audio:
             )
 
 
-@dataclass(frozen=True, eq=False)
-class Array:
+@dataclass(frozen=True, eq=False, repr=False)
+class Array(PrintsAsCall):
     """A field of numbers, in a sample for `convert`. Its dtype and values are kept exactly.
 
     >>> {"id": "a", "codes": Array(codes, rate=75), "voice": Array("voices/a.npy")}

@@ -9,12 +9,13 @@ import numpy as np
 
 from streamload.checks import check_positive
 from streamload.errors import DataError
+from streamload.printing import PrintsAsCall, call_text
 from streamload.sampling.resume.history import MixSettings
 from streamload.storage.location import Location, options_of
 from streamload.units import MICROS
 
 
-class Mix:
+class Mix(PrintsAsCall):
     """Several shard sets with weights, as the source of a `ShardDataset`.
 
     >>> Mix({"shards/libri": 0.5, "shards/giga": 0.5}, hours=1000)
@@ -48,6 +49,7 @@ class Mix:
                 f"got {sources!r}"
             )
         check_positive(temperature=temperature, hours=hours)
+        self._call = call_text(Mix, locals())
         self.sources, self.weights = [os.fspath(source) for source in sources], None
         self.storage_options = list(map(options_of, sources))  # of those given as a `ShardSet`
         if isinstance(sources, Mapping):

@@ -13,6 +13,7 @@ import numpy as np
 from streamload.audio.augment import add_noise
 from streamload.checks import check_positive
 from streamload.pipeline.transforms.sound_bank import SoundBank
+from streamload.printing import PrintsAsCall, call_text
 from streamload.shards.format.fields import AUDIO
 
 Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any] | None]
@@ -20,8 +21,8 @@ Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any] | Non
 Sounds = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class SpeedPerturb:
+@dataclass(frozen=True, repr=False)
+class SpeedPerturb(PrintsAsCall):
     """Play each sample at one of the speeds in `factors`, drawn anew each epoch.
 
     Pitch changes with speed. All aligned audio and the speaker turns change alike; aligned arrays
@@ -38,7 +39,7 @@ class SpeedPerturb:
         )
 
 
-class AudioTransform:
+class AudioTransform(PrintsAsCall):
     """What the transforms of audio share: a probability, and the need for audio."""
 
     def __init__(self, p: float) -> None:
@@ -108,6 +109,7 @@ class AddNoise(AudioTransform):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(p)
+        self._call = call_text(AddNoise, locals())
         self._bank, self.snr_db = SoundBank(shards, storage_options), snr_db
 
     def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:
@@ -137,6 +139,7 @@ class Reverb(AudioTransform):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(p)
+        self._call = call_text(Reverb, locals())
         self._bank = SoundBank(shards, storage_options)
 
     def _apply(self, sounds: Sounds, rate: int, rng: np.random.Generator) -> Sounds:

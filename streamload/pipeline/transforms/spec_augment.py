@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from streamload.printing import PrintsAsCall
 
-@dataclass(frozen=True, kw_only=True)
-class SpecAugment:
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class SpecAugment(PrintsAsCall):
     """A batch transform that masks bands and stretches of each sample's `features` with their mean.
 
     Args:

@@ -19,13 +19,14 @@ import numpy as np
 
 from streamload.checks import check_positive
 from streamload.hashing import uniform
+from streamload.printing import PrintsAsCall
 from streamload.units import MICROS
 
 _COARSEST_GRID = Fraction(1, 10)
 
 
-@dataclass(frozen=True)
-class Chunks:
+@dataclass(frozen=True, repr=False)
+class Chunks(PrintsAsCall):
     """Has a `ShardDataset` yield chunks of long recordings in place of whole samples.
 
     Args:
