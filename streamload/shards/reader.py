@@ -376,13 +376,14 @@ class ShardReader:
     def decode(
         self, field: Field, row: int, part: tuple[int, int] | None = None, read: Read = read_now
     ) -> np.ndarray:
-        """Read and decode one field of one sample, or the `part` (first frame, frames) of audio."""
+        """Read and decode one field of one sample, or the `part` (first frame, frames) of it."""
         payload = self.index.payload(field.name, row)
         if not payload.size:
             return np.empty(field.shape_of(ABSENT.length, ABSENT.channels), field.dtype)
         first, frames = part or (0, payload.frames)
         stretch = field.whole(payload.start + first, frames, payload.rate, payload.channels)
         if part:
+            stretch = msgspec.structs.replace(stretch, is_cut=frames < payload.frames)
             self.learn_seek_table(field.name, payload, read)
         (wanted,), stretch = self.locate(field, row, stretch, is_cut=bool(part))
         values = np.empty(field.shape_of(stretch.length, stretch.channels), field.dtype)
