@@ -26,10 +26,10 @@ docs: .venv/.dev
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs build/site
 
 # The pinned torch is for development. An install without make takes any version that pyproject.toml allows.
-# Each install also builds the mel kernel, next to its source.
-.venv/.runtime: pyproject.toml streamload/audio/features/mel_kernel.c
+# Each install also builds the two kernels, next to their sources.
+.venv/.runtime: pyproject.toml $(wildcard streamload/audio/*/*_kernel.c)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	rm -f streamload/audio/features/mel_kernel.*.so
+	rm -f streamload/audio/*/*_kernel.*.so
 	$(BIN)/pip install --quiet torch==2.13.0 --editable .
 	touch $@
 

@@ -19,6 +19,13 @@ from streamload.audio.codecs.wav import parse_wav, with_true_sizes
 from streamload.errors import DataError
 from streamload.limits import MAX_DECODED_SECONDS, MAX_DECODED_VALUES
 
+try:
+    from streamload.audio.codecs import flac_kernel
+
+    FLAC_DECODER = "avx2" if flac_kernel.HAS_AVX2 else "baseline"
+except ImportError:
+    FLAC_DECODER = "library"
+
 _SCALE = np.float32(1 / 32768)
 _BLOCK_VALUES = 1 << 20
 _KEEP_VALUES = 1 << 26  # audio of unknown length is counted before more than this is kept
@@ -98,6 +105,9 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
     miniaudio passes over a damaged FLAC frame in silence, so check the bytes' CRC first.
     """
     channels = out.shape[1] if out.ndim == 2 else 1
+    is_for_kernel = FLAC_DECODER != "library" and data.startswith(b"fLaC")
+    if is_for_kernel and flac_kernel.decode_into(data, start, out, channels, True):
+        return
     wav, skipped = parse_wav(data), start * channels
     if wav and wav.pcm16 and wav.channels == channels and 2 * (skipped + out.size) <= wav.size:
         pcm = np.frombuffer(data, "<i2", out.size, wav.offset + 2 * skipped)
