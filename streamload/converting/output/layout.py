@@ -6,6 +6,7 @@ Records wait in a temporary file, and only a few numbers for each stay in memory
 import hashlib
 import math
 import os
+import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -13,7 +14,6 @@ from typing import IO
 
 import msgspec
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
 from streamload.converting.output.record_order import PIECE_BYTES, first_of, runs_of, shuffled
 from streamload.converting.output.segments import SegmentTimes
@@ -28,6 +28,16 @@ from streamload.storage.location import Location
 
 _EXAMPLES = 9  # of each field, which show what it usually is
 _FEW_DUPLICATES = 4
+# What memory holds of each record. The hash of the id decides the order, so it must never change.
+# The other hashes are only compared with each other, and Python's own will do.
+_ROW = np.dtype(
+    {
+        "names": ["id", "recording", "group", "text", "duration", "line_bytes"],
+        "formats": ["<u8", "i8", "i8", "i8", "f4", "u4"],
+    }
+)
+_pack_row = struct.Struct("8sqqqfI").pack
+_new_id_hash = hashlib.blake2b(digest_size=8).copy
 
 
 class ShardLayout:
@@ -45,20 +55,18 @@ class ShardLayout:
     ) -> None:
         self._lines, self._recipe = lines, recipe
         self.examples: dict[str, list[FieldSource]] = defaultdict(list)
-        offsets, durations = array("q", [0]), array("f")
-        ids, recordings, groups, texts = array("Q"), array("Q"), array("Q"), array("I")  # hashes
+        rows, in_place = bytearray(), recipe.in_place
         values, times = _GroupValues(recipe.group_by), SegmentTimes()
         if recipe.whole_recordings:
             options.notes.on_left_out = times.leave_out
         digest = hashlib.blake2b(repr((recipe, shard_bytes)).encode(), digest_size=16)
-        encode = msgspec.json.Encoder().encode
-        previous, recording_hash = None, 0
-        for record in records:
+        for record in records:  # there are millions, so each call in this loop counts
             if record.problem:
                 reject(record, record.problem)
                 options.notes.leave_out(record)
                 continue
-            spool.take_in(record)
+            if record.fields or (record.audio and not record.audio[0].path):
+                spool.take_in(record)
             try:
                 line = record.encode()
             except UnicodeError:
@@ -66,42 +74,37 @@ class ShardLayout:
                 reject(record, f"{problem}; rename the file or mend the text")
                 options.notes.leave_out(record)
                 continue
-            self._note_fields(record)
+            if record.fields:
+                self._note_fields(record)
             lines.write(line)
             digest.update(line)
-            offsets.append(offsets[-1] + len(line))
-            ids.append(_hash(record.id.encode()))
-            recording, container = here = _origin(record, recipe.in_place)
-            if here != previous:
-                previous, recording_hash = here, _hash(encode(recording))
+            rows += _row(record, len(line), in_place)
             if recipe.whole_recordings:
                 times.add(record)
             if recipe.group_by:
-                values.add(record, recording_hash)
-            recordings.append(recording_hash)
-            groups.append(recording_hash if container is None else _hash(encode(container)))
-            durations.append(_stated_duration(record))
-            texts.append(crc32(record.text.encode()) if _is_whole_file(record) else 0)
+                values.add(record)
         lines.flush()
-        self._offsets = np.asarray(offsets)
+        table = np.frombuffer(rows, _ROW)
+        names, recordings, groups = table["id"], table["recording"], table["group"]
+        self._offsets = np.append(0, np.cumsum(table["line_bytes"], dtype=np.int64))
 
         if options.notes.format not in ("", "streamload") and not options.start_column:
-            self._check_one_text_a_file(np.asarray(recordings), np.asarray(texts))
-        names, kept = np.asarray(ids), np.ones(len(ids), bool)
+            self._check_one_text_a_file(recordings, table["text"])
+        kept = np.ones(len(names), bool)
         kept[self._duplicates(names, reject)] = False
-        order = shuffled(np.asarray(groups), names, recipe.seed)
+        order = shuffled(groups, names, recipe.seed)
         self._order = order[kept[order]]
         if not len(self._order):
             raise DataError("the corpus holds no usable samples")
         # A shard never ends between records that agree in this.
-        together = np.asarray(groups if recipe.in_place else recordings)
+        together = groups if in_place else recordings
         if recipe.whole_recordings:
             self._order = times.in_time(self._order)
         in_recordings = self._order
         if recipe.group_by:
             values.check(options.notes)
             together = self._arrange_in_runs(np.asarray(values.hashes), together, names)
-        sizes = self._sizes(np.asarray(durations), np.asarray(recordings), spool.path)
+        sizes = self._sizes(table["duration"], recordings, spool.path)
         if recipe.in_place and options.notes.format in ("parquet", "arrow"):
             shard_bytes = shard_bytes or _bytes_for_many_row_groups(sizes.sum())
         self._bounds = _shard_bounds(sizes, together[self._order], shard_bytes)
@@ -189,7 +192,8 @@ class ShardLayout:
         rows = rows[np.argsort(recordings[rows], kind="stable")]
         clashes = np.flatnonzero((np.diff(recordings[rows]) == 0) & (np.diff(texts[rows]) != 0))
         if len(clashes):
-            one, other = (decode_record(self._line(row)) for row in rows[clashes[0] :][:2])
+            first = clashes[rows[clashes].argmin()]
+            one, other = (decode_record(self._line(row)) for row in rows[first : first + 2])
             raise DataError(
                 f"{one.where} and {other.where} give different texts to the whole of "
                 f"{Location(one.audio[0].path)}; {SAY_HOW_TO_CUT}"
@@ -205,16 +209,16 @@ class _GroupValues:
     """A hash of each record's value of the label `group_by`."""
 
     def __init__(self, label: str | None) -> None:
-        self._label, self.hashes = label or "", array("Q")
+        self._label, self.hashes = label or "", array("q")
         self._lacking, self._first_lacking = 0, ""
         self._others: dict[str, None] = {}
 
-    def add(self, record: Record, recording: int) -> None:
+    def add(self, record: Record) -> None:
         """Records that lack the label stay with their recording."""
         if (value := record.meta.get(self._label)) not in (None, ""):
-            self.hashes.append(_hash(msgspec.json.encode(value)))
+            self.hashes.append(hash(msgspec.json.encode(value)))
             return
-        self.hashes.append(recording)
+        self.hashes.append(_origin(record, in_place=False)[0])
         if not self._lacking:
             self._first_lacking, self._others = record.where, dict.fromkeys(record.meta)
         self._lacking += 1
@@ -232,33 +236,33 @@ class _GroupValues:
             )
 
 
-def _hash(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
-
-
-def _stated_duration(record: Record) -> float:
+def _row(record: Record, line_bytes: int, in_place: bool) -> bytes:
+    """A `_ROW`. Its text is 0 unless the record takes a whole file."""
+    id = _new_id_hash()
+    id.update(record.id.encode())
+    recording, group = _origin(record, in_place)
     if record.end is None or record.in_samples:
-        return record.stated_duration or 0.0
-    return record.end - record.start
-
-
-def _is_whole_file(record: Record) -> bool:
+        duration = record.stated_duration or 0.0
+    else:
+        duration = record.end - record.start
     is_cut = record.start or record.end is not None or record.channels or record.effects
-    return bool(record.audio) and not is_cut
+    text = hash(record.text) if record.audio and not is_cut else 0
+    return _pack_row(id.digest(), recording, group, text, duration, line_bytes)
 
 
-def _origin(record: Record, in_place: bool) -> tuple[object, object]:
-    """What a record is decoded from, and any larger unit that is best read as a whole."""
+def _origin(record: Record, in_place: bool) -> tuple[int, int]:
+    """Hashes of what a record is decoded from, and of the unit that is best read as a whole."""
     if record.offset is not None:  # the parts of a recording stay together
-        return record.recording, None
+        return hash(record.recording), hash(record.recording)
     if not (blobs := record.audio or next((f.blobs for f in record.fields.values()), ())):
-        return record.id, None
+        return hash(record.id), hash(record.id)
     blob = blobs[0]
+    recording = hash(blob)
     if blob.kind in ("gzip", "parquet", "arrow"):
-        return blob, (blob.path, blob.block)
+        return recording, hash((blob.path, blob.block))
     if in_place and blob.path:
-        return blob, (blob.path, blob.offset // PIECE_BYTES)
-    return blob, None
+        return recording, hash((blob.path, blob.offset // PIECE_BYTES))
+    return recording, recording
 
 
 def _usual_bytes(total: float) -> float:

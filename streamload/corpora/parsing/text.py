@@ -24,6 +24,7 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 # Python writes NaN and Infinity, though JSON has neither. They become None.
 _decode_json = json.JSONDecoder(parse_constant=lambda _: None, strict=False).decode
+_decode_strictly = msgspec.json.Decoder(dict).decode
 
 
 def lines(path: Location, *, exact: bool = False) -> Iterator[tuple[int, str]]:
@@ -92,6 +93,10 @@ def without_span(text: str) -> str:
 
 
 def parse_object(text: str) -> dict[str, Any]:
+    try:
+        return _decode_strictly(text)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        pass  # Python's own decoder is slower, but it takes more and names the place of a fault
     try:
         value = _decode_json(text)
         if "\\u" in text:  # an escape may spell half of a surrogate pair, which is not text
