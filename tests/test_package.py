@@ -72,4 +72,6 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path, has_compiler):
     assert run(sys.executable, "-c", code) == f"{site}/streamload/__init__.py (100, 80)\n"
     report = run(site / "bin/streamload", "bench", "shards", "--workers", "1", "--features", "fbank")
     assert f"Fbank and Mel use {'the compiled kernel' if has_compiler else 'numpy'}," in report
+    assert f"FLAC is decoded by {'the compiled kernel' if has_compiler else 'miniaudio'}," in report
+    assert "Opus is decoded by libopus." in report
     assert (site / "streamload/py.typed").exists()

@@ -20,10 +20,10 @@ def resample(
     samples: np.ndarray, rate: float, target: float, length: int | None = None
 ) -> np.ndarray:
     """Resample along the first axis, to exactly `length` frames, by default `resampled_length`."""
-    if rate == target:
+    if rate == target and length is None:
         return samples
     length = length or int(resampled_length(len(samples), rate, target))
-    result = soxr.resample(samples, rate, target)[:length]
+    result = (samples if rate == target else soxr.resample(samples, rate, target))[:length]
     if len(result) < length:
         result = np.pad(result, [(0, length - len(result))] + [(0, 0)] * (samples.ndim - 1))
     return result

@@ -8,11 +8,15 @@ import streamload
 from streamload.cli import common
 
 _GOOD_ENOUGH = 0.9  # of the best throughput
-_FEATURES_BY = {
+_REBUILD = "To build that, install a C compiler and Python's headers, then reinstall streamload"
+_IMPLEMENTATIONS = {
     "avx2": "the compiled kernel, with AVX2",
     "baseline": "the compiled kernel, without AVX2",
-    "numpy": "numpy, which is several times slower than the compiled kernel. "
-    "To build that, install a C compiler and Python's headers, then reinstall streamload",
+    "numpy": f"numpy, which is several times slower than the compiled kernel. {_REBUILD}",
+    "miniaudio": f"miniaudio, which takes twice as long as the compiled kernel. {_REBUILD}",
+    "libopus": "libopus",
+    "libsndfile": "libsndfile, which is several times slower than libopus. To get that, run "
+    "`pip install av`",
 }
 
 
@@ -31,6 +35,7 @@ def bench(
     json: common.Json = False,
 ) -> None:
     """Time the loader on your data and storage for each number of workers."""
+    from streamload.audio.codecs import decode, libopus
     from streamload.audio.features.filterbank import IMPLEMENTATION
     from streamload.checks import check_choice
     from streamload.converting.convert import FEATURE_PRESETS
@@ -74,12 +79,23 @@ def bench(
         f"it feeds steps of {1 / choice['batches_per_second']:.3f} s or longer, "
         f"and this machine has {cores} cores for all its ranks. To go faster: {advice}."
     )
+    decoders = {
+        "FLAC": decode.FLAC_DECODER,
+        "Opus": "libopus" if libopus.library() else "libsndfile",
+    }
     if json:
-        facts = {"runs": runs, "workers": choice["workers"], "bottleneck": stage}
+        facts = {
+            "runs": runs,
+            "workers": choice["workers"],
+            "bottleneck": stage,
+            "decoders": decoders,
+        }
         common.say_json(facts | {"advice": recommendation, "mel_implementation": IMPLEMENTATION})
     else:
         common.say(f"\n{recommendation}")
-        common.say(f"Fbank and Mel use {_FEATURES_BY[IMPLEMENTATION]}.")
+        common.say(f"Fbank and Mel use {_IMPLEMENTATIONS[IMPLEMENTATION]}.")
+        for codec, decoder in decoders.items():
+            common.say(f"{codec} is decoded by {_IMPLEMENTATIONS[decoder]}.")
 
 
 def _time(dataset: Any, workers: int, epoch: int, seconds: float) -> dict[str, Any]:

@@ -136,4 +136,4 @@ def test_without_the_kernel_the_library_decodes(tmp_path):
     (tmp_path / "a.flac").write_bytes(written(np.arange(5000, dtype=np.int16)))
     code = "import numpy; from streamload.audio.codecs import decode; out = numpy.empty(1, 'f')"
     code += "; decode.decode_into(open('a.flac', 'rb').read(), 4500, out); print(decode.FLAC_DECODER, out * 32768)"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, timeout=60) == b"library [4500.]\n"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, timeout=60) == b"miniaudio [4500.]\n"

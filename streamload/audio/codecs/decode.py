@@ -13,6 +13,8 @@ import soundfile
 from miniaudio import ffi, lib
 
 from streamload.audio.codecs.headers import flac_info, skip_id3
+from streamload.audio.codecs.libopus import decode_opus
+from streamload.audio.codecs.ogg_opus import with_even_timestamps
 from streamload.audio.codecs.seeking import excerpt_from
 from streamload.audio.codecs.truncation import check_not_cut, check_one_flac_stream, cut_short
 from streamload.audio.codecs.wav import parse_wav, with_true_sizes
@@ -24,11 +26,13 @@ try:
 
     FLAC_DECODER = "avx2" if flac_kernel.HAS_AVX2 else "baseline"
 except ImportError:
-    FLAC_DECODER = "library"
+    FLAC_DECODER = "miniaudio"
 
 _SCALE = np.float32(1 / 32768)
 _BLOCK_VALUES = 1 << 20
 _KEEP_VALUES = 1 << 26  # audio of unknown length is counted before more than this is kept
+# An index of format 1 or 2 may count a stream's pre-skip as audio, if its timestamps start late.
+_MOST_OPUS_SHORTFALL = 0.007  # seconds
 _BITS = {"PCM_24": 24, "PCM_32": 32, "FLOAT": 32, "DOUBLE": 32}
 # libsndfile cannot seek in GSM, G.721 or NMS ADPCM, and in MP3 it lands on other samples.
 _EXACT_IN_WAV = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "IMA_ADPCM", "MS_ADPCM")
@@ -105,13 +109,16 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
     miniaudio passes over a damaged FLAC frame in silence, so check the bytes' CRC first.
     """
     channels = out.shape[1] if out.ndim == 2 else 1
-    is_for_kernel = FLAC_DECODER != "library" and data.startswith(b"fLaC")
+    is_for_kernel = FLAC_DECODER != "miniaudio" and data.startswith(b"fLaC")
     if is_for_kernel and flac_kernel.decode_into(data, start, out, channels, True):
         return
     wav, skipped = parse_wav(data), start * channels
     if wav and wav.pcm16 and wav.channels == channels and 2 * (skipped + out.size) <= wav.size:
         pcm = np.frombuffer(data, "<i2", out.size, wav.offset + 2 * skipped)
         np.multiply(pcm, _SCALE, out=out.reshape(-1))
+        return
+    if (opus := decode_opus(data, start, len(out))) and opus.samples.size == out.size:
+        out[...] = opus.samples.reshape(out.shape)
         return
     with ExitStack() as stack:
         decoder = stack.enter_context(_open(data))
@@ -127,7 +134,9 @@ def decode_into(data: bytes, start: int, out: np.ndarray) -> None:
                 decoder = stack.enter_context(_open(rest))
             _skip(decoder, start)
         got = decoder.read(out.reshape(-1, channels))
-    if got != len(out):
+    if decoder.suffix == "opus" and len(out) - got <= decoder.rate * _MOST_OPUS_SHORTFALL:
+        out[got:] = 0
+    elif got != len(out):
         raise DataError(f"only {got} of {len(out)} frames decode")
 
 
@@ -242,8 +251,9 @@ class _SoundFile(soundfile.SoundFile):
 def _libsndfile(data: bytes) -> _Decoder:
     wav = parse_wav(data)
     mended = wav is not None and wav.size != wav.stated
+    data = with_true_sizes(data, wav) if wav and mended else with_even_timestamps(data)
     try:
-        file = _SoundFile(io.BytesIO(with_true_sizes(data, wav) if wav and mended else data))
+        file = _SoundFile(io.BytesIO(data))
     except soundfile.LibsndfileError as error:
         cause = error.error_string.rstrip(".")
         raise UnknownCodec(f"the audio cannot be decoded: {cause}") from None

@@ -6,11 +6,10 @@ import struct
 import numpy as np
 import soundfile
 
+from streamload.audio.codecs import ogg_opus
 from streamload.audio.codecs.decode import Sound
 from streamload.audio.codecs.headers import ogg_page, seal_ogg_page
 from streamload.errors import DataError
-
-_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)
 
 
 def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
@@ -27,9 +26,10 @@ def encode_audio(sound: Sound, codec: str) -> tuple[str, bytes]:
     if bits == 32 and (codec in ("copy", "wav") or np.abs(samples).max() > 1):
         return "wav", float_wav(samples, sound.rate)
     if codec == "opus":
-        if sound.rate not in _OPUS_RATES:
+        if sound.rate not in ogg_opus.RATES:
             raise DataError(
-                f"Opus cannot store {sound.rate} Hz; pass --sample-rate with one of {_OPUS_RATES}"
+                f"Opus cannot store {sound.rate} Hz; "
+                f"pass --sample-rate with one of {ogg_opus.RATES}"
             )
         ogg = _write(np.clip(samples, -1, 1), sound.rate, "OGG", "OPUS")
         return "opus", _with_fixed_serial(ogg)

@@ -1,11 +1,13 @@
 """ffmpeg as the decoder of last resort, at conversion only."""
 
+import contextlib
 import dataclasses
 import shutil
 import subprocess
 import tempfile
 
 from streamload.audio.codecs.decode import Sound, UnknownCodec, decode
+from streamload.audio.codecs.ogg_opus import CLOCK, changed_head, opus_head, with_even_timestamps
 from streamload.errors import DataError, NoRangeError
 from streamload.limits import MAX_DECODED_SECONDS, MAX_MEMBER_BYTES
 
@@ -18,7 +20,10 @@ _CONTAINERS = (
 )
 _MAX_OUTPUT = MAX_MEMBER_BYTES - (1 << 24)
 _COMMAND = "ffmpeg -nostdin -v error -xerror -threads 1 -protocol_whitelist file"
-_OUTPUT = f"-map 0:a:0 -c:a pcm_f32le -t {MAX_DECODED_SECONDS + 1} -fs {_MAX_OUTPUT} -f wav -"
+_LIMITS = f"-map 0:a:0 -t {MAX_DECODED_SECONDS + 1} -fs {_MAX_OUTPUT}"
+_TO_WAV = "-c:a pcm_f32le -f wav"
+_TO_OGG = "-c:a copy -map_metadata -1 -fflags +bitexact -f opus"  # the same bytes each time
+_MATROSKA = b"\x1a\x45\xdf\xa3"  # with which WebM starts too
 
 
 def decode_any(data: bytes) -> Sound:
@@ -30,11 +35,29 @@ def decode_any(data: bytes) -> Sound:
             raise DataError(
                 f"{error}; formats such as m4a and shorten need ffmpeg, which is not installed"
             ) from None
+    sound = decode(_run_ffmpeg(data, _TO_WAV))
+    if data.startswith(_MATROSKA) and b"A_OPUS" in data[: 1 << 16]:
+        with contextlib.suppress(DataError):  # such as a gap in time; the samples then serve
+            return _copied_opus(data, len(sound.samples))
+    bits = 16 if _fits_16_bits_or_is_lossy(sound) else 24
+    is_beyond_full_scale = abs(sound.samples).max() > 1  # which only floats hold
+    return dataclasses.replace(sound, bits=32 if is_beyond_full_scale else bits, original=None)
+
+
+def _copied_opus(data: bytes, frames: int) -> Sound:
+    """The same packets in Ogg, at the rate and length at which ffmpeg decodes them."""
+    ogg = with_even_timestamps(_run_ffmpeg(data, _TO_OGG), most_ticks=frames)
+    if not (head := opus_head(ogg)):
+        raise DataError("the file holds no Opus")
+    return decode(changed_head(ogg, head._replace(rate=CLOCK)) + ogg[head.end :])
+
+
+def _run_ffmpeg(data: bytes, output_options: str) -> bytes:
     with tempfile.NamedTemporaryFile() as source, tempfile.TemporaryFile() as output:
         source.write(data)  # m4a cannot be read from a pipe
         source.flush()
         command = [*_COMMAND.split(), "-format_whitelist", _CONTAINERS, "-i", source.name]
-        command += _OUTPUT.split()
+        command += [*_LIMITS.split(), *output_options.split(), "-"]
         done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
         if done.returncode and b"matches no streams" in done.stderr:
             raise DataError("the file has no audio track; mend the path, or leave the sample out")
@@ -47,10 +70,7 @@ def decode_any(data: bytes) -> Sound:
                 "the audio decodes to more than ffmpeg's limit of 4 GB; split the recording"
             )
         output.seek(0)
-        sound = decode(output.read())
-    bits = 16 if _fits_16_bits_or_is_lossy(sound) else 24
-    is_beyond_full_scale = abs(sound.samples).max() > 1  # which only floats hold
-    return dataclasses.replace(sound, bits=32 if is_beyond_full_scale else bits, original=None)
+        return output.read()
 
 
 def decode_natively(data: bytes) -> Sound:

@@ -1,6 +1,7 @@
-"""The headers of FLAC frames, Ogg pages, Opus packets and MP3 frames."""
+"""The headers of FLAC frames, Ogg pages and MP3 frames."""
 
 import functools
+import struct
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
@@ -8,8 +9,7 @@ from zlib_ng.zlib_ng import crc32
 Data = bytes | bytearray
 
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-# At 48 kHz, for each of Opus's 32 configurations: SILK, hybrid, then CELT.
-_OPUS_FRAME_SAMPLES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
+_OGG_HEADER = struct.Struct("<5xBqIIIB")  # flags, granule, stream, number, CRC, segments
 _MPEG1_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _MPEG2_KBPS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 
@@ -54,22 +54,27 @@ class OggPage(NamedTuple):
     is_continued: bool  # whether it starts within a packet
     is_last: bool
     granule: int  # the time at which its last whole packet ends
+    number: int  # in its stream
     segments: bytes  # their sizes; one of under 255 bytes ends a packet
     body: int  # this and `end` are offsets in the file
     end: int
+
+    @property
+    def ends_packet(self) -> bool:
+        return bool(self.segments) and self.segments[-1] < 255
 
 
 def ogg_page(data: bytes, at: int) -> OggPage | None:
     """The page at this offset, if a whole one is there."""
     if data[at : at + 4] != b"OggS" or at + 27 > len(data):
         return None
-    flags, body = data[at + 5], at + 27 + data[at + 26]
-    granule = int.from_bytes(data[at + 6 : at + 14], "little", signed=True)
+    flags, granule, _, number, _, count = _OGG_HEADER.unpack_from(data, at)
+    body = at + 27 + count
     segments = data[at + 27 : body]
-    is_continued, is_last, end = bool(flags & 1), bool(flags & 4), body + sum(segments)
-    return (
-        OggPage(is_continued, is_last, granule, segments, body, end) if end <= len(data) else None
-    )
+    if (end := body + sum(segments)) > len(data):
+        return None
+    is_continued, is_last = bool(flags & 1), bool(flags & 4)
+    return OggPage(is_continued, is_last, granule, number, segments, body, end)
 
 
 def seal_ogg_page(page: bytearray) -> bytes:
@@ -81,11 +86,6 @@ def seal_ogg_page(page: bytearray) -> bytes:
     mirrored = crc32(page.translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
     page[22:26] = mirrored.to_bytes(4, "big").translate(_MIRRORED)
     return bytes(page)
-
-
-def opus_samples(packet: bytes) -> int:
-    """The length of a packet at 48 kHz, from its first two bytes."""
-    return _OPUS_FRAME_SAMPLES[packet[0] >> 3] * (1, 2, 2, packet[-1] & 63)[packet[0] & 3]
 
 
 class Mp3Frame(NamedTuple):

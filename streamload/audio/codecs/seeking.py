@@ -23,16 +23,12 @@ from streamload.audio.codecs.headers import (
     flac_frame_number,
     mp3_frame,
     mp3_tag,
-    ogg_page,
-    opus_samples,
-    seal_ogg_page,
     skip_id3,
 )
+from streamload.audio.codecs.ogg_opus import CLOCK, OpusHead, changed_head, opus_head, timed_pages
 from streamload.audio.codecs.wav import parse_wav
 
 Point = tuple[int, int]  # an offset in the file, and the first frame that decodes from there
-
-_OPUS_CLOCK = 48_000
 
 
 class SeekPoints(NamedTuple):
@@ -58,7 +54,7 @@ def seek_points(data: bytes, rate: int, spacing: int) -> SeekPoints | None:
         # Only STREAMINFO stays, as the last block, and says that length and checksum are unknown.
         head = b"fLaC\x80" + data[5:21] + bytes([data[21] & 0xF0]) + bytes(20)
         return SeekPoints(head, 0, _flac_points(data, spacing))
-    found = _opus(data, rate) if data.startswith(b"OggS") else _mp3(data, rate)
+    found = _opus(data) if data.startswith(b"OggS") else _mp3(data, rate)
     return found and found._replace(points=_thinned(found.points, spacing))
 
 
@@ -115,37 +111,21 @@ def _flac_points(data: bytes, spacing: int) -> Iterator[Point]:
             return
 
 
-def _opus(data: bytes, rate: int) -> SeekPoints | None:
+def _opus(data: bytes) -> SeekPoints | None:
     """The head is the header pages, with no samples to skip at the start."""
-    first, at = ogg_page(data, 0), 0
-    if not first or data[first.body : first.body + 8] != b"OpusHead":
+    if not (head := opus_head(data)):
         return None
-    while (page := ogg_page(data, at)) and page.granule <= 0:
-        at = page.end
-    skip_at, identification = first.body + 10, bytearray(data[: first.end])
-    skipped = int.from_bytes(data[skip_at : skip_at + 2], "little")
-    identification[skip_at : skip_at + 2] = bytes(2)
-    head = seal_ogg_page(identification) + data[first.end : at]
-    return SeekPoints(head, rate // 2, _opus_points(data, at, skipped, _OPUS_CLOCK // rate))
+    points = _opus_points(data, head)
+    return SeekPoints(changed_head(data, head._replace(pre_skip=0)), head.rate // 2, points)
 
 
-def _opus_points(data: bytes, at: int, skipped: int, ticks: int) -> Iterator[Point]:
-    """Pages that start with a packet, as long as their timestamps agree with the packets."""
-    counted, origin = 0, None
-    while (page := ogg_page(data, at)) and not page.is_last:
-        before, body = counted, page.body
-        starts_packet = not page.is_continued
-        for size in page.segments:
-            if starts_packet and size:
-                counted += opus_samples(data[body : body + 2])
-            body, starts_packet = body + size, size < 255
-        if starts_packet:  # the page ends with a packet, so its timestamp covers all those counted
-            origin = page.granule - counted if origin is None else origin
-            if page.granule != origin + counted or (origin and skipped):
-                return
-            if not page.is_continued:
-                yield at, before // ticks - skipped // ticks
-        at = page.end
+def _opus_points(data: bytes, head: OpusHead) -> Iterator[Point]:
+    """Pages that start and end with a packet."""
+    ticks_a_frame, before = CLOCK // head.rate, 0
+    for (start, page, _), after in timed_pages(data, head):
+        if page.ends_packet and not page.is_continued and not page.is_last:
+            yield start, before // ticks_a_frame - head.pre_skip // ticks_a_frame
+        before = after
 
 
 def _mp3(data: bytes, rate: int) -> SeekPoints | None:

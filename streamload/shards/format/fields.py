@@ -15,6 +15,7 @@ import numpy as np
 
 from streamload.audio.codecs.arrays import decode_array_into, decode_array_stretch
 from streamload.audio.codecs.decode import decode_into
+from streamload.audio.codecs.libopus import decode_opus
 from streamload.audio.resample import resample, resampled_length, to_mono
 from streamload.errors import DataError
 from streamload.units import MICROS, to_micros
@@ -159,21 +160,37 @@ class AudioField(Field, frozen=True, tag="audio"):
     def decode_into(self, payloads: Sequence[bytes], stretch: Stretch, out: np.ndarray) -> None:
         assert self.rate
         by_time = out.T if self.by_channel else out  # files interleave their channels
-        as_stored = stretch.channels == 1 and stretch.rate == self.rate
-        stored = by_time
-        if not as_stored:
-            total = sum(frames for _, frames in stretch.parts)
-            stored = np.empty((total, stretch.channels), np.float32)
-        at = 0
-        for data, (start, frames) in zip(payloads, stretch.parts):
-            decode_into(data, start, stored[at : at + frames])
-            at += frames
-        if not as_stored:
-            sound = stored if self.by_channel else to_mono(stored, self.channel)
-            by_time[...] = resample(sound, stretch.rate, self.rate, stretch.length)
-            if out.max() > 1 or out.min() < -1:  # resampling overshoots at sharp edges
-                peak = max(1.0, sound.max(), -sound.min())
-                np.clip(out, -peak, peak, out=out)
+        if stretch.channels == 1 and stretch.rate == self.rate:
+            _decode_parts(payloads, stretch, by_time)
+            return
+        stored, rate = self._decode_near_rate(payloads, stretch)
+        sound = stored if self.by_channel else to_mono(stored, self.channel)
+        by_time[...] = resample(sound, rate, self.rate, stretch.length)
+        if out.max() > 1 or out.min() < -1:  # resampling overshoots at sharp edges
+            peak = max(1.0, sound.max(), -sound.min())
+            np.clip(out, -peak, peak, out=out)
+
+    def _decode_near_rate(
+        self, payloads: Sequence[bytes], stretch: Stretch
+    ) -> tuple[np.ndarray, float]:
+        """(frames, channels), and the rate to play them at. Opus can decode to a lower one."""
+        assert self.rate
+        total = sum(frames for _, frames in stretch.parts)
+        if len(payloads) == 1:
+            start, ratio = stretch.parts[0][0], stretch.rate / self.rate
+            is_mixed = self.channel == "mix"
+            if opus := decode_opus(payloads[0], start, total, ratio, wants_mono=is_mixed):
+                return opus.samples, stretch.rate / opus.reduction
+        stored = np.empty((total, stretch.channels), np.float32)
+        _decode_parts(payloads, stretch, stored)
+        return stored, stretch.rate
+
+
+def _decode_parts(payloads: Sequence[bytes], stretch: Stretch, out: np.ndarray) -> None:
+    at = 0
+    for data, (start, frames) in zip(payloads, stretch.parts):
+        decode_into(data, start, out[at : at + frames])
+        at += frames
 
 
 StoredField = AudioField | ArrayField
