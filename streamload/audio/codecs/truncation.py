@@ -9,6 +9,7 @@ from streamload.errors import DataError
 _HEADER_BYTES = 64  # by which some programs overstate a size
 _SPHERE_NUMBER = re.compile(rb"(sample_count|channel_count|sample_n_bytes) -i (\d+)")
 _FLAC_FRAME = re.compile(rb"\xff[\xf8\xf9]")
+_LONGEST_FLAC_FRAME = 1 << 17  # bytes, which usual encoders stay far below
 FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 
 
@@ -57,21 +58,35 @@ def _is_placeholder(size: int) -> bool:
 def check_one_flac_stream(data: bytes) -> None:
     """Each frame states its rate, channels and depth. A decoder takes all to be like the first."""
     at = first_flac_frame(data)
-    usual, before = _format(data[at : at + 4].ljust(4, b"\0")), None
+    usual = _format(data[at : at + 4].ljust(4, b"\0"))
+    latest: dict[tuple[int, int, int], int] = {}  # the offset of a header of each other format
     is_mixed = FLAC_START.search(data, at) is not None
     for found in _FLAC_FRAME.finditer(data, at, len(data) - 16):
         header = data[found.start() : found.start() + 16]
         format = _format(header)
-        if format != usual and (number := flac_frame_number(header)) is not None:
-            # Compressed bytes may look like one header, but hardly like two that count on.
-            step = 65535 if header[1] & 1 else 1  # the number counts samples, or frames
-            is_mixed |= bool(before and before[0] == format and 0 < number - before[1] <= step)
-            before = format, number
+        if format != usual and flac_frame_number(header) is not None:
+            # Compressed bytes may look like two headers, but hardly with a whole frame between.
+            if format in latest and _is_flac_frame(data, latest[format], found.start()):
+                is_mixed = True
+                break
+            latest[format] = found.start()
     if is_mixed:
         raise DataError(
             "the FLAC stream changes its rate or channels midway, or is several files joined, "
             "so a part would be lost; write it anew with ffmpeg -i IN.flac OUT.flac"
         )
+
+
+def _is_flac_frame(data: bytes, start: int, end: int) -> bool:
+    """A frame ends in its CRC-16, so the CRC of all its bytes is 0."""
+    if end - start > _LONGEST_FLAC_FRAME:
+        return False
+    crc = 0
+    for byte in data[start:end]:
+        crc ^= byte << 8
+        for _ in range(8):
+            crc = (crc << 1 ^ 0x18005) if crc & 0x8000 else crc << 1
+    return not crc
 
 
 def _format(header: bytes) -> tuple[int, int, int]:
