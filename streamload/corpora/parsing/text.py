@@ -20,6 +20,8 @@ _RESAVE = "save the file as UTF-8 (for example with iconv -f cp1252 -t utf-8)"
 _SAMPLE_SPAN = re.compile(r"0 +[1-9]\d{3,} +(?=\D)")
 _TIME_SPAN = re.compile(r"(\d+\.\d+)\s+(\d+\.\d+)\s+(?=\D)")
 _TIMED_LINES = re.compile(r"([\d.]+[ \t]+[\d.]+[ \t]+\S.*(\n|$)){2}")
+_CUES_OR_FESTIVAL_LABELS = re.compile(r":\d\d[.,]\d+ --> \d+:\d\d|^#\n\d+\.\d+\s+\d+\s+\S")
+_TIMED_LABELS = f"the transcript is a list of timed labels, which is not read; {USE_AN_ITERABLE}"
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 # Python writes NaN and Infinity, though JSON has neither. They become None.
@@ -73,15 +75,16 @@ def decode_text(data: bytes) -> str:
 
 def read_transcript(path: Location) -> str:
     """A file with one transcript, on one line or several."""
-    return without_span("\n".join(line for _, line in lines(path))).replace("\n", " ")
+    text = "\n".join(line for _, line in lines(path))
+    if _CUES_OR_FESTIVAL_LABELS.search(text):
+        raise DataError(_TIMED_LABELS)
+    return without_span(text).replace("\n", " ")
 
 
 def without_span(text: str) -> str:
     """A transcript without the span of samples that TIMIT puts before its sentence."""
     if _TIMED_LINES.match(text):
-        raise DataError(
-            f"the transcript is a list of timed labels, which is not read; {USE_AN_ITERABLE}"
-        )
+        raise DataError(_TIMED_LABELS)
     if found := _SAMPLE_SPAN.match(text):
         return text[found.end() :]
     if (found := _TIME_SPAN.match(text)) and float(found[1]) < float(found[2]):
