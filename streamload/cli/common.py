@@ -76,6 +76,8 @@ def say_summary(summary: "Summary", out: str) -> None:
         )
     if summary.skipped:
         say(f"{summary.skipped:,} samples skipped, listed in {Location(out) / 'skipped.jsonl'}")
+    for warning in summary.warnings:
+        say(f"Warning: {warning.splitlines()[0]}")  # its examples were shown when it was issued
 
 
 def hours(value: float) -> str:

@@ -18,7 +18,7 @@ from streamload.converting.output.folder import (
     shards_of_part,
     take_for_indexes,
 )
-from streamload.converting.output.receipts import Receipt, Summary, receipt_name
+from streamload.converting.output.receipts import Receipt, Summary, receipt_name, with_warnings
 from streamload.converting.output.settings import (
     Settings,
     check_settings,
@@ -127,7 +127,7 @@ def add_fields(
         receipts = [receipt for _, receipt in sorted((done | dict(zip(missing, made))).items())]
         if not part:
             complete(folder, receipts, [], owns_tars=False, group_by=source.group_by)
-    return Summary.of(receipts, 0, reused=len(done))
+    return with_warnings(Summary.of(receipts, 0, reused=len(done)), receipts, issued=())
 
 
 def _check_keeps_its_input(source: SetReader, out: Location) -> None:
@@ -188,6 +188,8 @@ class _Adder:
             index.part_rows()  # a chunk runs on into the next part in `audio` alone
         receipt = Receipt(self._inputs(number), features=self.source.features)
         receipt.fields = [*self.source.listed_fields, *fields.values()]
+        for sample in samples:
+            receipt.findings.add_arrays(sample.fields or (), sample.entry.payloads)
         encoded = [sample.label for sample in samples]
         receipt.write_derived_index(self.out, number, shard, index, encoded, tables, added)
         receipt_file.write(msgspec.json.encode(receipt))

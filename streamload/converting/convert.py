@@ -11,7 +11,7 @@ from streamload.converting.output.receipts import Summary
 from streamload.converting.preview import preview
 from streamload.converting.run import Run
 from streamload.converting.samples.prepare import Recipe
-from streamload.corpora.source import Corpus, read_options, read_source
+from streamload.corpora.source import Corpus, read_options
 from streamload.storage.location import PathLike
 
 AUDIO_CODECS = ("copy", "flac", "wav", "opus", "none")
@@ -117,8 +117,8 @@ def convert(
 
     Returns:
         A summary with `samples`, `hours`, `shards`, `bytes`, `skipped`, `without_text`, `reused`
-        (shards that an earlier run had made), `fields` (the samples that have each further field)
-        and `left_out` (all of the corpus that went unused).
+        (shards that an earlier run had made), `fields` (the samples that have each further field),
+        `left_out` (all of the corpus that went unused) and `warnings` (signs that it was misread).
     """
     arguments = dict(locals())
     check_choice("audio", audio, AUDIO_CODECS)
@@ -144,7 +144,7 @@ def convert(
     )
     options = read_options(arguments, needs_audio=audio != "none" or features is not None)
     run = Run.of(arguments, options)
-    records = read_source(source, options, run.out.remote)
+    records = run.read(source, options)
     if dry_run:
         return preview(records, options.notes)
     return run.write_records(records, recipe, shard_size)

@@ -17,7 +17,7 @@ from streamload.converting.run import Run
 from streamload.converting.samples.prepare import Recipe
 from streamload.corpora.columnar.hf_dataset import is_dataset
 from streamload.corpora.formats.own_sets import is_own_set
-from streamload.corpora.source import Corpus, paths_of, read_options, read_source
+from streamload.corpora.source import Corpus, paths_of, read_options
 from streamload.errors import DataError, NoRangeError
 from streamload.shards.format import manifest
 from streamload.storage.location import Location, PathLike, absolute
@@ -101,7 +101,7 @@ def index(
             _check_is_another_folder(named, run.out)
         if found and (dry_run or not (named and is_own_set(named))):
             options = dataclasses.replace(options, format="tar")
-        records = read_source(source, options, run.out.remote)
+        records = run.read(source, options)
         records = refusing_what_has_no_range(records, options.notes, run.out.remote)
         if dry_run:
             return preview(records, options.notes)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+from streamload.converting.findings.tally import Findings, warnings_of
 from streamload.converting.output.receipts import Summary
 from streamload.corpora.options import Notes
 from streamload.corpora.record import Record
@@ -17,13 +18,17 @@ def preview(records: Iterator[Record], notes: Notes) -> Summary:
     first = list(islice(records, _READ))
     faulty = [record for record in first if record.problem]
     usable = [record for record in first if not record.problem]
+    findings = Findings()
+    for record in usable:
+        findings.add(record, seconds=0)
+    warnings = (*sorted(notes.warnings), *warnings_of([findings]))
     facts = {
         "Format": notes.format or "an iterable",
         "Columns": ", ".join(f"{role} from {name!r}" for role, name in notes.roles.items()),
         "Fields": ", ".join(dict.fromkeys(name for record in usable for name in record.fields)),
         "Kept in meta": ", ".join(dict.fromkeys(key for record in usable for key in record.meta)),
         "Unused": ", ".join(notes.left_out()) or "nothing",
-        "Warnings": " ".join(sorted(notes.warnings)),
+        "Warnings": "\n".join(warnings).replace("\n", "\n" + " " * 14),
     }
     lines = [f"{name:14}{value}" for name, value in facts.items() if value]
     lines.append(
@@ -36,7 +41,8 @@ def preview(records: Iterator[Record], notes: Notes) -> Summary:
             lines.append(f"  turns  {len(record.turns)}")
     for record in faulty[:_SHOWN]:
         lines += ["", f"{record.where}: {record.problem}"]
-    return replace(Summary.of([], skipped=0, unused=notes.left_out()), preview="\n".join(lines))
+    summary = Summary.of([], skipped=0, unused=notes.left_out())
+    return replace(summary, preview="\n".join(lines), warnings=warnings)
 
 
 def _stretch(record: Record) -> str:

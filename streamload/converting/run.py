@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import msgspec
 
 from streamload.audio.features.fbank import Fbank
 from streamload.audio.features.mel import Mel
+from streamload.converting.findings.splits import watching_lists
 from streamload.converting.output import folder
 from streamload.converting.output.layout import ShardLayout
 from streamload.converting.output.make_shard import ShardTask, check_shards_alike
@@ -22,6 +23,7 @@ from streamload.converting.output.receipts import (
     receipt_name,
     reject,
     skips_errors,
+    with_warnings,
 )
 from streamload.converting.output.tasks import Made, Slot, Task
 from streamload.converting.parallel import run_jobs
@@ -32,8 +34,9 @@ from streamload.converting.samples.spool import Spool
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.record import Record, decode_record
+from streamload.corpora.source import Corpus, paths_of, read_source
 from streamload.errors import DataError
-from streamload.storage.location import Location, naming_a_full_disk, options_of
+from streamload.storage.location import Location, absolute, naming_a_full_disk, options_of
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,12 @@ class Run:
             finish=arguments["finish"],
             pool={name: arguments[name] for name in ("jobs", "scheduler", "progress")},
         )
+
+    def read(self, source: Corpus, options: ReadOptions) -> Iterator[Record]:
+        records, paths = read_source(source, options, self.out.remote), paths_of(source)
+        if len(paths) != 1:
+            return records
+        return watching_lists(records, self.out.at(absolute(paths[0])), options.notes)
 
     def write_records(
         self, records: Iterable[Record], recipe: Recipe, shard_size: float | None
@@ -138,7 +147,8 @@ class Run:
                 group_by=group_by,
             )
         reused = sum(not one.is_fresh for one in made)
-        return Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
+        summary = Summary.of(receipts, len(self.skips), reused, self.options.notes.left_out())
+        return with_warnings(summary, receipts, self.options.notes.warnings)
 
     def forget_finished_shards(self, claim: Claim) -> None:
         claim.receipts = []

@@ -13,6 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from streamload.audio.codecs.arrays import NPY_MAGIC, load_lilcom, load_npy
 from streamload.audio.codecs.decode import Sound, UnknownCodec, decode
 from streamload.audio.codecs.ffmpeg import decode_natively
+from streamload.audio.codecs.undecoded import check_all_decodes
 from streamload.converting.output.folder import locked
 from streamload.converting.output.receipts import Receipt, Skip, Summary, check_notes, reject
 from streamload.converting.output.segments import SegmentTimes
@@ -35,6 +36,7 @@ from streamload.shards.format.seek_tables import SeekTables, add_table
 from streamload.shards.format.tar_paths import name_from
 from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
+from streamload.units import MICROS
 
 _COMPRESSED = "is compressed, so no range of it holds a sample"
 
@@ -100,6 +102,7 @@ class _TarTask(Task):
         fields: dict[str, StoredField] = {}
         tables: SeekTables = {}
         decode_once = lru_cache(maxsize=1)(decode)  # NeMo's rows may share a member
+        check_once = lru_cache(maxsize=1)(check_all_decodes)
         check = UnusedLabelCheck.of(options)
         for record, data in scan(self.tar, options):
             if any(blob.kind == "gzip" for blob in record.blobs()):
@@ -107,6 +110,7 @@ class _TarTask(Task):
             try:
                 if record.problem:
                     raise DataError(record.problem)
+                about_files = {name: check_once(member) for name, member in data.items()}
                 is_checked = record.audio and not notes.unused_label
                 if is_checked and (unused := check.find(record, decode_once(data[AUDIO]))):
                     notes.unused_label = (
@@ -123,6 +127,9 @@ class _TarTask(Task):
                 times.leave_out(record)
                 continue
             times.add(record)
+            receipt.findings.add(record, entry.micros / MICROS, about_files.get(AUDIO, ""))
+            own = [fields[name] for name in record.fields if name in entry.payloads]
+            receipt.findings.add_arrays(own, entry.payloads)
             for name, payload in entry.payloads.items():
                 add_table(tables, data[name], payload)
             entries.append(entry)

@@ -27,6 +27,7 @@ from streamload.shards.format.fields import AUDIO, StoredField, add_field
 from streamload.shards.format.index import Index
 from streamload.shards.format.labels import decode_label
 from streamload.shards.writer import Encoded, TarWriter
+from streamload.units import MICROS
 
 
 class _Prepared(NamedTuple):
@@ -199,6 +200,9 @@ def _encode(
                     _check_alike(receipt.features, features, record.where)
                 has_speech, receipt.features = True, features
             receipt.fields = list(fields.values())
+            seconds = sum(sample.entry.micros for sample in samples) / MICROS
+            receipt.findings.add(record, seconds, loader.about_file)
+            receipt.findings.add_arrays(samples[0].fields or (), samples[0].entry.payloads)
             yield _Prepared(place, record, samples)
 
 

@@ -3,11 +3,12 @@
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from streamload.checks import check_choice
+from streamload.converting.findings.tally import Findings, warnings_of
 from streamload.corpora.options import ReadOptions
 from streamload.errors import DataError
 from streamload.shards.format import manifest
@@ -45,6 +46,7 @@ class Receipt(msgspec.Struct):
     skips: list[Skip] = []
     without_text: int = 0
     fields: list[StoredField] = []
+    findings: Findings = msgspec.field(default_factory=Findings)
 
     @property
     def seconds(self) -> float:
@@ -138,6 +140,7 @@ class Summary:
     fields: dict[str, int] = field(default_factory=dict, hash=False)
     left_out: tuple[str, ...] = ()  # all of the corpus that went unused
     preview: str = ""  # of a dry run: how the corpus was understood
+    warnings: tuple[str, ...] = ()  # signs that the corpus was misread, each with any examples
 
     @classmethod
     def of(
@@ -158,6 +161,14 @@ class Summary:
             fields=dict(+fields),
             left_out=tuple(unused),
         )
+
+
+def with_warnings(summary: Summary, receipts: Iterable[Receipt], issued: Iterable[str]) -> Summary:
+    """Warn of what was found in the shards. The summary repeats that, and those `issued` before."""
+    found = warnings_of(receipt.findings for receipt in receipts)
+    for warning in found:
+        warnings.warn(warning, stacklevel=5)
+    return replace(summary, warnings=(*sorted(issued), *found))
 
 
 def check_notes(options: ReadOptions, found: Collection[str]) -> None:

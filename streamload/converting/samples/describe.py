@@ -74,13 +74,14 @@ def usual_fields(
 
 def duration(fields: Iterable[tuple[Field, Payload]]) -> int:
     """A sample's microseconds: those of `audio`, or else of its longest aligned field, or 0."""
-    micros, slack = {}, {}
+    micros, slack, shapes = {}, {}, {}
     for field, payload in fields:
         if field.aligned:
             if isinstance(field, AudioField):
                 micros[field.name] = to_micros(payload.frames, payload.rate)
             else:
                 micros[field.name] = int(field.micros(payload.frames))
+                shapes[field.name] = payload.frames, *field.shape
             slack[field.name] = max(TOLERANCE, 2 / (payload.rate or field.rate or 1))
     if not micros:
         return 0
@@ -88,6 +89,8 @@ def duration(fields: Iterable[tuple[Field, Payload]]) -> int:
     for name, length in micros.items():
         allowed = max(slack[name], slack[clock])
         if abs(length - micros[clock]) > allowed * MICROS + 1:
+            for array, other in ((name, clock), (clock, name)):
+                _check_time_is_first(array, shapes.get(array, ()), micros[array], micros[other])
             raise DataError(
                 f"{name} lasts {length / MICROS:g} s and {clock} {micros[clock] / MICROS:g} s, but "
                 f"aligned fields must agree within {allowed:g} s; check that they belong together, "
@@ -95,3 +98,14 @@ def duration(fields: Iterable[tuple[Field, Payload]]) -> int:
                 "Audio(..., aligned=False), an Array without a rate, or --field NAME,unaligned"
             )
     return micros[clock]
+
+
+def _check_time_is_first(name: str, shape: tuple[int, ...], micros: int, wanted: int) -> None:
+    """Name the cause if another axis has about the length that the first should have."""
+    for steps in shape[1:]:
+        step = micros / shape[0]
+        if abs(steps * step - wanted) <= max(TOLERANCE * MICROS, 2 * step):
+            raise DataError(
+                f"{name} has the shape {shape}, and the sample's {wanted / MICROS:g} s fit its "
+                f"{steps} and not its {shape[0]}; time must be the first axis, so transpose it"
+            )

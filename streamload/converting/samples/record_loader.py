@@ -10,6 +10,7 @@ import numpy as np
 from streamload.audio.codecs.arrays import NPY_MAGIC, load_lilcom, load_npy
 from streamload.audio.codecs.decode import Sound, check_length
 from streamload.audio.codecs.ffmpeg import decode_any, decode_natively
+from streamload.audio.codecs.undecoded import check_all_decodes
 from streamload.audio.resample import resample, to_mono
 from streamload.converting.samples.fetch import Fetched, Fetcher
 from streamload.converting.samples.whole_recording import Recording
@@ -34,6 +35,7 @@ class RecordLoader:
         self._changed: tuple[object, Sound] | None = None
         self._file = Fetched(b"")  # of the decoded recording
         self._whole: tuple[FieldSource, Recording] | None = None
+        self.about_file = ""  # why the decoded recording may lack audio
 
     def close(self) -> None:
         self._forget()
@@ -150,6 +152,7 @@ class RecordLoader:
 
     def _forget(self) -> None:
         self._blobs, self._decoded, self._changed, self._whole = (), "", None, None
+        self.about_file = ""
 
     def _recording(self, blobs: tuple[Blob, ...]) -> Sound:
         if blobs != self._blobs:
@@ -172,6 +175,7 @@ class RecordLoader:
             else:
                 data, exact = self._audio_bytes.read(blob), blob.kind != "samples"
             self._file = Fetched(data, self._audio_bytes.last.place)
+            self.about_file = check_all_decodes(data) or self.about_file
             sound = decode_natively(data) if self._locates else decode_any(data)
             return sound if exact else dataclasses.replace(sound, original=None)
 

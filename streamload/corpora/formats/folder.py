@@ -28,8 +28,9 @@ def read_folder(source: Location, options: ReadOptions) -> Iterator[Record]:
         raise DataError(f"{source} is not a folder")
     folders = islice(walk(source), _PREVIEWED_FOLDERS if options.is_preview else None)
     transcribed = _survey(folders, check_labels=options.format is None)
-    bare_names = [name for name in visible_names(source) if not suffix_of(name)]
-    warn_of_splits(bare_names, source, options.notes)
+    if options.is_preview:
+        bare_names = [name for name in visible_names(source) if not suffix_of(name)]
+        warn_of_splits(bare_names, source, options.notes)
     for folder, names in walk(source):
         metadata = [name for name in names if name in METADATA_NAMES]
         if metadata and options.format is None:

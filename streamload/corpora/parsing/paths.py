@@ -68,6 +68,7 @@ def split_of(name: str) -> str | None:
 
 
 def warn_of_splits(names: Iterable[str], folder: Location, notes: Notes) -> None:
+    """For a dry run, whose few rows may all be of one split. A real run judges by its samples."""
     if len(splits := set(map(split_of, names)) - {None}) > 1:
         listed = " and ".join(sorted(map(str, splits)))
         notes.warnings.add(f"{folder} holds the splits {listed}, which all go into one set")

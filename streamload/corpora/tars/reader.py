@@ -43,7 +43,7 @@ def scan(tar: Location, options: ReadOptions) -> Iterator[Scanned]:
 
 def read_tars(source: Location, options: ReadOptions) -> Iterator[Record]:
     tars = expand(source.url, source.remote, options.allow_shell)
-    if not is_tar(source.url):
+    if options.is_preview and not is_tar(source.url):
         warn_of_splits([tar.name for tar in tars], source, options.notes)
     for tar in tars:
         if tar.is_pipe:

@@ -215,7 +215,12 @@ def add_field(known: dict[str, AnyField], field: AnyField) -> None:
                 f"the fields {name!r} and {field.name!r} differ only in case; rename one"
             )
     if (usual := known.setdefault(field.name, field)) != field:
-        raise DataError(
-            f"the field {field.name!r} is {field} here, but {usual} elsewhere; make them alike "
+        remedy = (
+            "make them alike "
             f"(for a column of numbers, with --field {field.name},dtype=float32 or the like)"
+        )
+        if len(usual.shape) == len(field.shape) and usual.shape != field.shape:
+            remedy = "only the first axis may vary, so if time is another, transpose the arrays"
+        raise DataError(
+            f"the field {field.name!r} is {field} here, but {usual} elsewhere; {remedy}"
         )
