@@ -8,7 +8,7 @@ import msgspec
 from streamload.audio.codecs.arrays import save_npy
 from streamload.audio.codecs.decode import Sound, decode, depth_of
 from streamload.audio.codecs.encode import encode_audio
-from streamload.corpora.parsing.columns import is_time_like
+from streamload.corpora.parsing.columns import fold, is_time_like
 from streamload.errors import DataError
 from streamload.shards.format.fields import AUDIO, AudioField
 from streamload.shards.reader import FieldRead
@@ -17,6 +17,7 @@ from streamload.shards.writer import safe_key
 from streamload.storage.location import Location
 
 MANIFEST = "manifest.jsonl"
+_AUDIO_COLUMN = "audio_filepath"
 
 
 def export_samples(samples: Iterable[Sample], out: Location) -> int:
@@ -27,6 +28,8 @@ def export_samples(samples: Iterable[Sample], out: Location) -> int:
     with (out / MANIFEST).create() as manifest:
         for sample in samples:
             key = safe_key(sample.label.id)
+            if key.startswith("-"):  # commands would take such a name for an option
+                key = f"_{key}"
             while key.lower() in keys:  # some file systems ignore case, and indexed ids may repeat
                 key += f"-{len(keys)}"
             keys.add(key.lower())
@@ -45,10 +48,17 @@ def _write_files(sample: Sample, key: str, out: Location) -> dict[str, Any]:
             suffix, data = "npy", save_npy(sample.load(name))
         file = out / (f"{key}.{suffix}" if name == AUDIO else f"{key}.{name}.{suffix}")
         file.write(data)
-        row["audio_filepath" if name == AUDIO else name] = file.name
-    meta = row.pop("meta")
-    taken = {key for key in meta if key in row or is_time_like(key)}  # a time would cut the file
-    return row | {f"meta_{key}" if key in taken else key: value for key, value in meta.items()}
+        row[_AUDIO_COLUMN if name == AUDIO else _free_column(name, "field_", row)] = file.name
+    for name, value in row.pop("meta").items():
+        row[_free_column(name, "meta_", row)] = value
+    return row
+
+
+def _free_column(name: str, prefix: str, row: dict[str, Any]) -> str:
+    """A name that the row lacks, and that `convert` takes for neither the audio nor a time."""
+    while name in row or fold(name) == fold(_AUDIO_COLUMN) or is_time_like(name):
+        name = prefix + name
+    return name
 
 
 def sound_of(sample: Sample, name: str) -> Sound:
