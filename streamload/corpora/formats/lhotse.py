@@ -84,7 +84,8 @@ def read_lhotse(source: Location, options: ReadOptions) -> Iterator[Record]:
                 record = reader.record(lhotse_cuts.parse_cut(row), where)
         except DataError as error:
             record = unusable(str(row.get("id", "")), where, error)
-        yield record
+        if not lhotse_cuts.leave_out_if_marked(row, record, options.notes):
+            yield record
 
 
 class _CutReader:
@@ -185,8 +186,9 @@ class _CutReader:
                 f"recording {recording.id!r} does not have the channels {wanted}; mend the manifest"
             )
         effects: Effects = tuple(map(_effect, recording.transforms or ()))
-        if not effects and recording.sampling_rate and str(sources[0].source).endswith(".opus"):
-            effects = (("limit", recording.sampling_rate),)  # Opus may decode at a higher rate
+        is_opus = str(sources[0].source).lower().endswith(".opus")  # may decode at a higher rate
+        if is_opus and recording.sampling_rate and "resample" not in dict(effects):
+            effects = (("limit", recording.sampling_rate), *effects)
         blobs, places = tuple(map(self._blob, sources)), tuple(map(present.index, wanted))
         return FieldSource(blobs, "audio", channels=places, effects=effects)
 

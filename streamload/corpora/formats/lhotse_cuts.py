@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamload.corpora.options import NO_COLUMN, FieldOption, ReadOptions
+from streamload.corpora.options import NO_COLUMN, FieldOption, Notes, ReadOptions
 from streamload.corpora.parsing.columns import no_column
 from streamload.corpora.record import FieldSource, Record, StoredFeatures
 from streamload.errors import DataError
@@ -170,6 +170,16 @@ def use_custom(record: Record, cut: Cut, options: ReadOptions) -> None:
         if not isinstance(text, str):
             raise DataError(f"the custom field {column!r} is {text!r:.40}, not a transcript")
         record.text, options.notes.roles["text"] = text, f"custom.{column}"
+
+
+def leave_out_if_marked(row: dict[str, Any], record: Record, notes: Notes) -> bool:
+    """Whether NeMo's `_skipme` is set. A faulty cut has no `meta`, so its row is asked too."""
+    custom = row.get("custom")
+    if not record.meta.get("_skipme") and not (type(custom) is dict and custom.get("_skipme")):
+        return False
+    notes.unused["rows marked _skipme"] += 1
+    notes.leave_out(record)
+    return True
 
 
 def is_aligned(cut: Cut, option: FieldOption) -> bool:

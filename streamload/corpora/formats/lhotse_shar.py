@@ -68,7 +68,8 @@ def _read_shard(files: dict[str, Location], options: ReadOptions) -> Iterator[Re
             record = _record(lhotse_cuts.parse_cut(row), where, parts, files, options)
         except DataError as error:
             record = unusable(row["id"], where, error)
-        yield record
+        if not lhotse_cuts.leave_out_if_marked(row, record, options.notes):
+            yield record
 
 
 def _cut_id(row: dict[str, Any] | Record) -> Any:
