@@ -20,7 +20,7 @@ def relabel(
     storage_options: common.StorageOptions = None,
 ) -> None:
     """Fix transcripts or cut a subset by writing new indexes, and no audio."""
-    from streamload.corpora.formats.transcripts import read_transcripts
+    from streamload.corpora.annotations.transcript_list import read_transcripts
     from streamload.corpora.parsing.text import lines
     from streamload.storage.location import Location
 

@@ -203,7 +203,7 @@ class _Adder:
     def _take(self, values: Mapping[str, Any], label: Label) -> list[StoredMember]:
         """Put one sample's new labels into `label`, and encode its new fields."""
         values = {key: value for key, value in values.items() if value is not None}
-        record = record_of_dict(values, label.id, "", Paths(Location(os.getcwd()), os.getcwd()))
+        record = record_of_dict(values, label.id, "", Paths(Location(os.getcwd()), None))
         if record.problem:
             raise DataError(record.problem)
         if record.id != label.id:

@@ -3,6 +3,9 @@
 from contextlib import suppress
 from itertools import islice
 
+from streamload.corpora.annotations import transcripts
+from streamload.corpora.annotations.survey import label_files
+from streamload.corpora.annotations.timed_text import FORMAT_OF_SUFFIX
 from streamload.corpora.columnar.files import (
     format_in,
     format_of,
@@ -14,10 +17,10 @@ from streamload.corpora.formats.folder import METADATA_NAMES
 from streamload.corpora.formats.lhotse import kind_of
 from streamload.corpora.formats.lhotse_shar import is_shar
 from streamload.corpora.formats.lists import is_fleurs
-from streamload.corpora.formats.mls import TRANSCRIPTS
+from streamload.corpora.formats.mls import TRANSCRIPTS, is_mls
 from streamload.corpora.formats.own_sets import is_own_set
 from streamload.corpora.formats.tables import find_header, is_common_voice
-from streamload.corpora.options import USE_AN_ITERABLE, ReadOptions
+from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.parsing.columns import columns
 from streamload.corpora.parsing.json_rows import objects, shape_of
 from streamload.corpora.parsing.paths import is_audio, visible_names
@@ -52,6 +55,8 @@ def detect(source: Location, options: ReadOptions) -> tuple[str, Location]:
         format = "arrow"
     elif found := _columnar_format(source) or _of_file(source, options):
         format = found
+    elif transcripts.is_named_as_transcripts(source):
+        format = "transcripts"
     else:
         raise DataError(
             f"the format of {source} is not recognised; name it with --format, or {USE_AN_ITERABLE}"
@@ -80,7 +85,10 @@ def _of_file(path: Location, options: ReadOptions) -> str | None:
         return "tar"
     if suffix in ("rttm", "stm"):
         return suffix
-    if name == TRANSCRIPTS and (options.audio_root or (path.parent / "audio").is_folder()):
+    if suffix in FORMAT_OF_SUFFIX:
+        return FORMAT_OF_SUFFIX[suffix]
+    has_audio = name == TRANSCRIPTS and (options.audio_root or (path.parent / "audio").is_folder())
+    if has_audio and is_mls(path):
         return "mls"
     if is_audio(name):
         raise DataError(f"{path} is one audio file; give the folder around it, or a manifest")
@@ -146,7 +154,7 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
     for kind in ("rttm", "stm"):
         if kind in suffixes or (kind in names and (folder / kind).is_folder()):
             return kind, folder
-    if TRANSCRIPTS in names and "audio" in names:
+    if TRANSCRIPTS in names and "audio" in names and is_mls(folder / TRANSCRIPTS):
         return "mls", folder
     if "clips" in names and "tsv" in suffixes:
         return "commonvoice", folder
@@ -170,9 +178,42 @@ def _of_folder(folder: Location, options: ReadOptions) -> tuple[str, Location]:
             "name one, or take only the audio with --format folder"
         )
     if not manifests:
-        return (None if stems else format_in(folder, names)) or "folder", folder
+        return (None if stems else format_in(folder, names)) or _of_labels(folder, options), folder
     name, format = manifests.popitem()
     return format, folder / name
+
+
+def _of_labels(folder: Location, options: ReadOptions) -> str:
+    """The format of a folder without a manifest. Labels that would be left lying stop the run."""
+    if options.text_column == NO_COLUMN or not (found := label_files(folder, options)):
+        return "folder"
+    if any(is_own and file.suffix in transcripts.SUFFIXES for file, is_own in found):
+        return "transcripts"
+    timed = sorted({FORMAT_OF_SUFFIX.get(file.suffix, "") for file, _ in found} - {""})
+    if len(timed) > 1:
+        raise DataError(f"{folder} holds {' and '.join(timed)} files; choose one with --format")
+    if timed:
+        return timed[0]
+    formats = {file: _of_manifest(file, options) for file, _ in found}
+    manifests = [file for file, format in formats.items() if format]
+    if not manifests and any(map(transcripts.is_named_as_transcripts, formats)):
+        return "transcripts"
+    file, is_own = (manifests[0], False) if manifests else found[0]
+    alone = "take the audio alone with --format folder"
+    if formats[file]:
+        root = f" with --audio-root {folder}" if formats[file] in ("stm", "rttm") else ""
+        remedy = f"convert that file{root}, or {alone}"
+    elif not is_own and file.suffix in transcripts.LIST_SUFFIXES:
+        remedy = (
+            "if each line is a recording's name and its text, convert that file with "
+            f"--format transcripts --audio-root {folder}; or {alone}"
+        )
+    else:
+        remedy = alone
+    raise DataError(
+        f"{file} seems to hold labels for this audio, which would go unused; {remedy}. "
+        f"Or {USE_AN_ITERABLE}"
+    )
 
 
 def _holds_parquet(folder: Location) -> bool:

@@ -10,12 +10,13 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from streamload.errors import DataError
+from streamload.errors import CorpusError, DataError
 from streamload.shards.format.labels import Label, Turn
 from streamload.storage.location import Location
 from streamload.storage.tar import Member
 
 MAX_OVERSHOOT = 0.5  # seconds by which a segment may pass the end of its recording
+_SAME_LENGTH = 0.1  # seconds, which a codec may add to a clip
 FEATURE_STORAGE = ("lilcom", "lilcom_chunky", "npy", "kaldi", "own")  # the kinds that can be read
 
 
@@ -92,6 +93,13 @@ class FieldSource(Struct, frozen=True, array_like=True):
         unit, length = rate if self.in_samples else 1, frames / rate
         start, end = self.start / unit, None if self.end is None else self.end / unit
         if end is not None and end > length + MAX_OVERSHOOT + 1e-6:
+            # Skipping such clips would keep those with an early start, and cut them twice.
+            if abs(end - start - length) < _SAME_LENGTH:
+                raise CorpusError(
+                    f"the segment runs from {start:g} s to {end:g} s and the audio lasts just that "
+                    "long, so the clips seem to be cut already; pass --start-column none, or in a "
+                    "format without columns remove the times"
+                )
             raise DataError(
                 f"the segment ends at {end:g} s, but the audio lasts {length:g} s; "
                 "mend the times, or if they are not seconds, give their unit with --time-unit"

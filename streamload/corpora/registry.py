@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from streamload.corpora.annotations.timed_text import read_ctm, read_subtitles, read_textgrids
+from streamload.corpora.annotations.transcripts import read_transcript_files
 from streamload.corpora.columnar.reader import read_columnar
 from streamload.corpora.detect import detect, tar_or_columnar
 from streamload.corpora.formats.fairseq import read_fairseq
@@ -69,6 +71,10 @@ _READERS = {
     "streamload": _Reader(read_own_set, ()),
     "rttm": _Reader(read_rttm, ("rttm", "uem", "audio_root")),
     "stm": _Reader(read_stm, ("audio_root",)),
+    "ctm": _Reader(read_ctm, ("audio_root",)),
+    "subtitles": _Reader(read_subtitles, ("text_column", "audio_root")),
+    "textgrid": _Reader(read_textgrids, ("text_column", "speaker_column", "audio_root")),
+    "transcripts": _Reader(read_transcript_files, ("text_column", "audio_root")),
     "folder": _Reader(read_folder, ()),
 }
 FORMATS = tuple(_READERS)
@@ -93,9 +99,11 @@ def read_corpus(name: str, options: ReadOptions, remote: Remote) -> Iterator[Rec
                 f"but {source} is read as {format!r}, which has no order of rows"
             )
         records = with_label_file(records, option, source.at(absolute(option.source[1:])))
-    is_empty, has_audio = True, False
+    is_empty, has_audio, drops_text = True, False, options.text_column == NO_COLUMN
     for record in records:
         is_empty = False
+        if drops_text:
+            record.text = ""
         has_audio = has_audio or bool(record.audio or record.problem)
         yield record
     if is_empty:

@@ -288,6 +288,18 @@ def test_a_write_that_finds_no_room_names_its_file(tmp_path):
     assert done.returncode == 1 and "make room" in done.stderr and "out/shard-000000.tar" in done.stderr
 
 
+def test_export_writes_names_that_commands_and_convert_can_use(tmp_path, capsys):
+    sound, other = signal("a", 0.1, RATE), signal("b", 0.2, RATE)
+    sample = {"id": "-rf", "audio": Audio(sound, rate=RATE), "audio_filepath": Audio(other, rate=RATE, aligned=False)}
+    streamload.convert([sample], tmp_path / "set", jobs=1)
+    run(capsys, "export", tmp_path / "set", tmp_path / "files")
+    assert not any(name.startswith("-") for name in os.listdir(tmp_path / "files"))
+    fields = ["other=field_audio_filepath,unaligned"]
+    streamload.convert(tmp_path / "files/manifest.jsonl", tmp_path / "again", fields=fields, jobs=1)
+    again = ShardSet(tmp_path / "again")["-rf"]
+    assert (len(again["audio"]), len(again["other"])) == (len(sound), len(other))
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -298,6 +310,9 @@ def test_a_write_that_finds_no_room_names_its_file(tmp_path):
         ("a.csv", 'id,text\nutt0000,"he said ""no"", twice"\n'),
         ("a.csv", 'text,id\nsome words,a\nmore words,b\n"he said ""no"", twice",utt0000\n'),
         ("a.csv", '"utt0000";"he said ""no"", twice"\n'),
+        ("a.csv", 'id,text\nutt0001,a\ttab\nutt0000,"he said ""no"", twice"\n'),
+        ("a.csv", 'utt0001,a\ttab\nutt0000,"he said ""no"", twice"\n'),
+        ("a.tsv", 'a,1\t\na,2\tb\nutt0000\the said "no", twice\n'),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*Note goes unused")

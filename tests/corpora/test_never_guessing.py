@@ -246,9 +246,9 @@ def test_ids_that_mostly_repeat_are_not_skipped(corpus, column):
 
 
 def test_labels_beside_a_folder_of_audio(corpus):
-    put(corpus / "labels/all.ctm", "long 1 0.0 0.5 first\n")
-    refused(corpus, "all.ctm .*--format folder")
-    assert streamload.convert(corpus, "out", format="folder").left_out == (".ctm files (1)",)
+    put(corpus / "labels/all.trn", "first words (long.wav)\n")
+    refused(corpus, "all.trn .*unused; take the audio alone with --format folder")
+    assert streamload.convert(corpus, "out", format="folder").left_out == (".trn files (1)",)
 
 
 def test_a_diarization_manifest(corpus):
@@ -462,7 +462,9 @@ def test_other_files_stop_the_run_only_if_they_hold_labels(corpus, name, is_pack
         source = pack(corpus.parent / "a.tar", {"long.wav": encoded(LONG), name: content})
     else:
         source, _ = corpus, put(corpus / name, content)
-    if name in LABELS:
+    if name in ("text", "etc/PROMPTS") and not is_packed:
+        assert converted(source).keys() == {content.decode()[-1]}
+    elif name in LABELS:
         refused(source, "would go unused")
     elif (name, is_packed) != ("md5sums.txt", True):  # in a tar, that is a sample's text without its audio
         assert len(streamload.convert(source, "out").left_out) == 1

@@ -89,7 +89,7 @@ class Fetcher:
         except (StorageError, DataError):
             raise
         except (FileNotFoundError, NotADirectoryError):
-            of_a_corpus = "check the path, or --audio-root for a relative one"
+            of_a_corpus = "check the path, or name the folder with the files as --audio-root"
             remedy = MOVED if blob.kind == "checked" else of_a_corpus
             raise DataError(f"the file does not exist; {remedy}") from None
         except GZIP_ERRORS as error:

@@ -265,6 +265,6 @@ def _naming(blob: Blob) -> Iterator[None]:
     try:
         yield
     except DataError as error:  # it may quote a command's output
-        kind = NoRangeError if isinstance(error, NoRangeError) else DataError
+        kind = type(error) if isinstance(error, CorpusError) else DataError
         cause, name = redact(str(error)), _name(blob)
         raise kind(cause if cause.startswith(f"{name}: ") else f"{name}: {cause}") from None

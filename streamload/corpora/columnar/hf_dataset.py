@@ -43,7 +43,7 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Iterator[Record]:
     used = [name for name in names if name == audio or name in further]
     options.notes.unnamed.update(set(files).difference(used))
     has_ids = options.id_column or columns(tuple(names), options.named).id
-    paths = Paths(Location(os.getcwd()), options.audio_root or os.getcwd())
+    paths = Paths(Location(os.getcwd()), options.audio_root)
     maker = RecordMaker(names, audio, features, options, paths, segments=False)
     for number, row in enumerate(chain([first], rows)):
         where = f"row {number} of the dataset"

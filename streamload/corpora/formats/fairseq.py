@@ -25,8 +25,8 @@ def read_fairseq(source: Location, options: ReadOptions) -> Iterator[Record]:
     rows = lines(source)
     stem = source.name.removesuffix(".gz").rpartition(".")[0]
     root = "".join(line for _, line in islice(rows, 1))
-    audio_root = options.audio_root or Paths(source.parent, None).resolve(root or ".")
-    paths = Paths(source.parent, audio_root)
+    stated_root = options.audio_root or Paths(source.parent, None).resolve(root or ".")
+    paths = Paths(source.parent, options.audio_root, usual=stated_root)
     suffix = options.text_column or "wrd"
     file = source.parent / f"{stem}.{suffix}"
     texts = None

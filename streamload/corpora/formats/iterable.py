@@ -92,7 +92,7 @@ class Array(PrintsAsCall):
 
 def read_iterable(samples: Iterable[Any], options: ReadOptions) -> Iterator[Record]:
     """Each sample is serialised as it arrives, so the program may reuse its buffers."""
-    paths = Paths(Location(os.getcwd()), options.audio_root or os.getcwd())
+    paths = Paths(Location(os.getcwd()), options.audio_root)
     for number, sample in enumerate(samples):
         where = f"sample {number} of the iterable"
         if not isinstance(sample, Mapping):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.disk_table import DiskTable
 from streamload.corpora.parsing.further_fields import cut_like, from_file, from_values
-from streamload.corpora.parsing.paths import Paths, visible_names
+from streamload.corpora.parsing.paths import Paths, is_audio, visible_names
 from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.parsing.text import check_span, lines, parse_seconds
 from streamload.corpora.record import Blob, Record, StoredFeatures
@@ -54,7 +54,17 @@ def scp_blob(entry: str, paths: Paths) -> Blob:
     if entry[-1].isdigit() and (ark := _ARK.fullmatch(entry)):
         return Blob(paths.resolve(ark[1]), "ark", int(ark[2]))
     is_quoted = len(entry) > 2 and entry[0] == entry[-1] == '"'
+    if " " in entry or "\t" in entry:
+        _check_is_one_path(entry, paths)
     return Blob(paths.resolve(entry[1:-1] if is_quoted else entry))
+
+
+def _check_is_one_path(entry: str, paths: Paths) -> None:
+    if len(list(filter(is_audio, entry.split()))) > 1 and not paths.locate(entry).exists():
+        raise DataError(
+            "the line has several paths, but wav.scp takes one; if they are channels, "
+            'list them in a JSON manifest, as in {"id": ..., "audio": ["a.wav", "b.wav"]}'
+        )
 
 
 class _Directory:

@@ -11,7 +11,7 @@ from streamload.corpora.formats.tables import table_rows
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.columns import ID_NAMES, columns, fold
 from streamload.corpora.parsing.delimited import Dialect, read_cells
-from streamload.corpora.parsing.paths import Paths, is_audio
+from streamload.corpora.parsing.paths import AUDIO_SUFFIXES, Paths, is_audio, is_file
 from streamload.corpora.parsing.rows import Rows
 from streamload.corpora.parsing.text import lines, share
 from streamload.corpora.record import Record
@@ -27,6 +27,7 @@ _FLEURS_ROW = re.compile(r"\d+\t\d+\.wav(\t[^\t]*){3}\t\d+\t[A-Z]+")
 _JUDGED_ROWS = 200
 _SPEAKER = re.compile(r"^(?=.*(_|[A-Za-z]\d{3}|[A-Za-z]{3}-?\d))[A-Za-z0-9_.-]{1,32}$")  # as p225
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|[,?!\u3002\uff0c]|\s.*\.$|[\u3040-\u9fff]{6}")
+_TAG = re.compile(r"^[A-Za-z0-9_.-]{1,32}$")
 _WORDS = re.compile(r"\s|[^\0-\x7f]")
 _PHONEMES = re.compile(r"[\u0250-\u02d0]")
 _NUMBERED_SPEAKER = re.compile(r"(spk|speaker)[_-]?\w+", re.IGNORECASE)
@@ -44,15 +45,24 @@ def read_list(source: Location, options: ReadOptions) -> Iterator[Record]:
     if not found.audio and not found.id and not options.fields:
         raise DataError(f"--columns must name one column 'audio' or 'id', not only {dialect.names}")
     rows = None
+    may_warn = dialect.text_is_last and dialect.delimiter in "|\t"  # prose has the other marks
     for where, row in table_rows(path, dialect, options):
         if isinstance(row, Record):
             yield row
             continue
         if not found.audio and found.id:
-            row["wav"] = row[found.id] if is_audio(row[found.id]) else f"{row[found.id]}.wav"
+            row["wav"] = row[found.id]
         if rows is None:
-            root = options.audio_root or _root(path, row.get(found.audio or "wav", ""))
-            rows = Rows(options, Paths(path.parent, root), decimal_comma=dialect.delimiter == ";")
+            first, suffix = row.get(found.audio or "wav", ""), "" if found.audio else ".wav"
+            root = options.audio_root or _root(path, first)
+            paths = Paths(path.parent, options.audio_root, usual=root, suffix=suffix)
+            rows = Rows(options, paths, decimal_comma=dialect.delimiter == ";")
+        if may_warn and dialect.delimiter in row.get(dialect.names[-1], ""):
+            may_warn = False
+            options.notes.warnings.add(
+                f"{where}: {dialect.delimiter!r} is kept as a part of the text in rows such as "
+                "this; if it starts another column, name them all with --columns"
+            )
         yield rows.record(row, where)
 
 
@@ -62,7 +72,10 @@ def _root(path: Location, first: str) -> str:
     places = [folder / "wavs", folder / "wav", folder, folder / f"audio/{split}", folder.parent]
     if not folder.is_remote:
         places.append(Location(os.getcwd()))
-    return next((place for place in places if (place / first).exists()), places[0]).url
+    first = first.replace("\\", "/")
+    suffixes = [""] if is_audio(first) else [".wav", "", *sorted(f".{s}" for s in AUDIO_SUFFIXES)]
+    files = ((place, place / (first + suffix)) for suffix in suffixes for place in places)
+    return next((place for place, file in files if is_file(file)), places[0]).url
 
 
 def _dialect(path: Location, options: ReadOptions) -> Dialect:
@@ -80,37 +93,88 @@ def _dialect(path: Location, options: ReadOptions) -> Dialect:
             is_csv = delimiter in ",;" or line[0] == '"'
             names = options.columns or _LJSPEECH
             dialect = Dialect(delimiter, "csv" if is_csv else "text", number - 1, names)
-            if options.columns or options.text_column not in (None, "text"):
-                return dialect
-            rows = [cells for _, cells in islice(read_cells(path, dialect), _JUDGED_ROWS)]
-            return dialect._replace(names=_judge_columns(rows, f"{path}:{number}"))
+            if is_csv and _has_stray_quotes(path, dialect):
+                dialect = dialect._replace(quotes="outer")
+            if not options.columns and options.text_column in (None, "text"):
+                dialect = dialect._replace(names=_judge_columns(path, dialect))
+            is_last = columns(dialect.names, options.named).text == dialect.names[-1]
+            return _with_text_last(path, dialect) if is_last else dialect
     raise DataError(f"{path} has no rows of the form 'id|text'")
 
 
-def _judge_columns(rows: list[list[str]], where: str) -> tuple[str, ...]:
-    """Three columns are `id|text|normalized text` in LJSpeech, and `id|speaker|text` in Piper."""
-    rows = [row for row in rows if len(row) > 1]
+def _rows(path: Location, dialect: Dialect) -> Iterator[list[str]]:
+    return (cells for _, cells in read_cells(path, dialect) if len(cells) > 1)
+
+
+def _has_stray_quotes(path: Location, dialect: Dialect) -> bool:
+    """Whether no CSV writer made the list: its quotes do not match, or enclose other rows."""
+    try:
+        for cells in _rows(path, dialect):
+            further_lines = [line for cell in cells for line in cell.splitlines()[1:]]
+            if any(re.match(rf"\S*\d\S*[{dialect.delimiter}]", line) for line in further_lines):
+                return True
+    except DataError:
+        return True
+    return False
+
+
+def _with_text_last(path: Location, dialect: Dialect) -> Dialect:
+    """The text takes the rest of its line, unless all rows have the same number of columns."""
+    width = len(dialect.names)
+    widths = {len(cells) for cells in islice(_rows(path, dialect), _JUDGED_ROWS)}
+    if len(widths) == 1 and max(widths) > width:
+        return dialect
+    if dialect.quotes != "csv":
+        return dialect._replace(text_is_last=True)
+    is_unquoted = any(any(cells[width:]) for cells in _rows(path, dialect))
+    return dialect._replace(quotes="outer", text_is_last=True) if is_unquoted else dialect
+
+
+def _judge_columns(path: Location, dialect: Dialect) -> tuple[str, ...]:
+    rows = list(islice(_rows(path, dialect), _JUDGED_ROWS))
     triples = [row for row in rows if len(row) > 2 and row[2]]
+    names: tuple[str, ...] | None = None
     if 2 * len(triples) <= len(rows):
         if not all(_NUMBERED_SPEAKER.fullmatch(row[1]) for row in rows):
-            return _LJSPEECH
+            is_padded = 2 * len([row for row in rows if len(row) > 2]) > len(rows)
+            names = _LJSPEECH if is_padded or _has_readings(path, dialect) else ("id", "text")
     elif 2 * len([row for row in rows if any(row[3:])]) <= len(triples):
-        files, seconds, thirds = zip(*(row[:3] for row in triples))
-        repeats = 2 * len(set(seconds)) <= len(set(thirds))
-        is_sentence = _mostly(_SENTENCE, seconds)
-        is_label = _mostly(_SPEAKER, seconds)
-        has_reading = _are_alike(seconds, thirds) or (_mostly(_PHONEMES, thirds) and not is_label)
-        if not repeats and (is_sentence or has_reading):
-            return _LJSPEECH
-        # A number may be a text, and the third column its reading: 7|21|twenty one.
-        is_vits = all(map(is_audio, files)) and all(map(str.isdecimal, seconds))
-        names_a_speaker = repeats or ((is_vits or is_label) and _mostly(_WORDS, thirds))
-        if names_a_speaker and not is_sentence:
-            return "id", "speaker", "text"
-    raise DataError(
-        f"{where}: the list has no header, and its rows do not show which column is the "
-        "transcript; name them all, as in --columns id,speaker,text or --columns audio,text,lang"
-    )
+        names = _three_columns(*zip(*(row[:3] for row in triples)))
+    if names is None:
+        raise DataError(
+            f"{path}:{dialect.header_lines + 1}: the list has no header, and its rows do not show "
+            "what its columns are; name them all, as in --columns id,speaker,text or "
+            "--columns audio,text,lang"
+        )
+    return names
+
+
+def _has_readings(path: Location, dialect: Dialect) -> bool:
+    """Whether the few rows with a third column hold a normalized text there."""
+    triples = list(islice((row for row in _rows(path, dialect) if any(row[2:])), _JUDGED_ROWS))
+    return bool(triples) and _are_alike([row[1] for row in triples], [row[2] for row in triples])
+
+
+def _three_columns(
+    files: Sequence[str], seconds: Sequence[str], thirds: Sequence[str]
+) -> tuple[str, ...] | None:
+    """LJSpeech has a normalized text last, Piper a speaker in the middle, and StyleTTS2 last."""
+    is_sentence, are_alike = _mostly(_SENTENCE, seconds), _are_alike(seconds, thirds)
+    if is_sentence and not are_alike and (len(thirds) > 1 or not thirds[0].isalpha()):
+        recur = 2 * len(set(thirds)) <= len(thirds)
+        if _mostly(_SPEAKER, thirds) or (recur and all(map(str.isdecimal, thirds))):
+            return "id", "text", "speaker"
+        if _mostly(_TAG, thirds) or 2 * len(set(thirds)) <= len(set(seconds)):
+            return None  # a name, a language, an emotion or a length
+    repeats = 2 * len(set(seconds)) <= len(set(thirds))
+    is_label = _mostly(_SPEAKER, seconds)
+    has_reading = are_alike or (_mostly(_PHONEMES, thirds) and not is_label)
+    if not repeats and (is_sentence or has_reading):
+        return _LJSPEECH
+    # A number may be a text, and the third column its reading: 7|21|twenty one.
+    is_vits = all(map(is_audio, files)) and all(map(str.isdecimal, seconds))
+    names_a_speaker = repeats or ((is_vits or is_label) and _mostly(_WORDS, thirds))
+    return ("id", "speaker", "text") if names_a_speaker and not is_sentence else None
 
 
 def _are_alike(texts: Sequence[str], others: Sequence[str]) -> bool:

@@ -1,6 +1,8 @@
 """A split of Multilingual LibriSpeech: transcripts.txt, and audio/SPEAKER/BOOK/ID.*."""
 
+import re
 from collections.abc import Iterator
+from itertools import islice
 
 from streamload.corpora.formats.kaldi import entries
 from streamload.corpora.options import USE_AN_ITERABLE, ReadOptions
@@ -9,6 +11,12 @@ from streamload.corpora.record import Blob, Record
 from streamload.storage.location import Location
 
 TRANSCRIPTS = "transcripts.txt"
+_ID = re.compile(r"[^\W_]+_[^\W_]+_[^\W_]+")
+
+
+def is_mls(transcripts: Location) -> bool:
+    """Other corpora use the same names of files, but not such ids."""
+    return any(_ID.fullmatch(id) for id, _, _ in islice(entries(transcripts), 20))
 
 
 def read_mls(source: Location, options: ReadOptions) -> Iterator[Record]:
@@ -20,7 +28,7 @@ def read_mls(source: Location, options: ReadOptions) -> Iterator[Record]:
         if "\t" in text:
             yield unusable(id, where, "the line has a third column; keep only the id and its text")
             continue
-        if len(parts) != 3 or not all(map(str.isalnum, parts)):
+        if not _ID.fullmatch(id):
             yield unusable(id, where, f"the id is not MLS's SPEAKER_BOOK_NUMBER; {USE_AN_ITERABLE}")
             continue
         stem = f"{parts[0]}/{parts[1]}/{id}"

@@ -11,6 +11,7 @@ from streamload.corpora.parsing.paths import Paths, files_with_suffix
 from streamload.corpora.parsing.recording_finder import RecordingFinder
 from streamload.corpora.parsing.rows import Rows, segment_id, unusable
 from streamload.corpora.parsing.text import check_span, lines, parse_seconds
+from streamload.corpora.parsing.times import is_time
 from streamload.corpora.record import Blob, Record
 from streamload.errors import DataError
 from streamload.storage.location import Location
@@ -123,6 +124,8 @@ def _records(
 
 def _turn(where: str, fields: list[str]) -> tuple[float, float, str]:
     try:
+        if len(fields) > 5 and is_time(fields[5]):
+            raise DataError("the recording's name seems to hold a space; write _ for each")
         if not 8 <= len(fields) <= 10:
             raise DataError(
                 "a turn reads 'SPEAKER uri channel start duration <NA> <NA> speaker <NA> <NA>'; "

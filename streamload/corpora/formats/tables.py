@@ -59,7 +59,7 @@ def read_common_voice(source: Location, options: ReadOptions) -> Iterator[Record
     if source.is_folder():
         raise DataError(f"Common Voice's lists overlap; name one, such as {source / 'train.tsv'}")
     header, folder = _header(source, options), source.parent
-    paths = Paths(folder, options.audio_root or (folder / "clips").url)
+    paths = Paths(folder, options.audio_root, usual=(folder / "clips").url)
     rows = Rows(options, paths, segments=False)
     for where, row in table_rows(source, header, options):
         record = row if isinstance(row, Record) else rows.record(row, where)

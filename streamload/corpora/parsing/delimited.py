@@ -26,6 +26,7 @@ class Dialect(NamedTuple):
     quotes: Literal["csv", "outer", "text"]
     header_lines: int = 0  # before the first row
     names: tuple[str, ...] = ()  # of the columns, if they are known
+    text_is_last: bool = False  # and may hold the delimiter. Not with "csv".
 
 
 def read_cells(path: Location, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
@@ -67,6 +68,11 @@ def opens_quote(cell: str) -> bool:
 
 def _split_row(line: str, dialect: Dialect) -> list[str]:
     cells = [cell.strip() for cell in line.split(dialect.delimiter)]
+    last = len(dialect.names) - 1
+    # Spreadsheets pad rows with empty cells, but a text may end in a comma.
+    has_more = cells[last + 1 :] if dialect.delimiter == "," else any(cells[last + 1 :])
+    if dialect.text_is_last and has_more and not any(map(opens_quote, cells[:last])):
+        cells[last:] = [unquote(line.split(dialect.delimiter, last)[last].strip(), False)]
     if '"' not in line:
         return cells
     if dialect.names and len(cells) > len(dialect.names):  # a delimiter may lie within quotes

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from streamload.corpora.options import Notes
-from streamload.errors import CorpusError
+from streamload.errors import CorpusError, DataError
 from streamload.storage.location import Location, absolute
 
 AUDIO_SUFFIXES = {
@@ -20,12 +20,17 @@ _SPLITS = {
 }
 _SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?![a-z])")
 _CHECKED_ROWS = 200
+_SOUGHT_FILES = 20  # if so many in a row are not found, the search for others is given up
 _ROOT_VARIABLE = re.compile(r"(\$\w+|\$?\{\w+\})/")  # SpeechBrain's $data_root/ or {data_root}/
 
 
 def is_audio(name: str) -> bool:
     _, dot, suffix = name.rpartition(".")
     return bool(dot) and suffix.lower() in AUDIO_SUFFIXES
+
+
+def is_file(path: Location) -> bool:
+    return path.exists() if path.is_remote else os.path.isfile(path.url)
 
 
 def visible_names(folder: Location) -> list[str]:
@@ -77,12 +82,28 @@ def warn_of_splits(names: Iterable[str], folder: Location, notes: Notes) -> None
 class Paths:
     """Makes the paths of one manifest absolute.
 
-    Relative ones start at `root` if it is given. If not, the first rows show whether they start at
-    the manifest's folder, `also` or the working directory. Later rows cost no look at the disk.
+    Relative ones start at the user's `root`, or else at the `usual` place of the format. Without
+    either, the first rows show whether they start at the manifest's folder, `also` or the working
+    directory. Later rows cost no look at the disk.
+
+    The corpus may have moved to `root` or `also`. If /old/corpus/wavs/a.wav is missing and
+    ROOT/wavs/a.wav is there, /old/corpus/ is dropped from all paths that start with it.
     """
 
-    def __init__(self, folder: Location, root: str | None, also: str | None = None) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Location,
+        root: str | None,
+        also: str | None = None,
+        usual: str | None = None,
+        suffix: str = "",
+    ) -> None:
+        """`suffix` is the first to try for audio that is named without one."""
+        self.folder, self._old_root = folder, ""
+        self._new_root = folder.at(absolute(given)) if (given := root or also) else None
+        self._suffix, self._suffix_searches = suffix, _SOUGHT_FILES
+        root = root or usual
+        self._root_searches = _CHECKED_ROWS if self._new_root else 0
         self._home = folder.at(absolute(root)) if root else folder
         is_settled = root or folder.is_remote
         places = (
@@ -95,6 +116,52 @@ class Paths:
         self._start_at(self._home.url)
 
     def resolve(self, path: str) -> str:
+        if self._root_searches and "://" not in path:
+            self._seek_old_root(path)
+        return self._as_written(self._moved(path) if self._old_root else path)
+
+    def resolve_audio(self, path: str) -> str:
+        """As `resolve`, but the path may lack its suffix."""
+        if is_audio(path) or "://" in path:
+            return self.resolve(path)
+        if self._suffix_searches:
+            self._seek_suffix(path)
+        return self.resolve(path + self._suffix)
+
+    def _seek_suffix(self, path: str) -> None:
+        """The last file's suffix is tried first. In a store, the first that is found holds."""
+        if not is_file(self.locate(path + self._suffix)):
+            suffixes = ["", ".WAV", *(f".{suffix}" for suffix in sorted(AUDIO_SUFFIXES))]
+            found = {s.lower(): s for s in suffixes if is_file(self.locate(path + s))}
+            if len(found) > 1:
+                listed = " or ".join(path + suffix for suffix in found.values())
+                raise DataError(f"{path!r} could be {listed}; write the suffix, or keep one file")
+            if not found:
+                self._suffix_searches -= 1
+                return
+            (self._suffix,) = found.values()
+        self._suffix_searches = 0 if self._home.is_remote else _SOUGHT_FILES
+
+    def _seek_old_root(self, path: str) -> None:
+        """The first file that is found settles it, by the longest end of its path that exists."""
+        assert self._new_root
+        self._root_searches -= 1
+        file = self._home.at(self._as_written(path))
+        if file.exists():
+            self._root_searches = 0
+        elif path[0] == "/" or file.is_remote or not file.parent.exists():
+            path = _tidy(path)
+            for slash in re.finditer("/(?=[^/])", path):
+                if (self._new_root / path[slash.end() :]).exists():
+                    self._old_root, self._root_searches = path[: slash.end()], 0
+                    return
+
+    def _moved(self, path: str) -> str:
+        tidy = _tidy(path)
+        is_inside = tidy.startswith(self._old_root) and tidy != self._old_root
+        return tidy.removeprefix(self._old_root) if is_inside else path
+
+    def _as_written(self, path: str) -> str:
         if path[0] == "/":
             return path
         if path[0] == "~" or "://" in path:
@@ -109,6 +176,8 @@ class Paths:
 
     def id(self, path: str) -> str:
         """A name for the file that stays the same when the corpus folder is moved."""
+        if self._old_root:
+            path = self._moved(path)
         if path[0] not in "/~" and "://" not in path:
             return _tidy(path)
         full = path if path[0] == "/" else str(Location(absolute(path)))

@@ -16,6 +16,7 @@ class RecordingFinder:
     def __init__(self, source: Location, options: ReadOptions) -> None:
         self._exact: dict[str, list[str]] = defaultdict(list)
         self._loose: dict[str, list[str]] = defaultdict(list)  # ES2004a for ES2004a.Mix-Headset.wav
+        self._spaced: list[str] = []  # the names with spaces
         self._paths = Paths(source, options.audio_root)
         self._place = scp = source / "wav.scp"
         if is_audio(source.name):
@@ -42,10 +43,18 @@ class RecordingFinder:
         for key in {name, name.rpartition(".")[0], relative.rpartition(".")[0]}:
             self._exact[key].append(path.url)
         self._loose[name.partition(".")[0]].append(path.url)
+        if " " in name:
+            self._spaced.append(name.rpartition(".")[0])
+            self._loose[self._spaced[-1].replace(" ", "_")].append(path.url)
 
     def find(self, uri: str) -> Blob:
         found = self._exact.get(uri) or self._loose.get(uri, [])
         if not found:
+            if spaced := next((name for name in self._spaced if name.startswith(f"{uri} ")), None):
+                raise DataError(
+                    f"{uri!r} seems to be the start of {spaced!r}, but a space ends a name here; "
+                    "write _ for each space in that name"
+                )
             raise DataError(
                 f"{self._place} has no audio named {uri!r}; say where it lies with --audio-root"
             )

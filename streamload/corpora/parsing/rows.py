@@ -165,7 +165,7 @@ class Rows:
                 return self._paths.id(files[0])
             record.in_samples, record.start, record.end = True, offset, offset + length
             files = [span[1]]
-        record.audio = tuple([Blob(self._paths.resolve(file)) for file in files])
+        record.audio = tuple([Blob(self._paths.resolve_audio(file)) for file in files])
         return record.id or self._paths.id(files[0])
 
     def _set_text(self, record: Record, row: dict[str, Any], found: Columns) -> None:

@@ -12,7 +12,7 @@ _TABLES = ("txt", "csv", "tsv", "json", "jsonl", "data")
 _BARE_NAMES = ("text", "prompts", "transcripts", "transcription")
 _NO_LABELS = re.compile(r"readme|licen[cs]e|changelog|.*(md5|sha\d+|checksum)", re.IGNORECASE)
 _WORD = re.compile(r"[^\s,;|\"'()]+")
-_LINES = 50
+HEAD_LINES = 50
 
 
 def may_hold_labels(name: str) -> bool:
@@ -26,7 +26,7 @@ def says_something_of(lines: Iterable[str], stems: Collection[str]) -> bool:
 
     A bare name counts only at a line's start, since "rain" or "1" may stand in any sentence.
     """
-    for line in islice(lines, _LINES):
+    for line in islice(lines, HEAD_LINES):
         names = [word.rpartition("/")[2] for word in _WORD.findall(line)]
         is_named = any(is_audio(name) and name.rpartition(".")[0] in stems for name in names)
         has_an_id = any(

@@ -44,7 +44,7 @@ def nemo_samples(
     tar: Location, members: Iterable[Member], labels: Labels, options: ReadOptions
 ) -> Iterator[tuple[Record, bytes]]:
     """Join by name. Members without a row are left out, since manifests are filtered on purpose."""
-    rows = Rows(options, Paths(tar.parent, tar.parent.url))
+    rows = Rows(options, Paths(tar.parent, None, usual=tar.parent.url))
     waiting: dict[str, Labels] = defaultdict(list)
     skipped: dict[str, Labels] = defaultdict(list)  # by stem
     names_by_stem: dict[str, list[str]] = defaultdict(list)

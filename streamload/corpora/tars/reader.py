@@ -67,7 +67,8 @@ class _TarReader:
         self._tar, self._options = tar, options
         self._as_written = not (options.id_column or options.text_column)
         for_rows = replace(options, id_column=options.id_column or _KEY)
-        self._rows = Rows(for_rows, Paths(tar.parent, tar.parent.url), segments=False)
+        paths = Paths(tar.parent, None, usual=tar.parent.url)
+        self._rows = Rows(for_rows, paths, segments=False)
         self._unused = UnusedMembers(tar, options)
         self._grouper = Grouper(tar, options, with_data, self._unused)
 

@@ -1,4 +1,4 @@
-"""A file of new transcripts for `relabel`: Kaldi's `text`, or a table that a spreadsheet saved."""
+"""A file with the transcript of each id: Kaldi's `text`, or a table that a spreadsheet saved."""
 
 import re
 import warnings
@@ -23,6 +23,11 @@ _TITLE_ROWS, _JUDGED_LINES = 5, 50
 
 def read_transcripts(file: Location) -> dict[str, str]:
     """The text of each id."""
+    return {id: text for id, (_, text) in numbered_transcripts(file).items()}
+
+
+def numbered_transcripts(file: Location) -> dict[str, tuple[int, str]]:
+    """The line and text of each id."""
     rows = [(number, cells) for number, cells in _rows(file) if any(cells)]
     id_at, text_at, width = 0, 1, 2
     for at, (_, cells) in enumerate(rows[:_TITLE_ROWS]):
@@ -34,7 +39,7 @@ def read_transcripts(file: Location) -> dict[str, str]:
                 warnings.warn(warning, stacklevel=2)
             del rows[: at + 1]
             break
-    texts: dict[str, str] = {}
+    texts: dict[str, tuple[int, str]] = {}
     for number, cells in rows:
         if any(cells[width:]):
             raise DataError(
@@ -48,7 +53,7 @@ def read_transcripts(file: Location) -> dict[str, str]:
         cells += [""] * width
         if cells[id_at] in texts:
             raise DataError(f"{file}:{number}: the id {cells[id_at]!r} is listed twice; keep one")
-        texts[cells[id_at]] = cells[text_at]
+        texts[cells[id_at]] = number, cells[text_at]
     if not texts:
         raise DataError(f"{file} holds no transcripts; it needs an id, then its text, on each line")
     return texts
@@ -73,20 +78,23 @@ def _rows(file: Location) -> Iterator[tuple[int, list[str]]]:
 
 
 def _dialect(file: Location) -> Dialect:
-    """CSV if a comma, semicolon or | parts a header, or follows the first word of most lines."""
-    head = [line for _, line in islice(lines(file), _JUDGED_LINES)]
-    if not any("\t" in line for line in head):
-        for delimiter in ",;|":
-            follows_id = re.compile(rf'("[^"]*"|[^\s,;|]*)[{delimiter}]')
-            has_header = any(
-                _id_and_text(split_line(line, delimiter)) for line in head[:_TITLE_ROWS]
-            )
-            if has_header or share(follows_id.match, head) > 0.5:
-                return Dialect(delimiter, "csv")
+    """CSV if a comma, semicolon or | parts a header, or follows the first word of most lines.
+
+    An id may hold those marks, so they count only if a line without a tab has one there too.
+    """
+    filled = (line.lstrip(" ") for _, line in lines(file, exact=True) if line.strip())
+    head = list(islice(filled, _JUDGED_LINES))
+    for delimiter in ",;|":
+        follows_id = re.compile(rf'("[^"]*"|[^\s,;|]*)[{delimiter}]').match
+        has_header = any(_id_and_text(split_line(line, delimiter)) for line in head[:_TITLE_ROWS])
+        needs_no_tab = any(follows_id(line) for line in head if "\t" not in line)
+        if has_header or (needs_no_tab and share(follows_id, head) > 0.5):
+            return Dialect(delimiter, "csv")
     return Dialect("\t", "outer")
 
 
 def _id_and_text(cells: list[str]) -> tuple[str, str] | None:
     """The names of these two columns, if the row is a header."""
     found = columns(tuple(cells), NamedColumns())
-    return (found.id, found.text) if found.id and found.text else None
+    key = found.id or found.audio
+    return (key, found.text) if key and found.text else None
