@@ -59,7 +59,8 @@ def detect(source: Location, options: ReadOptions) -> tuple[str, Location]:
         format = "transcripts"
     else:
         raise DataError(
-            f"the format of {source} is not recognised; name it with --format, or {USE_AN_ITERABLE}"
+            f"the format of {source} is not recognised; name it with --format, or the columns of "
+            f"a list with --columns. Or {USE_AN_ITERABLE}"
         )
     return tar_or_columnar(source) if format == "tar" else format, source
 

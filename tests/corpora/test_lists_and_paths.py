@@ -38,14 +38,20 @@ def test_the_last_column_is_the_text_whatever_it_holds(corpus, form, columns, te
     assert [record.text for record in read(listed(corpus, form, texts), columns=columns)] == texts
 
 
-def test_a_bar_that_is_kept_in_a_text_draws_a_warning(corpus):
-    with pytest.warns(UserWarning, match=r"list.txt:2: '\|' is kept as a part of the text"):
-        assert texts_of(listed(corpus, "u{n}|{text}", ["one", "two|ann", "three"]))["u1"] == "two|ann"
+@pytest.mark.parametrize("mark", "|,")
+def test_what_may_be_another_column_draws_a_warning(corpus, mark):
+    source = listed(corpus, "u{n}" + mark + "{text}", ["one", f"two{mark}ann", "three"])
+    with pytest.warns(UserWarning, match="list.txt:2: '.' is kept as a part of the text"):
+        assert texts_of(source, columns="id,text")["u1"] == f"two{mark}ann"
 
 
-def test_a_column_that_every_row_has_is_no_part_of_the_text(corpus):
-    source = listed(corpus, "u{n}.wav|{text}|ann", ["one", "two"])
-    assert "3 fields where 2" in refusal(source, columns="audio,text")
+@pytest.mark.parametrize("rows", ["u0|one|ann\nu1|two|bob", '"u0","one"\n"u1","two","bob"', "u0,one,\nu1,two,bob,"])
+def test_further_columns_are_no_part_of_the_text(corpus, rows):
+    assert "fields where 2 were expected" in refusal(put(corpus / "list.txt", rows), columns="id,text")
+
+
+def test_a_quoted_text_on_two_lines(corpus):
+    assert [record.text for record in read(listed(corpus, "u{n}|{text}", ['"a\nb"', "c"]))] == ["a\nb", "c"]
 
 
 def test_a_late_comma_and_a_late_normalized_text(corpus):

@@ -45,7 +45,7 @@ def read_list(source: Location, options: ReadOptions) -> Iterator[Record]:
     if not found.audio and not found.id and not options.fields:
         raise DataError(f"--columns must name one column 'audio' or 'id', not only {dialect.names}")
     rows = None
-    may_warn = dialect.text_is_last and dialect.delimiter in "|\t"  # prose has the other marks
+    may_warn = dialect.text_is_last
     for where, row in table_rows(path, dialect, options):
         if isinstance(row, Record):
             yield row
@@ -57,13 +57,18 @@ def read_list(source: Location, options: ReadOptions) -> Iterator[Record]:
             root = options.audio_root or _root(path, first)
             paths = Paths(path.parent, options.audio_root, usual=root, suffix=suffix)
             rows = Rows(options, paths, decimal_comma=dialect.delimiter == ";")
-        if may_warn and dialect.delimiter in row.get(dialect.names[-1], ""):
+        if may_warn and _may_part_columns(dialect.delimiter, row.get(dialect.names[-1], "")):
             may_warn = False
             options.notes.warnings.add(
                 f"{where}: {dialect.delimiter!r} is kept as a part of the text in rows such as "
                 "this; if it starts another column, name them all with --columns"
             )
         yield rows.record(row, where)
+
+
+def _may_part_columns(delimiter: str, text: str) -> bool:
+    """Prose has commas and semicolons too, but no letter right after them."""
+    return any(delimiter in "|\t" or part[:1].isalpha() for part in text.split(delimiter)[1:])
 
 
 def _root(path: Location, first: str) -> str:
@@ -90,7 +95,9 @@ def _dialect(path: Location, options: ReadOptions) -> Dialect:
     for number, line in numbered:
         first, found, _ = line.partition(delimiter)
         if (found or len(options.columns) == 1) and fold(first.strip('"')) not in not_data:
-            is_csv = delimiter in ",;" or line[0] == '"'
+            is_quoted = line[0] == '"'
+            spans_lines = any(delimiter not in other and other[-1] == '"' for other in head[1:])
+            is_csv = delimiter in ",;" or is_quoted or spans_lines
             names = options.columns or _LJSPEECH
             dialect = Dialect(delimiter, "csv" if is_csv else "text", number - 1, names)
             if is_csv and _has_stray_quotes(path, dialect):
@@ -98,7 +105,7 @@ def _dialect(path: Location, options: ReadOptions) -> Dialect:
             if not options.columns and options.text_column in (None, "text"):
                 dialect = dialect._replace(names=_judge_columns(path, dialect))
             is_last = columns(dialect.names, options.named).text == dialect.names[-1]
-            return _with_text_last(path, dialect) if is_last else dialect
+            return _with_text_last(path, dialect) if is_last and not is_quoted else dialect
     raise DataError(f"{path} has no rows of the form 'id|text'")
 
 
@@ -111,7 +118,9 @@ def _has_stray_quotes(path: Location, dialect: Dialect) -> bool:
     try:
         for cells in _rows(path, dialect):
             further_lines = [line for cell in cells for line in cell.splitlines()[1:]]
-            if any(re.match(rf"\S*\d\S*[{dialect.delimiter}]", line) for line in further_lines):
+            if any(
+                re.match(rf"[^\s\d]*\d\S*[{dialect.delimiter}]", line) for line in further_lines
+            ):
                 return True
     except DataError:
         return True
@@ -119,10 +128,11 @@ def _has_stray_quotes(path: Location, dialect: Dialect) -> bool:
 
 
 def _with_text_last(path: Location, dialect: Dialect) -> Dialect:
-    """The text takes the rest of its line, unless all rows have the same number of columns."""
-    width = len(dialect.names)
-    widths = {len(cells) for cells in islice(_rows(path, dialect), _JUDGED_ROWS)}
-    if len(widths) == 1 and max(widths) > width:
+    """The text takes the rest of its line, unless the rows seem to have further columns."""
+    width, rows = len(dialect.names), list(islice(_rows(path, dialect), _JUDGED_ROWS))
+    widths = {len(cells) for cells in rows}
+    is_padded = all(len(cells) > width and not cells[-1] for cells in rows)
+    if is_padded or (len(widths) == 1 and max(widths) > width):
         return dialect
     if dialect.quotes != "csv":
         return dialect._replace(text_is_last=True)
