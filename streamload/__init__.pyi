@@ -25,5 +25,6 @@ from .pipeline.transforms.audio import Gain as Gain
 from .pipeline.transforms.audio import Reverb as Reverb
 from .pipeline.transforms.audio import SpeedPerturb as SpeedPerturb
 from .pipeline.transforms.spec_augment import SpecAugment as SpecAugment
+from .report.page import show as show
 from .sampling.order.cuts import Chunks as Chunks
 from .shards.shard_set import ShardSet as ShardSet

@@ -12,7 +12,7 @@ from support.sets import ROOT, make_corpus
 import streamload
 
 PACKAGE = ROOT / "streamload"
-LAYERS = "audio storage shards corpora converting sampling pipeline loading distributed integrations cli".split()  # noqa: SIM905
+LAYERS = "audio storage shards corpora converting sampling pipeline loading distributed report integrations cli".split()  # noqa: SIM905
 
 
 def folders_imported_by(layer):

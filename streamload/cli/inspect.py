@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+import streamload
 from streamload.cli import common
 
 if TYPE_CHECKING:
@@ -27,6 +28,16 @@ def inspect(
     max_duration: common.MaxDuration = 600,
     storage_options: common.StorageOptions = None,
     json: common.Json = False,
+    html: Annotated[
+        str | None,
+        Option(metavar="PATH", help="Write a page with plots, outliers and samples to play."),
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="SET", help="With --html, list what this set shares with it.")
+    ] = None,
+    check_all: Annotated[
+        bool, Option("--check-all", help="With --html, judge every sample, however long it takes.")
+    ] = False,
 ) -> None:
     """Show what a shard set holds, or one sample of it."""
     import msgspec
@@ -40,7 +51,18 @@ def inspect(
 
     if save_audio and id is None:
         raise ValueError("--save-audio needs --id")
-    opened = SetReader(Location.of(shards, common.parse_storage(storage_options)))
+    if (against or check_all) and not html:
+        raise ValueError("--against and --check-all need --html")
+    options = common.parse_storage(storage_options)
+    if html:
+        if id is not None or by or picture:
+            raise ValueError("--html excludes --id, --by and --picture")
+        page = streamload.show(shards, against, check_all=check_all, storage_options=options)
+        page.save(html)
+        say_findings = common.say_json if json else _say_checks
+        say_findings(page.findings)
+        return
+    opened = SetReader(Location.of(shards, options))
     if by:
         if id is not None or picture:
             raise ValueError("--by excludes --id and --picture")
@@ -91,6 +113,12 @@ def _save_audio(sample: "Sample", field: str, path: str) -> None:
         data = float_wav(samples, rate)
     with open(path, "wb") as file:
         file.write(data)
+
+
+def _say_checks(findings: dict[str, Any]) -> None:
+    checks = {name: check for name, check in findings["checks"].items() if check["judged"]}
+    lines = {name: "{found:,} of {judged:,}".format(**check) for name, check in checks.items()}
+    common.say_fields({"samples": f"{findings['samples']:,}"} | lines)
 
 
 def _say_groups(groups: dict[str, dict[str, Any]]) -> None:

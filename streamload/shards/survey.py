@@ -74,17 +74,14 @@ def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
     seconds, totals = np.concatenate(durations), shards.totals
     counts, edges = np.histogram(seconds, _BINS if np.ptp(seconds) else 1)
     audio = shards.field_totals[AUDIO]
-    return {
-        "samples": int(totals["samples"].sum()),
-        "hours": float(totals["micros"].sum() / MICROS / 3600),
-        "shards": len(shards),
+    return sizes(shards) | {
         "audio_bytes": audio.bytes,
         "features_bytes": shards.field_totals.get(FEATURES, FieldTotals()).bytes,
         "sample_rates": audio.rates,
         "channels": audio.channels,
         "features": msgspec.to_builtins(shards.features),
         "fields": {
-            name: _describe(field, shards.field_totals[name])
+            name: describe_field(field, shards.field_totals[name])
             | {"share": holders[name] / len(seconds)}
             for name, field in shards.fields.items()
         },
@@ -99,7 +96,12 @@ def survey(shards: SetReader) -> tuple[dict[str, Any], np.ndarray]:
     }, seconds
 
 
-def _describe(field: Field, totals: FieldTotals) -> dict[str, Any]:
+def sizes(shards: SetReader) -> dict[str, Any]:
+    samples, micros = (int(shards.totals[name].sum()) for name in ("samples", "micros"))
+    return {"samples": samples, "hours": micros / MICROS / 3600, "shards": len(shards)}
+
+
+def describe_field(field: Field, totals: FieldTotals) -> dict[str, Any]:
     sound = {"sample_rates": totals.rates, "channels": totals.channels}
     return (
         field.stored() | {"bytes": totals.bytes} | (sound if isinstance(field, AudioField) else {})
