@@ -163,6 +163,8 @@ def test_splits_in_list_files(tmp_path):
     assert not warned(tmp_path / "c", tmp_path / "set")
     put(tmp_path / "c/testing_list.txt", "no/a.wav\n")
     assert "testing_list.txt names 'no/a'" in warned(tmp_path / "c", tmp_path / "set")
+    put(tmp_path / "dev.csv", "index,path\nu0,1.wav\n")
+    assert "dev.csv names 'u1'" in warned(manifest(tmp_path, [{}, {}]), tmp_path / "rows")
 
 
 def arrays(*shapes, dtype=np.int16, **others):

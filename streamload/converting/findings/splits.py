@@ -19,7 +19,7 @@ _PATHS, _MANIFESTS, _LABEL = "the paths of its audio", "the files that list it",
 _ONE_WORD = re.compile(r"\w[\w.-]{0,31}")
 _SPLIT_KEY = re.compile("split|set|part|fold", re.IGNORECASE)
 _LIST_FOLDERS = ("list", "lists", "split", "splits")
-_LIST_SUFFIXES = ("txt", "list", "lst", "uids")
+_LIST_SUFFIXES = ("txt", "list", "lst", "uids", "csv", "tsv")
 _LISTS, _LINES = 30, 1000  # that are read
 _GIVE_A_LABEL = (
     "convert each on its own, or give the samples a label with `streamload relabel`, and part "
@@ -93,7 +93,7 @@ def watching_lists(records: Iterator[Record], source: Location, notes: Notes) ->
 
 
 def _held_out(folder: Location) -> dict[str, list[tuple[str, Location]]]:
-    """The entries of lists of bare paths or ids, each with its list, by their last parts."""
+    """The paths or bare ids in lists of test data, each with its list, by their last parts."""
     files = []
     for place in (folder, *(folder / name for name in _LIST_FOLDERS)):
         with suppress(OSError):
@@ -103,7 +103,8 @@ def _held_out(folder: Location) -> dict[str, list[tuple[str, Location]]]:
     for file in files[:_LISTS]:
         with suppress(DataError, OSError):
             for _, line in islice(lines(file), _LINES):
-                entry = _without_suffix(line.replace("\\", "/").removeprefix("./"))
+                path = next(filter(is_audio, re.split(r"[|,\t]", line)), line)
+                entry = _without_suffix(path.replace("\\", "/").removeprefix("./"))
                 listed.setdefault(entry.rpartition("/")[2], []).append((entry, file))
     return listed
 

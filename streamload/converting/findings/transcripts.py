@@ -11,7 +11,7 @@ _TIMES = re.compile(
     | [\[(<]\d\d?(:\d\d){1,2}([.,]\d+)?[\])>]      # [01:20.5]
     | (?<![\d:])0\d?:\d\d[:.]\d\d | ^0?0:\d\d\ .*\ \d\d?:\d\d\b  # but no time of day
     | ^\W?\d+\.\d+s?[\s,-]+\d+\.\d+s?\W            # a start and an end in seconds
-    | (?<!\S)(?P<edge>\d{4,})\s\S+\s(?P=edge)\s\d  # one label ends where the next starts
+    | (?<!\S)(?P<edge>\d{4,})\s[a-zA-Z]\S*\s(?P=edge)\s\d  # one label ends where the next starts
     """,
     re.VERBOSE,
 )
@@ -26,10 +26,10 @@ _PHONES = re.compile(
     rf"(?=.*\b(?:dh|hh|ih|iy|ae|uw|jh|[aeiou][a-z][012])\b)"
     rf"\W*(?:(?:{_ARPABET}|{_SILENCE})[012]?(?:_[bies])?(?:[\s|}}]+|$)){{4,}}$"
     # Phones of any language between two silences, or HTS's labels with their contexts.
-    rf"|{_SILENCE}(?:\s+\S{{1,4}}){{2,}}\s+{_SILENCE}$|[\d\s]*\w+\^\w+-\w+\+\w+=",
+    rf"|{_SILENCE}(?:\s+\S{{1,4}}){{2,}}\s+{_SILENCE}$|[\d\s]{{0,40}}\w{{1,9}}\^\w+-\w+\+\w+=",
     re.IGNORECASE,
 )
-_FEW_SHORT_WORDS = re.compile(r"(?:\S{1,6}\s+){3}|[\d\s]*\w+\^")  # a quick test before `_PHONES`
+_FEW_SHORT_WORDS = re.compile(r"(?:\S{1,6}\s+){3}|.{1,50}\^")  # quicker than `_PHONES`
 _STM_LABEL = re.compile(r"<(?:male|female|f[0-9x]|\w*(?:,\w*)+)>", re.IGNORECASE)
 _TAG_OR_SPACE = re.compile(r"<[^<>\s]*>|\s+")
 _CJK = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
