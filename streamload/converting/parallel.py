@@ -36,12 +36,13 @@ def run_jobs(
     scheduler: str | None = None,
     progress: bool = False,
     one_thread: bool = True,
+    unit: str = "shards",
 ) -> list[Result]:
     """The results for `count` tasks, in order. `seconds` tells how much audio a result covers."""
     if jobs is not None and jobs < 1:
         raise ValueError(f"jobs must be 1 or more, not {jobs}")
     bar = Progress(
-        *(BarColumn(), MofNCompleteColumn(), "shards {task.description}", TimeRemainingColumn()),
+        *(BarColumn(), MofNCompleteColumn(), unit + " {task.description}", TimeRemainingColumn()),
         console=Console(stderr=True),
         auto_refresh=False,  # that takes a thread, and the pool may fork
         disable=not progress,

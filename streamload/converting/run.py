@@ -25,10 +25,16 @@ from streamload.converting.output.receipts import (
     skips_errors,
     with_warnings,
 )
+from streamload.converting.output.scattered_fields import (
+    Cutter,
+    Scattered,
+    find_scattered,
+    temporary_folder,
+)
 from streamload.converting.output.tasks import Made, Slot, Task
 from streamload.converting.parallel import run_jobs
 from streamload.converting.samples.describe import usual_fields
-from streamload.converting.samples.prepare import Recipe
+from streamload.converting.samples.prepare import Recipe, WaitingFields
 from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.spool import Spool
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
@@ -94,6 +100,7 @@ class Run:
             claim = self.claim(layout.digest)
             if self.overwrite and not self.finish:
                 self._drop_unverifiable_receipts(claim, layout, recipe)
+            waiting: dict[int, WaitingFields] = {}
 
             def task(slot: Slot) -> ShardTask:
                 return ShardTask(
@@ -104,9 +111,14 @@ class Run:
                     fields=usual,
                     spool=spool.path,
                     label_check=UnusedLabelCheck.of(options),
+                    waiting=waiting.pop(slot.number, {}),
                 )
 
-            made = self.make(task, len(layout), layout.digest, claim)
+            with temporary_folder(self.out, self.part) as temporary:
+                if scattered := self._scattered_fields(task, layout, claim, recipe):
+                    cutter = Cutter(temporary, recipe, self.out.remote, spool.path)
+                    waiting.update(cutter.cut_all(scattered, self.pool))
+                made = self.make(task, len(layout), layout.digest, claim)
             return self.complete(made, layout.digest, recipe.group_by)
 
     def claim(self, layout: str) -> Claim:
@@ -119,11 +131,8 @@ class Run:
         self, task: Callable[[Slot], Task], count: int, layout: str, claim: Claim
     ) -> list[Made]:
         """This run's share of `count` shards. With `finish`, all must be there already."""
-        numbers, earlier = folder.shards_of_part(self.part, count), dict(enumerate(claim.receipts))
-        tasks = (
-            task(Slot(self.out, n, layout, earlier.get(n), self.skipping, self.overwrite))
-            for n in numbers
-        )
+        numbers = folder.shards_of_part(self.part, count)
+        tasks = map(task, self._slots(numbers, layout, claim))
         if self.finish:
             found = run_jobs(Task.find, tasks, len(numbers), seconds=lambda _: 0.0, **self.pool)
             return _all_present(found, claim.parts, self.out)
@@ -153,6 +162,27 @@ class Run:
     def forget_finished_shards(self, claim: Claim) -> None:
         claim.receipts = []
         self._write_claim(claim)
+
+    def _slots(self, numbers: Iterable[int], layout: str, claim: Claim) -> Iterator[Slot]:
+        earlier = dict(enumerate(claim.receipts))
+        for n in numbers:
+            yield Slot(self.out, n, layout, earlier.get(n), self.skipping, self.overwrite)
+
+    def _scattered_fields(
+        self, task: Callable[[Slot], Task], layout: ShardLayout, claim: Claim, recipe: Recipe
+    ) -> Scattered:
+        """Those of the shards that this run has yet to make."""
+        has_audio_fields = any(first.kind != "array" for first, *_ in layout.examples.values())
+        shares_no_folder = self.pool["scheduler"] and self.out.is_remote
+        if not has_audio_fields or self.finish or recipe.copies_recordings or shares_no_folder:
+            return []
+        numbers = folder.shards_of_part(self.part, len(layout))
+        if not find_scattered(layout.lines, numbers):
+            return []
+        tasks = map(task, self._slots(numbers, layout.digest, claim))
+        quietly: dict[str, Any] = self.pool | {"progress": False}
+        found = run_jobs(Task.find, tasks, len(numbers), seconds=lambda _: 0.0, **quietly)
+        return find_scattered(layout.lines, [n for n, made in zip(numbers, found) if not made])
 
     def _write_claim(self, claim: Claim) -> None:
         (self.out / CLAIM).write(msgspec.json.encode(claim))

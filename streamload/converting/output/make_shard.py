@@ -16,7 +16,7 @@ from streamload.converting.output.record_order import PIECE_BYTES
 from streamload.converting.output.segmented_tars import RecordingWriter
 from streamload.converting.output.segments import SegmentTimes
 from streamload.converting.output.tasks import Task, version_of
-from streamload.converting.samples.prepare import Recipe, prepare
+from streamload.converting.samples.prepare import Recipe, WaitingFields, prepare
 from streamload.converting.samples.record_loader import RecordLoader
 from streamload.converting.samples.unused_labels import UnusedLabelCheck
 from streamload.corpora.record import Record, decode_record
@@ -44,6 +44,7 @@ class ShardTask(Task):
     fields: list[StoredField]  # the further ones, as every sample must have them
     spool: str
     label_check: UnusedLabelCheck
+    waiting: WaitingFields
 
     @cached_property
     def records(self) -> list[Record]:
@@ -183,7 +184,9 @@ def _encode(
         for place in places:
             record = records[place]
             try:
-                samples, features = prepare(record, loader, task.recipe, task.label_check)
+                samples, features = prepare(
+                    record, loader, task.recipe, task.label_check, task.waiting
+                )
                 for field in samples[0].fields or ():
                     add_field(fields, field)
             except NoRangeError as error:

@@ -28,6 +28,7 @@ from streamload.shards.format.labels import Label, encode_label
 from streamload.shards.format.manifest import FeatureInfo
 from streamload.shards.format.seek_tables import SeekTable, make_table
 from streamload.shards.writer import Encoded
+from streamload.storage.location import Location
 
 PART_SECONDS = 30  # recordings with speaker turns are stored in parts of about this length
 
@@ -69,8 +70,30 @@ class StoredMember(NamedTuple):
     seek_table: SeekTable | None = None
 
 
+class Waiting(NamedTuple):
+    """A member that was made ahead of its shard. Any bytes of it lie in a temporary file."""
+
+    member: StoredMember
+    path: str
+    offset: int
+    size: int
+
+    def read(self) -> StoredMember:
+        if not self.member.stored:
+            return self.member
+        data = Location(self.path).read(self.offset, self.size)
+        return self.member._replace(stored=(self.member.stored[0], data))
+
+
+WaitingFields = dict[tuple[str, FieldSource], Waiting]
+
+
 def prepare(
-    record: Record, loader: RecordLoader, recipe: Recipe, check: UnusedLabelCheck
+    record: Record,
+    loader: RecordLoader,
+    recipe: Recipe,
+    check: UnusedLabelCheck,
+    waiting: WaitingFields,
 ) -> tuple[list[Encoded], FeatureInfo | None]:
     """The record's samples (several for a long recording with turns), and their features."""
     takes_features = record.features and not recipe.fbank
@@ -90,7 +113,7 @@ def prepare(
         if unused := check.find(record, sound):
             raise CorpusError(f"{record.where}: {unused.cause}; {unused.remedy}")
         sound = _with_rate_and_channel(sound, recipe)
-    further = list(further_members(record, loader, recipe))
+    further = list(further_members(record, loader, recipe, waiting))
     samples, info, done = [], None, 0
     for number, (label, part) in enumerate(_parts(record, sound)):
         members, audio = [], Loaded(AudioField(name=AUDIO), part) if part else None
@@ -114,8 +137,13 @@ def prepare(
     return samples, info
 
 
-def further_members(record: Record, loader: RecordLoader, recipe: Recipe) -> Iterator[StoredMember]:
+def further_members(
+    record: Record, loader: RecordLoader, recipe: Recipe, waiting: WaitingFields | None = None
+) -> Iterator[StoredMember]:
     for name, source in sorted(record.fields.items()):
+        if waiting and source.kind != "array" and (name, source) in waiting:
+            yield waiting[name, source].read()
+            continue
         try:
             loaded: Loaded | None = describe(name, source, loader.for_field(name).load(source))
             if loaded and isinstance(loaded.value, Sound) and recipe.whole_recordings:
