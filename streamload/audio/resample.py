@@ -37,6 +37,8 @@ def to_mono(samples: np.ndarray, channel: int | str | None) -> np.ndarray:
     count = samples.shape[1]
     if count == 1:
         return samples[:, 0]
+    if channel == "mix" and count == 2:  # numpy takes many times as long over so short an axis
+        return (samples[:, 0] + samples[:, 1]) / 2
     if channel == "mix":
         return samples.mean(axis=1)
     if isinstance(channel, int) and 0 <= channel < count:

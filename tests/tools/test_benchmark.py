@@ -40,9 +40,11 @@ def epochs(name, work):
         yield sorted((sample.numpy() for sample in samples), key=lambda sample: (len(sample), sample.sum()))
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("tokens", 0), ("whisper", 1e-4), ("opus", 1e-2), ("mp3", 0.1)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("tokens", 0), ("whisper", 1e-4), ("opus", 1e-2), ("opus48", 0.3), ("mp3", 0.1)]
+)
 def test_the_loaders_give_the_same_samples(name, tolerance, work):
-    """The tolerance is on the mean difference. For MP3, Lhotse has another resampler."""
+    """The tolerance is on the mean difference. Lhotse has another resampler, and Opus decodes straight to 16 kHz."""
     ours, *others = epochs(name, work)
     for theirs in others:
         for mine, other in zip(ours, theirs):

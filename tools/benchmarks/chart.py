@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.workloads import LOADERS, PLAIN, RECIPES
 
-_COLUMNS = 3
+_COLUMNS = 4
 
 
 def draw(rows, path):
@@ -18,7 +18,7 @@ def draw(rows, path):
     }
     if not groups:
         return
-    columns = [_COLUMNS if len(titles) > _COLUMNS + 1 else len(titles) for titles in groups.values()]
+    columns = [min(_COLUMNS, len(titles)) for titles in groups.values()]
     lines = [math.ceil(len(titles) / count) for titles, count in zip(groups.values(), columns)]
     figure = Figure(figsize=(10, 1.35 * sum(lines) + 0.9), layout="constrained")
     parts = figure.subfigures(len(groups), 1, squeeze=False, height_ratios=[count + 0.2 for count in lines])[:, 0]

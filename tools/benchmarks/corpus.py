@@ -20,11 +20,12 @@ STORED = {
     "codes": {},
 }
 # The clips of each corpus, as a multiple of --clips. Dear workloads get fewer, so that the suite stays short.
-SIZES = {"long": 1, "short": 4.75, "half": 1 / 2, "mp3": 1 / 3, "opus": 1 / 5, "tokens": 10}
-# libsndfile takes a bit rate as a level. These give 64 kbit/s, as in Common Voice, and 28 kbit/s.
+SIZES = {"long": 1, "short": 4.75, "half": 1 / 2, "mp3": 1 / 3, "opus": 1 / 3, "opus48": 1 / 6, "tokens": 10}
+# libsndfile takes a bit rate as a level. These give 64 kbit/s, as in Common Voice, 28 and 96 kbit/s.
 LOSSY = {
     "mp3": {"samplerate": 48000, "format": "MP3", "bitrate_mode": "CONSTANT", "compression_level": 0.88},
     "opus": {"samplerate": RATE, "format": "OGG", "subtype": "OPUS", "compression_level": 0.912},
+    "opus48": {"samplerate": 48000, "format": "OGG", "subtype": "OPUS", "compression_level": 0.832},
 }
 TOKEN_RATE, CODEBOOKS, CODEBOOK_SIZE = 75, 8, 1024  # as in EnCodec
 
@@ -99,9 +100,11 @@ def _row(number, seconds):
     return {"id": f"utt{number:06d}", "duration": seconds, "text": " ".join(["SOME", "WORDS"] * int(seconds + 1))}
 
 
-def _encoded(row, codec, folder):
-    path, options = folder / "audio" / f"{row['id']}.{codec}", LOSSY[codec]
+def _encoded(row, profile, folder):
+    path, options = folder / "audio" / f"{row['id']}.{profile.removesuffix('48')}", LOSSY[profile]
     audio = soxr.resample(*soundfile.read(row["audio_filepath"], dtype="float32"), options["samplerate"])
+    if profile == "opus48":  # a second microphone, further away
+        audio = np.stack([audio, 0.6 * np.roll(audio, 20)], axis=1)
     soundfile.write(path, audio, **options)
     return row | {"audio_filepath": str(path)}
 

@@ -8,54 +8,45 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+from msgspec.structs import replace
 
 from benchmarks import corpus, with_streamload, workloads
-from streamload.audio.codecs.arrays import decode_array_into
-from streamload.audio.codecs.decode import decode_into
-from streamload.audio.resample import resample
 from streamload.shards.reader import SetReader
 from streamload.storage.location import Location
 
-SECONDS = 1.0  # for each of the two figures
-_ARRAYS = {"features": (80, np.float32), "codes": (corpus.CODEBOOKS, np.int64)}
+SECONDS = 1.0
 
 
 def measure(shards, workload, banks):
-    """Multiples of real time: `decoding` alone, and `arithmetic` with any resampling, augmentation and features."""
+    """The multiple of real time for decoding, with any resampling, augmentation and features."""
     with ProcessPoolExecutor(2) as pool:
         halves = [pool.submit(_on_one_core, shards, workload, banks) for _ in range(2)]
-        decoding, arithmetic = np.sum([half.result() for half in halves], axis=0)
-    return {"decoding": decoding, "arithmetic": arithmetic}
+        return {"speed": sum(half.result() for half in halves)}
 
 
 def _on_one_core(shards, workload, banks):
     reader = SetReader(Location.of(shards))
-    shard, (name,) = reader.shard(0), reader.fields
-    stored = [shard.index.payload(name, row) for row in range(min(200, len(shard.index.rows)))]
-    clips = [(shard.read(name, payload), payload) for payload in stored]
+    shard, (field,) = reader.shard(0), reader.fields.values()
+    if field.name == "audio":
+        field = replace(field, rate=corpus.RATE, channel="mix")
+    stored = [shard.index.payload(field.name, row) for row in range(min(200, len(shard.index.rows)))]
+    clips = [(shard.read(field.name, payload), payload) for payload in stored]
     seconds = (shard.index.rows["micros"] / 1e6).tolist()
-    longest = max(payload.frames for payload in stored)
-    out = np.empty((longest, _ARRAYS[name][0]), _ARRAYS[name][1]) if name in _ARRAYS else np.empty(longest, np.float32)
+    out = np.empty(field.shape_of(2 * max(payload.frames for payload in stored), 1), field.dtype)
     options, rng = with_streamload.options(workload, banks), np.random.default_rng(0)
 
-    def decode(data, payload):
-        if name in _ARRAYS:
-            decode_array_into(data, out[: payload.frames])
-        else:
-            decode_into(data, 0, out[: payload.frames])
-
     def compute(data, payload):
-        decode(data, payload)
         speed = rng.choice(workloads.SPEEDS) if workload.augmented else 1
-        audio = resample(out[: payload.frames], round(payload.rate * speed), corpus.RATE)
-        sample = {"audio": audio, "sample_rate": corpus.RATE}
-        for transform in filter(callable, options.get("transforms", ())):
-            sample = transform(sample, rng)
-        options["features"](sample["audio"], corpus.RATE)
+        stretch = field.whole(0, payload.frames, payload.rate * speed, payload.channels)
+        field.decode_into([data], stretch, out[: stretch.length])
+        if workload.features:
+            sample = {"audio": out[: stretch.length], "sample_rate": corpus.RATE}
+            for transform in filter(callable, options.get("transforms", ())):
+                sample = transform(sample, rng)
+            options["features"](sample["audio"], corpus.RATE)
 
     np.empty(30 << 20, np.uint8)  # as in any process that has run a while, malloc now keeps the blocks that it frees
-    decoding = _speed(decode, clips, seconds)
-    return decoding, _speed(compute, clips, seconds) if workload.features else decoding
+    return _speed(compute, clips, seconds)
 
 
 def _speed(step, clips, seconds):

@@ -46,7 +46,8 @@ def _copy_to_shar(corpus, stored, out):
     ):
         for row in everything:
             path = Path(row["audio_filepath"])
-            info, sources = soundfile.info(path), [lhotse.AudioSource("file", [0], str(path))]
+            info = soundfile.info(path)
+            sources = [lhotse.AudioSource("file", list(range(info.channels)), str(path))]
             recording = lhotse.Recording(row["id"], sources, info.samplerate, info.frames, info.duration)
             recording = to_shar_placeholder(recording)
             tars.write(f"{row['id']}.{stored}", io.BytesIO(path.read_bytes()))
@@ -63,6 +64,8 @@ def _tokens_to_shar(corpus, stored, out):
 
 def _cut(row, recording=None):
     supervision = lhotse.SupervisionSegment(row["id"], row["id"], 0, row["duration"], text=row["text"])
+    if recording and recording.num_channels > 1:
+        return lhotse.MultiCut(row["id"], 0, row["duration"], recording.channel_ids, [supervision], recording=recording)
     return lhotse.MonoCut(row["id"], 0, row["duration"], 0, [supervision], recording=recording)
 
 

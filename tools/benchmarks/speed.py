@@ -27,16 +27,14 @@ def _compare(name, args):
     limits = results.pop("limits")
     check_equal_work(name, results, corpus.rows(folder))
     for loader, result in results.items():
-        peers = {peer: result["speed"] / results[peer]["speed"] for peer in workload.peers}
+        faster_peer = max((results[peer]["speed"] for peer in workload.peers), default=None)
         yield {
             "Workload": workload.title,
             "Loader": LOADERS[loader],
             "x real time": result["speed"],
             "x real time a core": result["core_speed"],
-            "x Lhotse": peers.get("lhotse"),
-            "x WebDataset": peers.get("webdataset"),
-            "% of limit": 100 * result["speed"] / limits["arithmetic"],
-            "% of decoding alone": 100 * result["speed"] / limits["decoding"],
+            "x the faster peer": result["speed"] / faster_peer if faster_peer and loader == "streamload" else None,
+            "% of limit": 100 * result["speed"] / limits["speed"],
             "First batch, s": result["first"],
             "Padding, %": 100 * result["padding"],
             "Worker peak, MB": result["mb"],

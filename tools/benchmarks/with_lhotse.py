@@ -4,10 +4,11 @@ import lhotse
 import scipy.signal  # noqa: F401  Without torchaudio, Lhotse resamples with it, and would import it on the clock.
 import torch
 from lhotse import dataset as parts
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from benchmarks import workloads
-from benchmarks.corpus import BUDGET, LOSSY, RATE, rows
+from benchmarks.corpus import BUDGET, RATE, rows
 from benchmarks.peers import duration_bins, greedy_packs, whisper_extractor
 
 
@@ -18,7 +19,7 @@ def pipeline(shards, workload, banks):
 
     def build():
         cuts = lhotse.CutSet.from_shar(in_dir=shards, shuffle_shards=True, split_for_dataloading=True)
-        if workload.stored in LOSSY and LOSSY[workload.stored]["samplerate"] != RATE:
+        if workload.stored == "mp3":
             cuts = cuts.resample(RATE)
         common = {"shuffle": True, "rank": 0, "world_size": 1}
         if workload.stored == "codes":
@@ -54,6 +55,18 @@ def loose_files(manifest, workload):
     return build, lambda batch: batch[:2]
 
 
+def _mixed_fbank():
+    """The channels are mixed before resampling. With Lhotse's own order of steps, each would be resampled."""
+    fbank, resample = lhotse.Fbank(), lhotse.augmentation.Resample(48000, RATE)
+
+    def inputs(cuts):
+        clips = (resample(cut.load_audio().mean(axis=0, keepdims=True)) for cut in cuts)
+        features = [torch.from_numpy(fbank.extract(clip, RATE)) for clip in clips]
+        return pad_sequence(features, batch_first=True), torch.tensor([len(one) for one in features])
+
+    return inputs
+
+
 class Batches(torch.utils.data.Dataset):
     """The steps of K2SpeechRecognitionDataset, without its validation and its table of supervisions."""
 
@@ -62,6 +75,8 @@ class Batches(torch.utils.data.Dataset):
         if workload.features == "whisper":
             extract = whisper_extractor()
             self.inputs = lambda cuts: extract([cut.load_audio()[0] for cut in cuts])
+        elif workload.is_stereo:
+            self.inputs = _mixed_fbank()
         elif workload.features:  # clip by clip is faster on one thread than Lhotse's default, a batch at once
             self.inputs = parts.OnTheFlyFeatures(lhotse.Fbank(), use_batch_extract=False)
         else:

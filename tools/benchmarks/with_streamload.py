@@ -25,6 +25,8 @@ def options(workload, banks):
     chosen = {"max_duration": corpus.BUDGET}
     if workload.features:
         chosen |= {"features": Fbank(), "sample_rate": corpus.RATE}
+    if workload.is_stereo:
+        chosen["channel"] = "mix"
     if workload.augmented:
         noises, responses = (corpus.shards(bank, "wav") for bank in banks)
         chosen["transforms"] = [

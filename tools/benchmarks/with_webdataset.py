@@ -63,6 +63,8 @@ def _padded_batches(workload, banks):
         if workload.stored == "lilcom":
             return lilcom.decompress(payload).astype(np.float32, copy=False)
         audio, rate = soundfile.read(io.BytesIO(payload), dtype="float32")
+        if workload.is_stereo:
+            audio = (audio[:, 0] + audio[:, 1]) / 2
         if rate != RATE:
             audio = soxr.resample(audio, rate, RATE)
         if augment:

@@ -18,6 +18,7 @@ class Workload:
     stored: str  # a key of corpus.STORED
     features: str | None = None  # "fbank" or "whisper", computed while loading
     augmented: bool = False
+    is_stereo: bool = False  # and is mixed to mono
     warm: bool = True  # whether the shards are in the page cache
     peers: tuple[str, ...] = ("lhotse", "webdataset")
 
@@ -27,6 +28,7 @@ RECIPES = {
     "augmented": Workload("Augmented fbank", "half", "flac", "fbank", augmented=True),
     "mp3": Workload("MP3 to fbank", "mp3", "mp3", "fbank"),
     "opus": Workload("Opus to fbank", "opus", "opus", "fbank"),
+    "opus48": Workload("48 kHz stereo Opus to fbank", "opus48", "opus", "fbank", is_stereo=True),
     "whisper": Workload("FLAC to Whisper's mel", "half", "flac", "whisper"),
     "tokens": Workload("Packed codec tokens", "tokens", "codes"),
 }
