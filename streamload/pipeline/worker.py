@@ -33,6 +33,7 @@ from streamload.units import MICROS
 
 FILLER_ID = "<filler>"
 _FILLER_ATTEMPTS = 2048
+_KEPT_BYTES = 32 << 20
 _log = logging.getLogger("streamload")
 
 
@@ -42,6 +43,7 @@ def work(
     """Do the `number`th worker's part of a job. `allocate` gives the memory for batches."""
     if get_worker_info():
         threadpool_limits(1)
+        _keep_freed_memory()
         _freeze_inherited_objects()
         gc.collect()  # the last job's plan and indexes, if this worker is persistent
 
@@ -61,6 +63,14 @@ def work(
         yield worker.message("end", answer)
     finally:
         close_feed()
+
+
+def _keep_freed_memory() -> None:
+    """glibc's malloc keeps up to twice the largest block that was ever freed, and returns the rest.
+
+    Without this block, the system would supply fresh pages for nearly every sample's arrays.
+    """
+    np.empty(_KEPT_BYTES // 2, np.uint8)
 
 
 @functools.cache  # once in a process, since what is frozen is never freed
