@@ -119,7 +119,7 @@ class TransformRunner:
         fields = [f for f in self._contents.delivered(spec.fields) if f.aligned]
         shapes = [getattr(batch.get(field.name), "shape", None) for field in fields]
         rng = np.random.default_rng(digest("batch", *self._seed, *spec.key))
-        where = f"the batch of {batch['id'][0]!r}"
+        where = f"the batch of {batch['id'][0]!r}" if "id" in batch else "a batch"
         for transform in self._contents.batch_transforms:
             try:
                 batch = _as_dict(transform(batch, rng))
