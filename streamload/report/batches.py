@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import operator
 from time import monotonic
 from typing import Any
 
@@ -27,7 +28,7 @@ def first_batches(dataset: ShardDataset, epoch: int) -> list[dict[str, Any]]:
     options = dataset.pipeline.options
     sampling, contents = options.sampling, options.contents
     # A transform may count its calls, or have a generator of its own. Not all can be copied.
-    with contextlib.suppress(TypeError, RuntimeError):
+    with contextlib.suppress(Exception):
         contents = copy.deepcopy(contents)
     heard = [AUDIO + ending for ending in ("", "_lens", "_offsets", "_channels")]
     collated: Batch = {}
@@ -114,10 +115,11 @@ def _card(batch: Batch, fields: list[Field], row: int, seconds: float) -> Card:
         return value if isinstance(value, kind) else kind()
 
     card = Card(label("id", str), label("text", str), label("meta", dict), seconds)
-    card.turns = [
-        turn for turn in label("turns", list) if isinstance(turn, tuple) and len(turn) == 3
-    ]
-    card.segments = label("segments", list)
+    with contextlib.suppress(TypeError, ValueError):
+        card.turns = [(float(a), float(b), str(who)) for a, b, who in label("turns", list)]
+    with contextlib.suppress(TypeError, ValueError, LookupError):
+        spans = map(operator.itemgetter("start", "end", "id", "text"), label("segments", list))
+        card.segments = [(float(a), float(b), f"{name}: {text}") for a, b, name, text in spans]
     for field in fields:
         most = field.steps_in(SHOWN_SECONDS) if field.rate else None
         if (channels := _row(batch, field, row)[:, :most]).size:

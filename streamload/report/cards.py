@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,8 +118,8 @@ class Card:
     meta: dict[str, Any]
     seconds: float  # of the whole sample
     tracks: list[Track] = dataclasses.field(default_factory=list)
-    turns: Iterable[Turn] = ()
-    segments: Iterable[dict[str, Any]] = ()
+    turns: Sequence[Turn] = ()
+    segments: Sequence[Turn] = ()  # each with its id and text in place of a speaker
     fault: str = ""
 
 

@@ -104,7 +104,8 @@ def _open(source: PathLike | Mix, storage_options: dict[str, Any] | None) -> lis
     if not isinstance(source, Mix):
         return [SetReader(Location.of(source, storage_options))]
     named = zip(source.sources, source.storage_options)
-    return [SetReader(Location.of(name, own or storage_options)) for name, own in named]
+    locations = [Location.of(name, own or storage_options) for name, own in named]
+    return [shards for _, shards in in_time(math.inf, SetReader, locations)]
 
 
 def _show_set(scan: Scan, other: Scan | None) -> Page:

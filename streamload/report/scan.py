@@ -54,11 +54,10 @@ def in_time(
 
 
 def _main_field(shard: ShardReader) -> str:
-    """The field by which samples are judged and compared: audio if there is any."""
-    fields = sorted(
-        shard.fields.values(), key=lambda f: (not f.aligned, not isinstance(f, AudioField))
-    )
-    return fields[0].name if fields else ""
+    """The field by which samples are judged and compared: audio, or else an array in time."""
+    timed = [field for field in shard.fields.values() if field.aligned]
+    sounds = [field for field in timed if isinstance(field, AudioField)]
+    return next((field.name for field in sounds + timed), "")
 
 
 class Scan:

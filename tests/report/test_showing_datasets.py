@@ -99,7 +99,7 @@ def test_rows_that_a_batch_transform_rearranges_keep_their_own_audio(shards):
 
 def test_what_transforms_add_is_shown_for_tars_without_an_index(shards):
     def add(sample, rng):
-        return sample | {"clean": sample["audio"] / 2, "text": np.array([7, 8, 9]), "meta": None}
+        return {"audio": sample["audio"], "clean": sample["audio"] / 2, "text": np.array([7, 8, 9]), "turns": [1]}
 
     for card in cards_of(show(ShardDataset(sorted(shards.glob("*.tar")), batch_size=2, transforms=[add]))):
         assert np.allclose(card.sounds["clean"], card.sounds["audio"] / 2, atol=STEP) and "7 8 9" in card.text

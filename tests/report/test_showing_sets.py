@@ -89,6 +89,14 @@ def test_relabel_drops_the_findings_as_the_manual_says(faulty, tmp_path, monkeyp
     assert not flagged(show("shards/clean", "shards/dev"))
 
 
+def test_relabel_drops_plain_ids_and_refuses_other_json(faulty, tmp_path):
+    command = ["relabel", str(faulty / "shards/dev"), str(tmp_path / "out"), "--drop"]
+    with pytest.raises(ValueError, match=r"ids\.json is not what"):
+        app([*command, str(put(tmp_path / "ids.json", '["a"]'))], standalone_mode=False)
+    app([*command, str(put(tmp_path / "ids.txt", "a\n"))], standalone_mode=False)
+    assert [one["id"] for one in ShardSet(tmp_path / "out")] == ["b"]
+
+
 def with_crc_of(data, other):
     """`data` with other last four bytes, which give it the CRC of `other`. A CRC is linear in the bits."""
     basis, head = [], data[:-4]
@@ -162,6 +170,11 @@ def test_sets_without_audio_and_a_mix_of_them(tmp_path):
     }  # fmt: skip
     assert [(one["check"], one["set"]) for one in shown.findings["flagged"]] == [("duplicate", str(tokens))]
     assert shown.findings["checks"]["silent"]["judged"] == 0
+
+
+def test_arrays_that_are_not_in_time_may_repeat(tmp_path):
+    shown = show(converted(tmp_path, [{"id": name, "text": "yes", "tokens": Array(np.arange(3))} for name in "ab"]))
+    assert not flagged(shown) and all("0 1 2" in card.text for card in cards_of(shown))
 
 
 def test_turns_are_drawn_in_their_parts_time_and_a_silent_pause_is_no_fault(tmp_path):
