@@ -190,3 +190,11 @@ def test_add_fields_names_the_time_axis(tmp_path):
         streamload.add_fields(tmp_path / "sound", tmp_path / "refused", turned)
     streamload.convert([{"units": Array([1])}], tmp_path / "units", jobs=1)
     assert "(12, 50)" in streamload.add_fields(tmp_path / "units", tmp_path / "added", turned).warnings[0]
+
+
+def test_a_transform_that_transposes_an_aligned_array_draws_a_warning(tmp_path):
+    streamload.convert(arrays((50, 8)), tmp_path / "set", jobs=1)
+    transforms = [lambda sample, rng: sample | {"codes": sample["codes"].T}]
+    dataset = streamload.ShardDataset(tmp_path / "set", batch_size=1, transforms=transforms)
+    with pytest.warns(UserWarning, match="time must be the first axis"):
+        list(streamload.Loader(dataset, 0))

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import warnings
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -86,6 +87,7 @@ class TransformRunner:
             else:  # any dtype and shape will do, but the budget counts its length if it is aligned
                 result = sample.get(field.name, ())
                 fits = not field.aligned or len(result) <= most_steps[field.name]
+                _warn_if_transposed(field, shapes[field.name], getattr(result, "shape", ()))
             if not fits:
                 raise ValueError(
                     f"{where}: transforms turned {field.name} of shape {shapes[field.name]} into "
@@ -177,6 +179,16 @@ def _fits(field: Field, before: tuple[int, ...], after: tuple[int, ...], most_st
     most = (before[0], most_steps) if field.by_channel else (most_steps,)
     in_range = all(min(was, 1) <= now <= limit for was, now, limit in zip(before, after, most))
     return len(after) == len(before) and after[len(most) :] == before[len(most) :] and in_range
+
+
+def _warn_if_transposed(field: Field, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+    """Collating refuses such arrays only if their lengths differ, which those of crops do not."""
+    if field.aligned and before != after == before[::-1]:
+        warnings.warn(
+            f"a transform transposed {field.name}, but time must be the first axis for padding "
+            f"and {field.name}_lens to be right; transpose the batch instead",
+            stacklevel=1,
+        )
 
 
 def _as_dict(result: Any) -> dict[str, Any]:
