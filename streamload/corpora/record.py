@@ -170,10 +170,12 @@ class Record(Struct, array_like=True):
 
     def encode(self) -> bytes:
         """A line of JSON. It ends after `problem` if nothing that follows is set."""
-        values = msgspec.structs.astuple(self)
-        return _encode(values[:-4] if values[-4:] == ({}, False, None, ()) else values) + b"\n"
+        line = _encode(self)
+        return line[:_UNSET_AT] + b"]\n" if line[_UNSET_AT:] == _UNSET else line + b"\n"
 
 
+_UNSET = b",{},false,null,[]]"
+_UNSET_AT = -len(_UNSET)
 _encode = msgspec.json.Encoder().encode
 decode_record = msgspec.json.Decoder(Record).decode
 

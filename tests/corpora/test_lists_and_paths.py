@@ -74,6 +74,29 @@ def test_a_label_after_the_text(corpus, labels, are_speakers):
         assert read(source, columns=("audio", "text", "lang"))[0].meta == {"lang": labels.split()[0]}
 
 
+def test_numbered_speakers_before_phonemes(corpus):
+    source = listed(corpus, "u{n}.wav|{n}|{text}", ["w\u026al j\u028a k\u028cm t\u0259de\u026a?"] * 3)
+    assert read(source)[2].meta == {"speaker": "2"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"audio_filepath": "/a/b.flac", "duration": 2, "text": "a", "lang": "en"},
+        {"Speaker": "ann", "ID": " x ", "wav": "wavs\\u0.wav", "txt": "", "duration": "1,5", "n": 1},
+        {"client_id": "ann", "key": "", "path": " u0.wav", "sentence": "a", "duration": -1},
+        {"id": 7, "path": "wavs/u0", "text": None},
+        {"path": "u0.wav", "text": "words.txt"},
+        {"path": "u0.wav", "text": "a", "offset": 1, "duration": 2},
+    ],
+)
+def test_a_row_means_the_same_early_and_late_in_a_manifest(corpus, row):
+    put(corpus / "words.txt", "first words")
+    first, *_, last = read(put(corpus / "m.jsonl", [row] * 250))
+    last.where = first.where
+    assert first.problem is None and last.encode() == first.encode()
+
+
 @pytest.mark.parametrize(
     ("path", "root"),
     [

@@ -58,7 +58,7 @@ class Pairing:
         for folder, names in walk(self.root):
             prefix = _below(folder, self.root)
             for name in filter(is_audio, names):
-                self._folders.update(prefix.split("/"))
+                self._folders.update(prefix.split("/")[:-1])
                 for key in names_of_audio(name):
                     self.by_name[key].append(prefix + name)
 
@@ -81,8 +81,9 @@ class Pairing:
     def claim(self, name: str | None, labels: Location) -> list[str]:
         """The audio of that name, if any: one file, or one for each microphone."""
         own = _below(labels.parent, self._source).split("/") if labels != self._source else []
-        needed = self._folders.intersection(own)
-        found = [path for path in self.by_name.get(name or "", ()) if needed <= _folders_of(path)]
+        found = self.by_name.get(name or "", [])
+        for part in [f"/{folder}/" for folder in own if folder in self._folders]:
+            found = [path for path in found if part in f"/{path}"]
         found = [path for path in found if (self.root / path).parent == labels.parent] or found
         are_microphones = len({_MICROPHONE.sub("", stem_of(path)) for path in found}) == 1
         if len(found) > 1 and not (are_microphones and len(set(map(stem_of, found))) == len(found)):
@@ -110,7 +111,3 @@ class Pairing:
 def _below(folder: Location, root: Location) -> str:
     """The path from `root` to `folder`, which is empty or ends in a slash."""
     return f"{folder.url}/"[len(root.url.rstrip("/")) :].lstrip("/")
-
-
-def _folders_of(path: str) -> set[str]:
-    return {"", *path.split("/")[:-1]}

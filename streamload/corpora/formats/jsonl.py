@@ -28,5 +28,7 @@ def read_jsonl(
         elif row.get("_skipme"):
             options.notes.unused["rows marked _skipme"] += 1
             rows.leave_out(row, where)
-        else:
+        elif "rttm_filepath" in row:
             yield from records_of_row(row, where, rows, paths, options)
+        else:
+            yield rows.record(row, where)

@@ -178,11 +178,12 @@ def _three_columns(
             return None  # a name, a language, an emotion or a length
     repeats = 2 * len(set(seconds)) <= len(set(thirds))
     is_label = _mostly(_SPEAKER, seconds)
-    has_reading = are_alike or (_mostly(_PHONEMES, thirds) and not is_label)
-    if not repeats and (is_sentence or has_reading):
-        return _LJSPEECH
     # A number may be a text, and the third column its reading: 7|21|twenty one.
     is_vits = all(map(is_audio, files)) and all(map(str.isdecimal, seconds))
+    may_be_read = not is_label and not (is_vits and _mostly(_SENTENCE, thirds))
+    has_reading = are_alike or (may_be_read and _mostly(_PHONEMES, thirds))
+    if not repeats and (is_sentence or has_reading):
+        return _LJSPEECH
     names_a_speaker = repeats or ((is_vits or is_label) and _mostly(_WORDS, thirds))
     return ("id", "speaker", "text") if names_a_speaker and not is_sentence else None
 

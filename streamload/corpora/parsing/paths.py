@@ -118,7 +118,9 @@ class Paths:
     def resolve(self, path: str) -> str:
         if self._root_searches and "://" not in path:
             self._seek_old_root(path)
-        return self._as_written(self._moved(path) if self._old_root else path)
+        if self._old_root:
+            path = self._moved(path)
+        return path if path[0] == "/" else self._as_written(path)
 
     def resolve_audio(self, path: str) -> str:
         """As `resolve`, but the path may lack its suffix."""

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 from streamload.corpora.options import NO_COLUMN, USE_AN_ITERABLE, FieldOption, ReadOptions
@@ -24,11 +25,13 @@ from streamload.corpora.parsing.further_fields import (
 )
 from streamload.corpora.parsing.paths import Paths, is_audio
 from streamload.corpora.parsing.text import read_transcript
-from streamload.corpora.parsing.times import Times
+from streamload.corpora.parsing.times import Times, may_hold_times
 from streamload.corpora.record import Blob, FieldSource, Record
 from streamload.errors import CorpusError, DataError
 
 _WATCHED_ROWS = 200  # whose columns are noted, and searched for files that were not named
+_USUAL_AUDIO = (".wav", ".flac", ".mp3", ".opus", ".ogg", ".m4a")
+_TEXT_SUFFIXES = {".txt", ".lab"}
 _BYTES_OR_SAMPLES = re.compile(r"(.+\.\w+):(\d+):(\d+)")  # fairseq's path:offset:length
 _TEXT_FILE = re.compile(r"\S+\.(?:txt|lab)", re.IGNORECASE)
 _FILE_COLUMN = re.compile(
@@ -62,11 +65,14 @@ class Rows:
         self._paths, self._times = paths, Times(options, segments, decimal_comma)
         self._decimal_comma, self._to_watch = decimal_comma, _WATCHED_ROWS
         self.transcribed = False  # once a row has a transcript, all must
+        self._plain_columns = lru_cache(maxsize=1024)(partial(_plain_columns, options))
 
     def record(
         self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] | None = None, name: str = ""
     ) -> Record:
         """Use up `row`. With `audio` it need not name a file, and `name` stands in for an id."""
+        if audio is None and not self._to_watch and (plain := self._plain_record(row, where)):
+            return plain
         record, values = Record("", where, meta=row), self._take_fields(row)
         found = columns(tuple(row), self._named)
         try:
@@ -77,10 +83,7 @@ class Rows:
             elif self._named.id:
                 self._check_not_named("id", row)
             if found.speaker is not None:
-                speaker = row[found.speaker]
-                if fold(found.speaker) == "speaker":
-                    del row[found.speaker]
-                row["speaker"] = speaker
+                _set_speaker(row, found.speaker)
             elif self._named.speaker:
                 self._check_not_named("speaker", row)
             self._times.apply(record, row, found)
@@ -102,6 +105,34 @@ class Rows:
             is_segment = record.start or record.end
             record.id = segment_id(name, record.start, record.end) if is_segment else name
             record.id += f"/{record.channels[0]}" if record.channels else ""
+        return record
+
+    def _plain_record(self, row: dict[str, Any], where: str) -> Record | None:
+        """A short cut for the usual row, a whole audio file and its text. It gives the same record.
+
+        The row stays untouched if it is any other.
+        """
+        if not (found := self._plain_columns(tuple(row))):
+            return None
+        audio_column, text_column, id_column, speaker_column, duration_column = found
+        path, text, id = row[audio_column], row[text_column], row[id_column] if id_column else ""
+        if not (type(path) is type(text) is type(id) is str and path.endswith(_USUAL_AUDIO)):
+            return None
+        if path[0].isspace() or text[-4:].lower() in _TEXT_SUFFIXES:
+            return None
+        if speaker_column:
+            _set_speaker(row, speaker_column)
+        del row[audio_column], row[text_column]
+        if id_column:
+            del row[id_column]
+        try:
+            audio = (Blob(self._paths.resolve(path)),)
+        except DataError as error:
+            return unusable(id, where, error)
+        self.transcribed = True
+        record = Record(id.strip() or self._paths.id(path), where, audio, text, row)
+        if duration_column:
+            record.stated_duration = self._times.stated(row.pop(duration_column))
         return record
 
     def leave_out(self, row: dict[str, Any], where: str, audio: tuple[Blob, ...] = ()) -> None:
@@ -224,6 +255,21 @@ class Rows:
         elif not isinstance(value, str | dict):
             return from_values(option, value)
         return from_file(option, [Blob(self._paths.resolve(file)) for file in _files(value)])
+
+
+def _plain_columns(options: ReadOptions, names: tuple[str, ...]) -> tuple[Any, ...] | None:
+    """The audio, text, id, speaker and duration of rows that have nothing else to heed."""
+    found = columns(names, options.named)
+    if not found.audio or not found.text or _FILE_COLUMN.fullmatch(found.text):
+        return None
+    if options.fields or any(options.named) or may_hold_times(names):
+        return None
+    return found.audio, found.text, found.id, found.speaker, found.duration
+
+
+def _set_speaker(row: dict[str, Any], column: str) -> None:
+    is_renamed = column == "speaker" or fold(column) == "speaker"
+    row["speaker"] = row.pop(column) if is_renamed else row[column]
 
 
 def _string(value: Any, part: str) -> str:

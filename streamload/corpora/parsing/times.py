@@ -51,12 +51,12 @@ class Times:
         """Set the record's stretch, and take the columns that gave it out of the row."""
         duration = row.pop(found.duration, None) if found.duration else None
         if not self._cuts:
-            record.stated_duration = self._stated(duration)
+            record.stated_duration = self.stated(duration)
             return
         start_column, end_column, unit = found.start, found.end, self._unit
         if not (start_column or end_column or self._named.start or self._named.end):
             self._check_unused_times(row, record.where, lacks_end=False)
-            record.stated_duration = self._stated(duration)
+            record.stated_duration = self.stated(duration)
             return
         if self._named.start not in (None, NO_COLUMN) and start_column is None:
             raise DataError(no_column("start", self._named.start, row))
@@ -78,7 +78,7 @@ class Times:
         if start not in _EMPTY and length_column and (has_length or not is_open):
             self._check_agrees("end", length_column, has_length, record.where)
         if start in _EMPTY and end in _EMPTY:
-            record.stated_duration = self._stated(duration)
+            record.stated_duration = self.stated(duration)
             return
         if not start_column and not self._named.end:
             raise CorpusError(f"{record.where}: {end_column!r} has no start; {SAY_HOW_TO_CUT}")
@@ -155,8 +155,10 @@ class Times:
         if other == where:
             raise CorpusError(f"{self._without_value[part]}: {problem}")
 
-    def _stated(self, duration: Any) -> float | None:
+    def stated(self, duration: Any) -> float | None:
         """A duration that cuts nothing is only a hint, so a faulty one is no reason to stop."""
+        if type(duration) in (float, int) and 0 < duration < 1e9:  # the usual case, and quick
+            return float(duration)
         if duration is None:
             return None
         try:
@@ -171,6 +173,11 @@ def is_time(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip().translate({ord(mark): None for mark in ".,:"}).isdecimal()
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def may_hold_times(names: tuple[str, ...]) -> bool:
+    """Whether any of the columns could cut the audio, or stop the run for seeming to."""
+    return bool(_time_like(names, False))
 
 
 def _speechbrain_stop(row: dict[str, Any], found: Columns, duration: Any) -> str | None:
