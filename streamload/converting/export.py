@@ -50,13 +50,14 @@ def _write_files(sample: Sample, key: str, out: Location) -> dict[str, Any]:
         file.write(data)
         row[_AUDIO_COLUMN if name == AUDIO else _free_column(name, "field_", row)] = file.name
     for name, value in row.pop("meta").items():
+        name = f"meta_{name}" if is_time_like(name) else name  # a time would cut the file
         row[_free_column(name, "meta_", row)] = value
     return row
 
 
 def _free_column(name: str, prefix: str, row: dict[str, Any]) -> str:
-    """A name that the row lacks, and that `convert` takes for neither the audio nor a time."""
-    while name in row or fold(name) == fold(_AUDIO_COLUMN) or is_time_like(name):
+    """A name that the row lacks, and that `convert` does not take for the audio."""
+    while name in row or fold(name) == fold(_AUDIO_COLUMN):
         name = prefix + name
     return name
 

@@ -51,9 +51,9 @@ def test_timed_text_gives_segments(corpus, name):
 
 
 @pytest.mark.parametrize(("name", "text"), [("long.srt", SRT), ("long.vtt", VTT)])
-def test_subtitles_from_windows(corpus, name, text):
+def test_subtitles_from_windows_with_spaces_at_line_ends(corpus, name, text):
     put(corpus / "long.wav", LONG)
-    assert texts(put(corpus / name, f"\n{text}".replace("\n", "\r\n").encode("utf-16"))) == TEXTS
+    assert texts(put(corpus / name, f"\n{text}".replace("\n", " \r\n").encode("utf-16"))) == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,7 @@ def test_titles_with_dots_and_several_languages(corpus):
     first, second = read(corpus, text_column=advised(refusal(corpus, on_error="skip"), "--text-column"))
     assert (first.text, second.text, first.meta) == ("en 1", "en 2", {"speaker": "Ann"})
     assert holds(second, noise(2, 1))
+    assert "no file RECORDING.fr.vtt" in refusal(corpus, text_column="fr.vtt")
 
 
 def test_a_transcript_beside_the_audio_comes_before_subtitles(corpus):

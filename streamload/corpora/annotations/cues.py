@@ -3,7 +3,7 @@
 import html
 import re
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
 from streamload.corpora.options import NO_COLUMN, ReadOptions
@@ -13,6 +13,7 @@ from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location
 
 _PAUSE, _LONGEST = 0.5, 30.0  # seconds: a pause that ends a run of words, and the longest run
+_NO_WORDS = ("<eps>", "<sil>", "<b>")  # what aligners put between words
 _MAX_CHARACTERS = 4 * MAX_LINE_BYTES  # the libraries hold a whole file in memory
 _CLOCK = r"(\d+:)?[0-5]?\d:[0-5]?\d[.,]\d+"
 _TIMES = {
@@ -39,11 +40,14 @@ def subtitle_cues(file: Location, options: ReadOptions) -> list[Cue]:
 
     kind, texts = "vtt" if file.suffix == "vtt" else "srt", _lines(file)
     _check_times(texts, kind, file)
-    filled = [text.strip() for text in texts if text.strip()]
-    if not filled:
+    if kind == "srt":
+        body = [text.strip() for text in texts if text.strip()]
+    else:  # a line of spaces ends a cue, except as its first line, where YouTube writes one
+        kept = (text if "-->" in above else text.strip() for above, text in pairwise(["", *texts]))
+        body = list(dropwhile(lambda text: not text, kept))
+    if not body:
         return []
     try:
-        body = filled if kind == "srt" else texts[list(map(str.strip, texts)).index(filled[0]) :]
         captions = webvtt.from_buffer(body, kind).captions
     except (MalformedCaptionError, MalformedFileError):
         first = "WEBVTT" if kind == "vtt" else "a cue's number and times"
@@ -126,7 +130,8 @@ def textgrid_cues(file: Location, options: ReadOptions) -> list[Cue]:
 def joined(words: Iterable[Cue]) -> list[Cue]:
     """Each speaker's words as utterances, which end at a pause or before they grow too long."""
     utterances: list[Cue] = []
-    for word in sorted(words, key=lambda word: (word.speaker or "", word.start)):
+    spoken = (word for word in words if word.text not in _NO_WORDS)
+    for word in sorted(spoken, key=lambda word: (word.speaker or "", word.start)):
         last = utterances[-1] if utterances else word
         is_near = round(word.start - last.end, 6) < _PAUSE and word.end - last.start <= _LONGEST
         if utterances and is_near and word.speaker == last.speaker:

@@ -73,6 +73,8 @@ class Pairing:
                     found.append(folder / name)
                 elif not is_audio(name):
                     self._notes.count_unused_file(name, "files")
+        if not found and ending not in (None, NO_COLUMN):
+            raise DataError(f"--text-column: {self._source} has no file RECORDING.{ending}")
         return found
 
     def _ends(self, name: str, ending: str | None) -> bool:

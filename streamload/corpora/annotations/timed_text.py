@@ -16,7 +16,6 @@ from streamload.errors import CorpusError, DataError
 from streamload.storage.location import Location, suffix_of
 
 FORMAT_OF_SUFFIX = {"srt": "subtitles", "vtt": "subtitles", "textgrid": "textgrid", "ctm": "ctm"}
-_NO_WORDS = ("<eps>", "<sil>", "<b>")  # what aligners put between words
 
 
 def read_subtitles(source: Location, options: ReadOptions) -> Iterator[Record]:
@@ -97,7 +96,7 @@ def read_ctm(source: Location, options: ReadOptions) -> Iterator[Record]:
             for number, (_, *fields) in rows:
                 where = f"{file}:{number}"
                 channel, word = _word(fields)
-                channels[channel] += [] if word.text in _NO_WORDS else [word]
+                channels[channel].append(word)
             numbers = _channel_numbers(list(channels))
         except DataError as error:
             yield unusable(name, where, error)

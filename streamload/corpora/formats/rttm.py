@@ -124,7 +124,7 @@ def _records(
 
 def _turn(where: str, fields: list[str]) -> tuple[float, float, str]:
     try:
-        if len(fields) > 5 and is_time(fields[5]):
+        if fields[7:8] == ["<NA>"] and is_time(fields[5]):
             raise DataError("the recording's name seems to hold a space; write _ for each")
         if not 8 <= len(fields) <= 10:
             raise DataError(
