@@ -174,15 +174,16 @@ class Run:
         """Those of the shards that this run has yet to make."""
         has_audio_fields = any(first.kind != "array" for first, *_ in layout.examples.values())
         shares_no_folder = self.pool["scheduler"] and self.out.is_remote
-        if not has_audio_fields or self.finish or recipe.copies_recordings or shares_no_folder:
+        if not has_audio_fields or self.finish or shares_no_folder:
             return []
         numbers = folder.shards_of_part(self.part, len(layout))
-        if not find_scattered(layout.lines, numbers):
+        if not find_scattered(layout.lines, numbers, recipe):
             return []
         tasks = map(task, self._slots(numbers, layout.digest, claim))
         quietly: dict[str, Any] = self.pool | {"progress": False}
         found = run_jobs(Task.find, tasks, len(numbers), seconds=lambda _: 0.0, **quietly)
-        return find_scattered(layout.lines, [n for n, made in zip(numbers, found) if not made])
+        missing = [number for number, made in zip(numbers, found) if not made]
+        return find_scattered(layout.lines, missing, recipe)
 
     def _write_claim(self, claim: Claim) -> None:
         (self.out / CLAIM).write(msgspec.json.encode(claim))

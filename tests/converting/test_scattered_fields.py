@@ -56,6 +56,14 @@ def test_each_recording_is_read_once(tmp_path, reads, write, suffix):
         np.testing.assert_allclose(stored[str(n)]["prompt"], whole[1600 * n :][:4800], atol=1e-4)
 
 
+def test_prompts_are_cut_out_under_whole_recordings_too(tmp_path, reads):
+    rows = rows_with_prompts(tmp_path, "flac")
+    whole = streamload.convert(rows, tmp_path / "whole", whole_recordings=True, **OPTIONS)
+    assert sorted(reads) == ["talk0.flac", "talk1.flac"]
+    assert whole.bytes < 1.1 * streamload.convert(rows, tmp_path / "cut", **OPTIONS).bytes
+    assert np.array_equal(ShardSet(tmp_path / "whole")["7"]["prompt"], ShardSet(tmp_path / "cut")["7"]["prompt"])
+
+
 def test_jobs_parts_and_reruns_give_the_same_files(tmp_path, reads):
     rows = rows_with_prompts(tmp_path, "flac")
     streamload.convert(rows, tmp_path / "one", **OPTIONS)

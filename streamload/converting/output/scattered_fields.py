@@ -28,28 +28,31 @@ _Stretch = tuple[str, FieldSource]  # with its field's name
 Scattered = list[dict[_Stretch, list[int]]]  # of each recording, the stretches with their shards
 
 
-def find_scattered(lines: Callable[[int], bytes], shards: Sequence[int]) -> Scattered:
+def find_scattered(
+    lines: Callable[[int], bytes], shards: Sequence[int], recipe: Recipe
+) -> Scattered:
     """The recordings that these shards' jobs would decode often. `lines` gives their records."""
     decodings = Counter[int]()  # by a hash of the recording
     for shard in shards:
         latest: dict[str, tuple[Blob, ...]] = {}
-        for name, source in _stretches(lines(shard)):
+        for name, source in _stretches(lines(shard), recipe):
             if latest.get(name) != source.blobs:
                 latest[name] = source.blobs
                 decodings[hash(source.blobs)] += 1
     found: dict[tuple[Blob, ...], dict[_Stretch, list[int]]] = defaultdict(dict)
     if max(decodings.values(), default=0) > _FEW_DECODINGS:
         for shard in shards:
-            for name, source in _stretches(lines(shard)):
+            for name, source in _stretches(lines(shard), recipe):
                 if decodings[hash(source.blobs)] > _FEW_DECODINGS:
                     found[source.blobs].setdefault((name, source), []).append(shard)
     return list(found.values())
 
 
-def _stretches(lines: bytes) -> Iterator[_Stretch]:
+def _stretches(lines: bytes, recipe: Recipe) -> Iterator[_Stretch]:
     for record in map(decode_record, lines.splitlines()):
         for name, source in record.fields.items():
-            if source.kind != "array" and (source.start or source.end):
+            is_stretch = source.kind != "array" and (source.start or source.end)
+            if is_stretch and not recipe.copies_whole(source):
                 yield name, source
 
 

@@ -51,6 +51,10 @@ class Recipe:
     def copies_recordings(self) -> bool:
         return self.whole_recordings and not self.in_place
 
+    def copies_whole(self, source: FieldSource) -> bool:
+        """Whether a field's recording is stored. A prompt has no use for what lies around it."""
+        return self.copies_recordings and source.aligned
+
     def __repr__(self) -> str:
         """What follows `seed` shows only where it is set, as earlier releases did not have it."""
         fields = dataclasses.fields(self)
@@ -146,7 +150,8 @@ def further_members(
             continue
         try:
             loaded: Loaded | None = describe(name, source, loader.for_field(name).load(source))
-            if loaded and isinstance(loaded.value, Sound) and recipe.whole_recordings:
+            is_stretch = recipe.in_place or recipe.copies_whole(source)
+            if loaded and isinstance(loaded.value, Sound) and is_stretch:
                 yield _stretch_member(loaded, source, loader.for_field(name), recipe)
             elif loaded and isinstance(loaded.value, Sound):
                 codec = "copy" if recipe.audio == "none" else recipe.audio
