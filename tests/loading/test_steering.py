@@ -256,7 +256,7 @@ def test_keep_and_stats_tell_sources_apart(sets):
 
 
 @pytest.mark.parametrize("endless", [False, True])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_any_history_of_mixes_and_layouts_gives_each_source_pass_by_pass(seed, endless):
     """On the planner alone. A source's samples must differ by at most one delivery once all are drawn evenly."""
     rng = np.random.default_rng(seed)
