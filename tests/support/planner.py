@@ -12,8 +12,8 @@ from streamload.pipeline.selection.filters import select
 from streamload.pipeline.selection.items import items_of
 from streamload.sampling.batching.budget import Budget
 from streamload.sampling.layout import Layout
-from streamload.sampling.order.epoch_order import PlacedItems, SourceQuota
-from streamload.sampling.order.items import IDENTITY, LENGTH, ROW, SHARD, SOURCE
+from streamload.sampling.order.epoch_order import PlacedItems, SourceQuota, gather
+from streamload.sampling.order.items import IDENTITY, LENGTH, PASS, ROW, SHARD, SOURCE
 from streamload.sampling.plan import Planner, Version2Planner
 from streamload.sampling.resume.history import History, MixSettings, Origin
 from streamload.sampling.resume.replay import replay
@@ -58,7 +58,7 @@ class Synthetic:
     def _place(self, shard, source_pass, budget, weight):
         selection = select(index.Index(self.rows[shard], {}), (), self.options)
         made = items_of(selection, self.options, str, shard, source_pass)
-        made.items[:, SOURCE], made.items[:, SHARD] = self.number, shard
+        made.items[:, SOURCE], made.items[:, SHARD], made.items[:, PASS] = self.number, shard, source_pass
         made.items[:, IDENTITY] += (self.number << 20 | shard) << 32
         return PlacedItems(made._replace(weights=budget.weigh(made.items, made.weights)), weight)
 
@@ -68,6 +68,10 @@ class Synthetic:
             self.opened.add(shard)
             tables[shard, source_pass] = self._placed(shard, source_pass, self.budget, int(self.weights[shard]))
         return tables
+
+    def whole_passes(self, passes):
+        tables = self.placed([(shard, one) for one in passes for shard in range(len(self.rows))])
+        return gather([table.between(0, int(self.weights[shard])) for (shard, _), table in tables.items()])
 
     def filled_as(self, budget):
         """Weigh the shards by what fills this budget."""

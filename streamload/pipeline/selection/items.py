@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streamload.errors import DataError
+from streamload.hashing import Part
 from streamload.pipeline.labels import joined_text
 from streamload.pipeline.options import Options, Sampling
 from streamload.pipeline.selection.filters import Selection, views_of
@@ -39,9 +40,9 @@ from streamload.units import MICROS
 
 
 def items_of(
-    selection: Selection, options: Options, name_row: Callable[[int], str], *seed: int
+    selection: Selection, options: Options, name_row: Callable[[int], str], *seed: Part
 ) -> ShardItems:
-    """The items of one pass over a selection."""
+    """The items of one pass over a selection, or of several; see `make_items`."""
     index, sampling = selection.index, options.sampling
     clock = clock_of(index, sampling)
     speeds = sampling.speeds

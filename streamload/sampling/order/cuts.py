@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamload.checks import check_positive
-from streamload.hashing import uniform
+from streamload.hashing import Part, uniform
 from streamload.printing import PrintsAsCall
 from streamload.units import MICROS
 
@@ -53,7 +53,7 @@ class Clock(NamedTuple):
 
 
 def place_chunks(
-    clock: Clock, kept: np.ndarray, chunks: Chunks, seed: tuple[int | str, ...]
+    clock: Clock, kept: np.ndarray, chunks: Chunks, seed: tuple[Part, ...]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Each chunk's row, its start in that row and its frames; and which rows are of use."""
     row_ends = np.cumsum(clock.frames, dtype=np.int64)
@@ -121,7 +121,7 @@ def down_to_grid(seconds: np.ndarray, grid: float) -> np.ndarray:
 
 
 def place_crops(
-    rows: np.ndarray, room: np.ndarray, grid: float | None, *seed: int | str
+    rows: np.ndarray, room: np.ndarray, grid: float | None, *seed: Part
 ) -> np.ndarray:
     """For each row, a start in microseconds, drawn evenly from 0 up to its `room` in seconds."""
     grid = grid or 1 / MICROS

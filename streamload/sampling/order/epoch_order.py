@@ -25,9 +25,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from streamload.hashing import digest, permutation
-from streamload.sampling.order.items import NO_ITEMS, ShardItems
+from streamload.sampling.order.items import KEY, NO_ITEMS, PASS, ShardItems
 
 ShardPass = tuple[int, int]  # a shard's number, and the number of a pass over its source
+Run = tuple[ShardPass, int, int]  # with two positions inside the shard
 Share = tuple[Fraction, Fraction]
 WHOLE = Fraction(0), Fraction(1)
 _SEPARATE_PASSES = 8  # in an epoch; any further ones are shared out as one stretch
@@ -69,6 +70,9 @@ class WeightedShards(Protocol):
         """Each shard's weight, as `budget.py` defines it. It is at least 1."""
 
     def placed(self, wanted: Sequence[ShardPass]) -> dict[ShardPass, PlacedItems]: ...
+
+    def whole_passes(self, passes: range) -> Taken:
+        """All items of these passes: pass by pass, and within each, shard by shard."""
 
 
 class SourceQuota(NamedTuple):
@@ -139,20 +143,38 @@ class SourceOrder:
         return gather(self.parts(low, high))
 
     def parts(self, low: Fraction, high: Fraction) -> list[Taken]:
-        runs = [run for stretch in self._stretches(low, high) for run in self._runs(*stretch)]
-        shards = self._quota.shards.placed(list(dict.fromkeys(shard for shard, _, _ in runs)))
-        return [shards[shard].between(begin, end) for shard, begin, end in runs]
+        runs = [run for stretch in self._stretches(low, high) for run in self._contents(*stretch)]
+        wanted = dict.fromkeys(run[0] for run in runs if not isinstance(run, Taken))
+        shards = self._quota.shards.placed(list(wanted))
+        return [run if isinstance(run, Taken) else shards[run[0]].between(*run[1:]) for run in runs]
+
+    def _contents(self, begin: int, end: int) -> list[Run | Taken]:
+        """A window may hold thousands of passes over a tiny source, so these are taken at once.
+
+        Their items are then not in the order of the stripes. That changes no batch, since a
+        shuffled window is first sorted by KEY, unless two items of a pass have the same.
+        """
+        size, start = self._pass_size, self._start
+        whole = range(-(-(start + begin) // size), (start + end) // size)
+        if len(whole) > 1:
+            taken = self._quota.shards.whole_passes(whole)
+            keys = np.sort(taken.items[:, PASS] << 32 ^ taken.items[:, KEY])
+            if np.diff(keys).all():
+                before = self._runs(begin, whole.start * size - start)
+                return [*before, taken, *self._runs(whole.stop * size - start, end)]
+        return list(self._runs(begin, end))
 
     def _stretches(self, low: Fraction, high: Fraction) -> Iterator[tuple[int, int]]:
         """Where an interval of this line lies in the quota: within the share of each pass."""
         weight, (share_low, share_high) = self._quota.weight, self._share
-        for first, last in itertools.pairwise([*self._pass_starts, weight]):
+        starts = [0] if self._share == WHOLE else self._pass_starts
+        for first, last in itertools.pairwise([*starts, weight]):
             begin, end = max(low * weight, first), min(high * weight, last)
             if begin < end:
                 start, scale = first + share_low * (last - first), share_high - share_low
                 yield int(start + (begin - first) * scale), int(start + (end - first) * scale)
 
-    def _runs(self, begin: int, end: int) -> Iterator[tuple[ShardPass, int, int]]:
+    def _runs(self, begin: int, end: int) -> Iterator[Run]:
         """The shards that an interval of the quota touches, each with the positions inside it."""
         size = self._pass_size
         for source_pass in range((self._start + begin) // size, -(-(self._start + end) // size)):

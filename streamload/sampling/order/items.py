@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamload.hashing import mix
+from streamload.hashing import Part, mix
 from streamload.sampling.order.cuts import Chunks, Clock, place_chunks
 from streamload.units import MICROS
 
@@ -48,18 +48,21 @@ def make_items(
     tokens: np.ndarray,
     chunks: Chunks | None,
     speeds: int,
-    *seed: int | str,
+    *seed: Part,
 ) -> ShardItems:
     """The items of one shard in one pass, each with one of so many speeds drawn for it.
 
     `weights` are the rows' stored microseconds. They give each item's LENGTH, which the caller
-    then adjusts to the fields that it loads.
+    then adjusts to the fields that it loads. Without `chunks`, the seed may end in a list of
+    passes, whose items then follow each other.
     """
     if chunks:
         numbers, starts, frames, kept = place_chunks(clock, kept, chunks, seed)
         weights = np.full(len(numbers), round(chunks.duration * MICROS))
     else:
         numbers = np.flatnonzero(kept)
+        if seed and isinstance(seed[-1], list):
+            numbers = np.tile(numbers, len(seed[-1]))
         starts, frames = np.zeros_like(numbers), clock.frames[numbers]
         weights = weights[numbers]
 
@@ -73,7 +76,7 @@ def make_items(
     return ShardItems(items, weights, np.searchsorted(numbers, np.flatnonzero(~kept)))
 
 
-def in_shuffled_runs(shard: ShardItems, *seed: int) -> ShardItems:
+def in_shuffled_runs(shard: ShardItems, *seed: Part) -> ShardItems:
     """Segments are stored in their recording's order, in which a stripe would have one speaker."""
     order = np.argsort(mix(shard.items[:, ROW] // _NEIGHBOURS, "run", *seed), kind="stable")
     return shard._replace(items=shard.items[order], weights=shard.weights[order])

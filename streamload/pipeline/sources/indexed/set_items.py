@@ -20,7 +20,7 @@ from streamload.pipeline.selection.items import (
 )
 from streamload.pipeline.sources.indexed.index_damage import IndexReader, ReadShard
 from streamload.sampling.batching.budget import ITEM_WEIGHT
-from streamload.sampling.order.epoch_order import PlacedItems, ShardPass, SourceQuota
+from streamload.sampling.order.epoch_order import PlacedItems, ShardPass, SourceQuota, Taken
 from streamload.sampling.order.items import (
     COST,
     IDENTITY,
@@ -58,6 +58,7 @@ class InUse:
 
     shards: dict[int, OpenShard] = dataclasses.field(default_factory=dict)
     placed: dict[ShardPass, PlacedItems] = dataclasses.field(default_factory=dict)
+    all_shards: dict[int, OpenShard] | None = None  # of a set that a window holds whole
 
 
 class SetItems:
@@ -132,12 +133,29 @@ class SetItems:
 
     def placed(self, wanted: Sequence[ShardPass]) -> dict[ShardPass, PlacedItems]:
         """The items of these shards. All other shards are dropped from memory."""
-        used = self._in_use.get(self._number) or self._in_use.add(self._number, InUse())
+        used = self._used()
         used.shards = self.open(number for number, _ in wanted)
         used.placed = {
             key: used.placed.get(key) or self._place(used.shards[key[0]], *key) for key in wanted
         }
         return used.placed
+
+    def whole_passes(self, passes: range) -> Taken:
+        sampling, parts, filtered = self._options.sampling, [], 0
+        self._used().all_shards = shards = self.open(range(len(self.weights)))
+        for number, shard in shards.items():
+            if sampling.chunks or sampling.joins:  # the number of items differs between passes
+                made = [shard.items_in_pass(one) for one in passes]
+                filtered += sum(len(one.filtered) for one in made)
+            else:
+                made = [self._items(number, shard.reader, shard.selection, passes)]
+                filtered += len(made[0].filtered) * len(passes)
+            parts += [one.items for one in made]
+        items = np.concatenate(parts)
+        return Taken(items[np.argsort(items[:, PASS], kind="stable")], filtered)
+
+    def _used(self) -> InUse:
+        return self._in_use.get(self._number) or self._in_use.add(self._number, InUse())
 
     def open(self, numbers: Iterable[int]) -> dict[int, OpenShard]:
         """Remote indexes are fetched side by side. The user's filters run on this thread only."""
@@ -211,18 +229,21 @@ class SetItems:
         return PlacedItems(made._replace(weights=weights), int(self.weights[number]))
 
     def _items(
-        self, number: int, reader: ShardReader, selection: Selection, source_pass: int
+        self, number: int, reader: ShardReader, selection: Selection, passes: int | range
     ) -> ShardItems:
+        """Those of one pass or, where each item is a sample, of several."""
         sampling = self._options.sampling
-        seed = self._number, number, source_pass if sampling.shuffle else 0
+        drawn = np.asarray(passes) if sampling.shuffle else np.zeros_like(passes)
+        seed = self._number, number, drawn.tolist()
         made = items_of(selection, self._options, reader.name_sample, *seed)
-        if self._shuffles_segments and selection.index.same_recording.any():
+        if self._shuffles_segments and not drawn.ndim and selection.index.same_recording.any():
             made = in_shuffled_runs(made, sampling.seed, *seed)
         if self._is_drawn_from:
             rows = made.members if sampling.budget.group_size else made.items
             check_items(rows, sampling, reader.name_sample)
         for items in (made.items, made.members):
-            items[:, SOURCE], items[:, SHARD], items[:, PASS] = self._number, number, source_pass
+            items[:, SOURCE], items[:, SHARD] = self._number, number
+            items[:, PASS] = np.repeat(passes, len(items) // drawn.size)
         if not sampling.budget.group_size:  # a value is the same in every shard, but a row is not
             in_set = mix(made.items[:, IDENTITY], "identity", self._number, number)
             made.items[:, IDENTITY] = in_set.view(np.int64)
