@@ -41,6 +41,13 @@ from streamload.units import MICROS
 LOG_EPSILON = math.log(1e-10)
 
 
+class _Default(int):
+    """A default that can be told from the same number when a user passes that."""
+
+
+_BUFFER_MB = _Default(2000)
+
+
 class ShardDataset(PrintsAsCall, IterableDataset[dict[str, Any]]):
     """Batches of samples, padded or packed, split across ranks and workers.
 
@@ -111,7 +118,8 @@ class ShardDataset(PrintsAsCall, IterableDataset[dict[str, Any]]):
         stack: Keys under which transforms give each sample a number. Each arrives as one tensor.
         batch_transforms: Functions `(batch, rng) -> batch`, run last.
         max_skips: With `on_error="skip"`, more damaged samples on a rank in an epoch are an error.
-        buffer_mb: Stored bytes that each worker reads ahead and sorts by length.
+        buffer_mb: Stored bytes that each worker reads ahead and sorts by length. Unless it is
+            passed, a rank's workers hold at most 5,200 MB of remote shards between them.
         cache_dir, cache_mb: A local folder that keeps remote data, and its greatest size.
         storage_options: For remote storage: `timeout`, `retries`, `headers`, and fsspec's options.
     """
@@ -150,7 +158,7 @@ class ShardDataset(PrintsAsCall, IterableDataset[dict[str, Any]]):
         stack: str | Sequence[str] = (),
         batch_transforms: Sequence[Transform] = (),
         max_skips: int = 1000,
-        buffer_mb: float = 2000,
+        buffer_mb: float = _BUFFER_MB,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_mb: float = 50_000,
         storage_options: dict[str, Any] | None = None,
@@ -258,6 +266,7 @@ class ShardDataset(PrintsAsCall, IterableDataset[dict[str, Any]]):
             max_skips=int(max_skips) if on_error == "skip" else None,
             cache_dir=os.path.abspath(os.path.expanduser(cache_dir)) if cache_dir else None,
             cache_mb=cache_mb,
+            shares_memory=isinstance(buffer_mb, _Default),
         )
         self.pipeline = Pipeline(
             opened, Options(fit_to_fields(sampling, contents), contents, reading)

@@ -51,6 +51,11 @@ class Job(msgspec.Struct, kw_only=True):
         return self.dealing.ranks if self.dealing else self.stages[-1].layout.ranks
 
     @property
+    def workers(self) -> int:
+        """The number of real ones on a rank."""
+        return self.dealing.workers if self.dealing else self.stages[-1].layout.workers
+
+    @property
     def planned_ranks(self) -> range:
         """The ranks of the plan whose batches this rank gives, one of each in a step."""
         return (

@@ -9,6 +9,10 @@ from streamload.sampling.batching.budget import Budget
 from streamload.sampling.order.cuts import Chunks
 
 NO_LIMIT = 1 << 62
+# By default, a rank's workers hold so many bytes of remote samples between them. With their
+# batches, 8 ranks of 8 workers then fit in 64 GB.
+_HELD_BY_RANK = 5200e6
+_CACHE_BLOCKS = 96e6  # the bytes that a worker's threads use to pass blocks through a disk cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +73,17 @@ class Reading(NamedTuple):
     max_skips: int | None  # None: damage is an error
     cache_dir: str | None
     cache_mb: float
+    shares_memory: bool  # whether `buffer_mb` was left at its default
+
+    def most_held(self, workers: int, buffer_mb: float) -> float:
+        """The bytes of remote samples that a worker may hold.
+
+        The plan does not depend on this. What a window has beyond it is fetched as room is freed.
+        """
+        most = buffer_mb * 1e6
+        if self.shares_memory:
+            most = min(most, _HELD_BY_RANK / workers)
+        return max(most - _CACHE_BLOCKS, most / 2) if self.cache_dir else most
 
 
 class Options(NamedTuple):

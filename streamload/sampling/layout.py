@@ -69,22 +69,25 @@ class WindowSize:
         self._worker_weight = total / (layout.ranks * layout.workers)
         self._buffer = buffer
 
-    def read_ahead(self, streams: int) -> float:
+    def read_ahead(self, streams: int, most: float = math.inf) -> float:
         """Bytes: a window of each stream and a little more, even if the buffer would allow two."""
         windows = streams * self.weight * self.bytes_per_weight / _WINDOW_SHARE
-        return min(self._room(streams), max(windows, 128e6))
+        return min(self._room(streams, most), max(windows, 128e6))
 
-    def portions(self, streams: int, every: int) -> int:
+    def portions(self, streams: int, every: int, most: float) -> int:
         """The parts that each window is cut into, so that a part of every stream can be read ahead.
 
-        The worker makes only every `every`th batch of a stream.
+        The worker makes only every `every`th batch of a stream, and holds at `most` so many bytes.
         """
+        if streams == every == 1:  # the start of a window that does not fit makes room for its end
+            return 1
         window = min(self.weight, self._worker_weight) * self.bytes_per_weight / _WINDOW_SHARE
-        return math.ceil(streams / every * min(window, self._buffer) / self._room(streams))
+        return math.ceil(streams / every * min(window, self._buffer) / self._room(streams, most))
 
-    def _room(self, streams: int) -> float:
+    def _room(self, streams: int, most: float) -> float:
         """The bytes of the buffer that further streams' plans and indexes leave for reading."""
-        return max(self._buffer - (streams - 1) * _STREAM_BYTES, self._buffer / 4)
+        buffer = min(self._buffer, most)
+        return max(buffer - (streams - 1) * _STREAM_BYTES, buffer / 4)
 
     @property
     def is_cut_short(self) -> bool:

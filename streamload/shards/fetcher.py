@@ -69,6 +69,7 @@ class Fetcher:
         cuts_repeatedly: Whether a long member gives many stretches, so that it is worth reading
             once for a seek table if the index has none.
         ahead_bytes: How far reading may run ahead.
+        held_bytes: How much remote data may be held in memory.
         cache_dir, cache_mb: The local folder that keeps remote data, if any, and its size.
     """
 
@@ -79,13 +80,14 @@ class Fetcher:
         cut_fields: Collection[str],
         cuts_repeatedly: bool,
         ahead_bytes: float,
+        held_bytes: float,
         cache_dir: str | None,
         cache_mb: float,
     ) -> None:
         self._fields = {field.name: field for field in fields}
         self._cut_fields, self._cuts_repeatedly = cut_fields, cuts_repeatedly
         self._cache = DiskCache(cache_dir, cache_mb * 1e6) if cache_dir else None
-        self._ahead = ReadAhead(ahead_bytes, self._cache)
+        self._ahead = ReadAhead(ahead_bytes, self._cache, held_bytes)
         self.start, self.close = self._ahead.start, self._ahead.close
         self._foreseen: Iterable[SampleRequest] = ()
 

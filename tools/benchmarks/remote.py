@@ -1,83 +1,82 @@
-"""FLAC shards over HTTPS and HTTP with 50 ms added to each request, beside the same shards on local disk.
+"""One of a node's 8 ranks reads FLAC shards over HTTPS, with 50 ms added to each request, and then from local disk.
 
-A real server takes none of the loader's processor time. Where this one has a core of its own, the local and the remote
-loader both run on the other cores.
+The loop pauses now and then until the workers' buffers are full, as they would be behind a model. Memory is read then.
+Each case runs once, on enough links to the corpus that every worker passes the edge of a window.
 """
 
-import contextlib
+import itertools
+import math
 import os
-import resource
 import ssl
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 from benchmarks import corpus
 from benchmarks.generated import repeated
 from benchmarks.range_server import certified, web_server
-from benchmarks.timing import interleaved, load_streamload, set_cached
+from benchmarks.timing import isolated
 
-_LATENCY = 0.05
-_DEFAULT_MB = 2000
-_CASES = (  # the scheme, the server's core, copies of the corpus, and buffer_mb
-    ("https", "own", 1, _DEFAULT_MB),
-    ("https", "own", 6, _DEFAULT_MB),
-    ("https", "shared", 1, _DEFAULT_MB),
-    ("https", "shared", 6, _DEFAULT_MB),
-    ("https", "shared", 6, 300),
-    ("http", "shared", 6, _DEFAULT_MB),
+_LATENCY, _RANKS = 0.05, 8
+_BATCHES, _PAUSE_EVERY = 140, 20  # of each worker
+_SHARE_BYTES = 4e9  # of each worker's epoch
+_CASES = (  # workers, buffer_mb, and whether there is a disk cache
+    (8, None, False),
+    (2, None, False),
+    (1, 400, False),
+    (1, 400, True),
 )
 
 
 def run(args):
     small = corpus.shards(corpus.build(args), "flac")
+    size = sum(path.stat().st_size for path in small.iterdir())
+    source = repeated(small, 64 if args.quick else math.ceil(_RANKS * 8 * _SHARE_BYTES / size))
     tls = certified(trusted := args.work / "trusted.pem")
     if usual := ssl.get_default_verify_paths().cafile:  # loading these is part of a worker's start
         trusted.write_bytes(trusted.read_bytes() + Path(usual).read_bytes())
-    cores = sorted(os.sched_getaffinity(0))
-    for scheme, core, times, buffer_mb in _CASES:
-        source = repeated(small, times)
-        size = sum(path.stat().st_size for path in source.iterdir())
-        for_server, for_loader = (cores[-1:], cores[:-1] or cores) if core == "own" else (cores, cores)
-        set_cached(small, True)
+    for workers, buffer_mb, has_cache in _CASES:
+        options = {"buffer_mb": buffer_mb} if buffer_mb else {}
         with (
             mock.patch.dict(os.environ, SSL_CERT_FILE=str(trusted)),
-            _pinned(for_server),
-            web_server(source, latency=_LATENCY, tls=tls if scheme == "https" else None) as server,
+            web_server(source, latency=_LATENCY, tls=tls) as server,
+            tempfile.TemporaryDirectory(dir=args.work) as cache,
         ):
-            began = time.process_time()
-            trials = {at: (_load, at, buffer_mb, for_loader) for at in (source, server.url)}
-            local, remote = interleaved(trials, args.repeats).values()
-            yield {
-                "Scheme": scheme,
-                "Server's core": core,
-                "Corpus, MB": size / 1e6,
-                "buffer_mb": buffer_mb,
-                "Local, x real time": local["speed"],
-                "Remote, % of local": 100 * remote["speed"] / local["speed"],
-                "Local CPU, s": local["cpu"],
-                "Remote CPU, s": remote["cpu"],
-                "Server CPU, s": (time.process_time() - began) / args.repeats,
-                "Bytes read / corpus": server.sent / args.repeats / size,
-                "Requests": len(server.requests) // args.repeats,
-                "First batch, s": remote["first"],
-                "Worker peak, MB": remote["mb"],
-            }
+            remote = isolated(_load, server.url, workers, options | {"cache_dir": cache if has_cache else None})
+        local = isolated(_load, source, workers, options, _PAUSE_EVERY)
+        yield {
+            "Workers on a rank": workers,
+            "buffer_mb": buffer_mb or "default",
+            "Disk cache": "yes" if has_cache else "no",
+            "Worker beyond a local one, MB": (remote["worker"] - local["worker"]) / 1e6,
+            "Node of 8 ranks, GB": _RANKS * remote["rank"] / 1e9,
+            "Padding, %": 100 * remote["padding"],
+            "First batch, s": remote["first"],
+            "MB a request": server.sent / len(server.requests) / 1e6,
+        }
 
 
-@contextlib.contextmanager
-def _pinned(cores):
-    """Keep this thread, and the threads and processes that it starts, on some cores."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
+def _load(source, workers, options, batches=_BATCHES):
+    from streamload import Loader, ShardDataset
+
+    began, first, rank_bytes, worker_bytes = time.perf_counter(), None, 0, 0
+    dataset = ShardDataset(source, max_duration=corpus.BUDGET, rank=0, world_size=_RANKS, **options)
+    loader, me = Loader(dataset, workers), psutil.Process()
+    for step, _ in enumerate(itertools.islice(loader, batches * workers)):
+        first = first or time.perf_counter() - began
+        if step % (_PAUSE_EVERY * workers) == workers:
+            _wait_until_full(children := me.children())
+            memory = [child.memory_full_info() for child in children]
+            rank_bytes = max(rank_bytes, me.memory_full_info().pss + sum(one.pss for one in memory))
+            worker_bytes = max(worker_bytes, *(one.rss - one.shared for one in memory))
+    return {"first": first, "rank": rank_bytes, "worker": worker_bytes, "padding": loader.stats()["padding"]}
 
 
-def _load(source, buffer_mb, cores):
-    with _pinned(cores):
-        figures = load_streamload(source, False, {"buffer_mb": buffer_mb})
-    workers = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return figures | {"cpu": workers.ru_utime + workers.ru_stime}
+def _wait_until_full(workers):
+    before = 0
+    while (now := sum(worker.memory_info().rss for worker in workers)) > before + 1e6:
+        before = now
+        time.sleep(0.5)

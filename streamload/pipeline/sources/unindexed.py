@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from streamload.audio.codecs.decode import UnknownCodec, audio_info
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.tars.reader import scan
-from streamload.errors import DataError
+from streamload.errors import DataError, StorageError
 from streamload.hashing import digest, permutation
 from streamload.pipeline.job import Counters, Finding, Job, Report
 from streamload.pipeline.options import NO_LIMIT, Options, Sampling
@@ -29,6 +29,7 @@ from streamload.pipeline.selection.filters import select
 from streamload.pipeline.selection.items import check_items, items_of
 from streamload.pipeline.selection.lengths import stretch_of
 from streamload.pipeline.sources.known_sources import KnownSources
+from streamload.pipeline.sources.node_memory import memory_warning
 from streamload.pipeline.spec import BatchSpec, SampleSpec
 from streamload.sampling.batching.batchers import Batcher, LastBatcher, batcher_for
 from streamload.sampling.batching.ordering import Ordering, reach_for
@@ -131,8 +132,21 @@ class UnindexedFeed:
                 f"{layout.ranks} ranks, so some get no data; run `streamload index` to split "
                 "inside tars, or use fewer workers"
             )
+        if worker == 0 and job.want == "batches":
+            warning = warning or self._memory_warning()
         self.report = Report(replayed_steps=job.stages[-1].steps, warning=warning)
         self.findings: list[Finding] = []
+
+    def _memory_warning(self) -> str:
+        """Only if full buffers cannot fit is a tar asked for its size, to stand for all."""
+        job, buffer = self._job, self._options.sampling.buffer_mb * 1e6
+        if not memory_warning(job, buffer, 0):
+            return ""
+        size = 0
+        with contextlib.suppress(StorageError, OSError):  # a stream need not tell its size
+            size = self._tars[0].size() or 0
+        share = size * len(self._tars) / (job.ranks * job.workers)
+        return memory_warning(job, min(buffer, share), 0)
 
     def close(self) -> None:
         self._stop.set()

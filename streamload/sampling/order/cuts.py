@@ -120,9 +120,7 @@ def down_to_grid(seconds: np.ndarray, grid: float) -> np.ndarray:
     return np.floor(seconds / grid + 1e-6) * grid
 
 
-def place_crops(
-    rows: np.ndarray, room: np.ndarray, grid: float | None, *seed: Part
-) -> np.ndarray:
+def place_crops(rows: np.ndarray, room: np.ndarray, grid: float | None, *seed: Part) -> np.ndarray:
     """For each row, a start in microseconds, drawn evenly from 0 up to its `room` in seconds."""
     grid = grid or 1 / MICROS
     last = down_to_grid(np.maximum(room, 0), grid)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import time
@@ -30,10 +31,14 @@ class DiskCache:
         self, file: Location, version: int, spans: Sequence[tuple[int, int]]
     ) -> list[bytes]:
         """Several (offset, size) of a file. `version` changes when the file's content does."""
-        start = min(spans)[0] // BLOCK * BLOCK
-        end = max(offset + size for offset, size in spans)
-        data = b"".join([self._block(file, version, number) for number in _blocks(start, end)])
-        return [data[offset - start : offset - start + size] for offset, size in spans]
+        # Spans come in the file's order, so one block in memory is enough.
+        block = functools.lru_cache(1)(lambda at: memoryview(self._block(file, version, at)))
+
+        def read(start: int, end: int) -> bytes:
+            edges = ((number, number * BLOCK) for number in _blocks(start, end))
+            return b"".join([block(at)[max(start - edge, 0) : end - edge] for at, edge in edges])
+
+        return [read(offset, offset + size) for offset, size in spans]
 
     def forget(self, span: Span) -> None:
         """Drop blocks that proved damaged at their origin, so that a repair there takes effect."""

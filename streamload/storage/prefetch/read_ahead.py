@@ -1,5 +1,6 @@
 """Reading announced byte ranges ahead of need, from local and remote files alike."""
 
+import math
 import os
 from collections.abc import Iterable
 
@@ -12,10 +13,13 @@ from streamload.storage.prefetch.scattered import ScatteredReader
 
 
 class ReadAhead:
-    """Runs at most `cap` bytes ahead. One process makes it, uses it and closes it."""
+    """One process makes it, uses it and closes it.
 
-    def __init__(self, cap: float, cache: DiskCache | None) -> None:
-        self._local, self._remote = LocalReader(cap), RemoteReader(cap, cache)
+    It runs at most `cap` bytes ahead, and holds at most `most_held` bytes of remote files.
+    """
+
+    def __init__(self, cap: float, cache: DiskCache | None, most_held: float = math.inf) -> None:
+        self._local, self._remote = LocalReader(cap), RemoteReader(min(cap, most_held), cache)
         self._cache, self._process = cache, os.getpid()
         self._scattered = ScatteredReader()
         self.foresee = self._scattered.foresee
@@ -47,8 +51,9 @@ class ReadAhead:
             self._cache.forget(span)
 
     def start(self) -> None:
-        """Local reading ahead waits for this, so that the first batch has the disk to itself."""
+        """Most reading ahead waits for this, so that the first batch has storage to itself."""
         self._local.start()
+        self._remote.start()
 
     def close(self) -> None:
         if os.getpid() == self._process:  # a fork has none of the threads, but may hold their locks

@@ -4,6 +4,7 @@ Bulk threads work through the announced ranges with large requests. Urgent threa
 ranges that a batch needs before the bulk threads have reached them, and help with small ones.
 """
 
+import ctypes
 import itertools
 import os
 import threading
@@ -22,6 +23,11 @@ _BULK_THREADS, _URGENT_THREADS = 16, 32
 _THREAD = "streamload-read"
 _PATIENCE = 1.5  # seconds to wait for large requests that are nearly done, before making small ones
 _LONG_WAIT = 60.0  # seconds; a read that fails after keeping a batch waiting so long is not redone
+_CAP_AT_FIRST = 32e6  # more would compete with the first batch for the network and the processor
+# glibc gives each thread its own heap, and keeps there what is freed, where no other thread can use
+# it. So whenever this share of the cap has been freed, it is handed back to the system.
+_FREED_SHARE, _LEAST_FREED = 0.04, 4e6
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class _Range(msgspec.Struct, eq=False):
@@ -37,7 +43,7 @@ class RemoteReader:
     """Each range is claimed by one request, large or small, so no byte is fetched twice."""
 
     def __init__(self, cap: float, cache: DiskCache | None) -> None:
-        self._cap, self._cache = cap, cache
+        self._cap, self._full_cap, self._cache = min(cap, _CAP_AT_FIRST), cap, cache
         self._block = min(MAX_REQUEST, cap / 16)
         self._ranges: dict[Span, _Range] = {}
         self._first: deque[_Range] = deque()  # small ranges, such as labels, that skip the cap
@@ -47,7 +53,7 @@ class RemoteReader:
         self._bulk_due = threading.Condition(self._lock)
         self._urgent_due = threading.Condition(self._lock)
         self._arrived = threading.Condition(self._lock)
-        self._held = self._unclaimed = self._fetched = 0  # bytes
+        self._held = self._unclaimed = self._fetched = self._freed = 0  # bytes
         self._began = time.monotonic()
         self._closed = threading.Event()
         self._started, self._process = False, os.getpid()
@@ -79,6 +85,14 @@ class RemoteReader:
             bulk, urgent = min(_BULK_THREADS, max(spare // 2, 1)), min(_URGENT_THREADS, spare)
             for due in [self._bulk_due] * bulk + [self._urgent_due] * urgent:
                 threading.Thread(target=self._serve, args=[due], name=_THREAD, daemon=True).start()
+
+    def start(self) -> None:
+        if self._cap == self._full_cap:
+            return
+        with self._own_lock():
+            self._cap = self._full_cap
+            self._bulk_due.notify_all()
+            self._urgent_due.notify_all()
 
     def hurry(self, spans: Iterable[Span]) -> None:
         if not self._started:
@@ -115,8 +129,12 @@ class RemoteReader:
                 entry.result = None  # a queue may still refer to the entry
                 was_full = self._held + self._block > self._cap
                 self._held -= span[2]
+                self._freed += span[2]
                 if was_full and self._held + self._block <= self._cap:
                     self._bulk_due.notify()
+        if _malloc_trim and self._freed > max(_FREED_SHARE * self._full_cap, _LEAST_FREED):
+            self._freed = 0
+            _malloc_trim(ctypes.c_size_t(0))
         if isinstance(result, Exception):
             raise result
         return result

@@ -14,6 +14,7 @@ from streamload.pipeline.sources.indexed.run_sources import RunSources
 from streamload.pipeline.sources.indexed.set_items import PROBES, SetItems
 from streamload.pipeline.sources.indexed.spec_maker import SpecMaker, by_shard
 from streamload.pipeline.sources.indexed.streams import Streams
+from streamload.pipeline.sources.node_memory import memory_warning
 from streamload.pipeline.spec import BatchSpec
 from streamload.sampling.batching.worst import worst_batches
 from streamload.sampling.order.items import LENGTH, NO_ITEMS, ROW, SPEED
@@ -21,7 +22,9 @@ from streamload.sampling.plan import Plan
 from streamload.sampling.resume.replay import replay
 from streamload.shards.fetcher import Fetcher, StoredSample
 from streamload.shards.reader import spread
+from streamload.units import MICROS
 
+_BATCHES_HELD = 3  # by a worker, at the least
 _JOINED_SAMPLES, _MOST_PASSES = 200_000, 64  # from which the worst rows of `concat` are taken
 
 
@@ -37,18 +40,40 @@ class IndexedFeed:
         self._plan, next_origin = replay(
             job.planner, job.history, job.epoch, job.stages, job.planned_ranks, sources.data_of
         )
-        self.report, self.findings = Report(filter_hash, next_origin), sources.indexes.findings
         sampling, contents, reading = options
         streams = len(job.dealing.turns_of(worker)) if job.dealing else 1
+        self._most_held = reading.most_held(job.workers, sampling.buffer_mb)
+        held_bytes = self._plan.window.read_ahead(streams, self._most_held)
+        warning = self._memory_warning(held_bytes) if worker == 0 and job.want == "batches" else ""
+        self.report = Report(filter_hash, next_origin, warning=warning)
+        self.findings = sources.indexes.findings
         self._fetcher = Fetcher(
             contents.fields,
             cut_fields={f.name for f in contents.fields if f.aligned and sampling.cut_seconds},
             cuts_repeatedly=not sampling.crop,
             ahead_bytes=self._plan.window.read_ahead(streams),
+            held_bytes=held_bytes,
             cache_dir=reading.cache_dir,
             cache_mb=reading.cache_mb,
         )
         self._specs = SpecMaker(options, self._fetcher, sources)
+
+    def _memory_warning(self, held_bytes: float) -> str:
+        """A worker holds no more than its share of the remote sources, and each sample once."""
+        job, data, (sampling, contents, _) = self._job, self._plan.data, self._options
+        epoch = sum(quota.weight for quota in data.quotas)
+        drawn = held_bytes / self._plan.window.bytes_per_weight  # a weight, like `epoch`
+        if not data.endless:
+            drawn = min(drawn, epoch / (job.ranks * job.workers))
+        remote_bytes = sum(
+            min(drawn * quota.weight / epoch, quota.pass_size) * quota.bytes_per_weight
+            for quota in data.quotas
+            if self._sources[quota.number].may_be_remote
+        )
+        seconds = 0.0  # in a worker's batches, where the budget tells
+        if sampling.budget.filled_by == "max_duration":
+            seconds = min(_BATCHES_HELD * sampling.budget.weight, drawn) / MICROS
+        return memory_warning(job, remote_bytes, contents.batch_bytes(seconds))
 
     def _checked_filter_hash(self) -> int | None:
         """The hash of what the user's functions answer. A resume must get the saved one."""
@@ -70,7 +95,9 @@ class IndexedFeed:
         self._fetcher.close()
 
     def specs(self) -> Iterator[BatchSpec]:
-        streams = Streams(self._plan, self._job, self._sources, self._specs, self._counters)
+        streams = Streams(
+            self._plan, self._job, self._sources, self._specs, self._counters, self._most_held
+        )
         batches = streams.batches(self._worker)
         self._sources.indexes.is_replanning = False
         for due in batches:

@@ -35,6 +35,7 @@ from streamload.sampling.order.items import (
 from streamload.shards.fetcher import INDEX_THREADS
 from streamload.shards.index_cache import IndexCache
 from streamload.shards.reader import SetReader, ShardReader, spread
+from streamload.storage.location import Location
 from streamload.units import MICROS
 
 # To learn what the filters keep, they are tried on enough shards to hold so many samples, but on at
@@ -106,6 +107,17 @@ class SetItems:
         self.weights = np.maximum(self.weights, 1)
         if sampling.budget.filled_by == "max_duration":
             self.micros = int(self.weights.sum())
+
+    @functools.cached_property
+    def may_be_remote(self) -> bool:
+        """Whether its samples may lie on remote storage, as its first shard lets one expect."""
+        shards = self.shards
+        if shards.location.is_remote or shards.has_remote_runs:
+            return True
+        first = shards.shard(0)
+        return any(
+            place.is_remote for place in (first.location, *map(Location, first.entry.folders))
+        )
 
     def quota(self, weight: int) -> SourceQuota:
         """This source as a part of an epoch."""

@@ -34,10 +34,16 @@ class Due(NamedTuple):
 
 class Streams:
     def __init__(
-        self, plan: Plan, job: Job, sources: RunSources, specs: SpecMaker, counters: Counters
+        self,
+        plan: Plan,
+        job: Job,
+        sources: RunSources,
+        specs: SpecMaker,
+        counters: Counters,
+        most_held: float,
     ) -> None:
         self._plan, self._job, self._sources = plan, job, sources
-        self._specs, self._counters = specs, counters
+        self._specs, self._counters, self._most_held = specs, counters, most_held
 
     def batches(self, worker: int) -> Iterator[Due]:
         """Those of a real worker. The batches from before the job's place are replanned at once."""
@@ -81,7 +87,7 @@ class Streams:
         # With one source to a batch, a window cannot tell which of its batches are whose.
         reads_ahead = every == 1 or len(windows) == 1
         if reads_ahead:
-            portions = plan.window.portions(streams, every)
+            portions = plan.window.portions(streams, every, self._most_held)
             if portions > 1 and not self._may_be_remote():  # the page cache holds what is local
                 portions = 1
             own = [
@@ -110,8 +116,7 @@ class Streams:
         return due()
 
     def _may_be_remote(self) -> bool:
-        sets = (self._sources[quota.number].shards for quota in self._plan.data.quotas)
-        return any(one.location.is_remote or one.has_remote_runs for one in sets)
+        return any(self._sources[quota.number].may_be_remote for quota in self._plan.data.quotas)
 
     def _read_ahead(
         self, group: int, windows: Iterator[Window], held: dict[int, OpenShards], is_alone: bool
