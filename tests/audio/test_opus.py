@@ -16,6 +16,8 @@ from support.sets import RATE, loader
 import streamload
 from streamload.audio.codecs import libopus
 from streamload.audio.codecs.decode import decode, decode_into
+from streamload.audio.codecs.encode import encode_audio
+from streamload.audio.codecs.ffmpeg import decode_any
 from streamload.audio.codecs.headers import ogg_page, seal_ogg_page
 from streamload.audio.codecs.seeking import excerpt, seek_points
 from streamload.shards.format.fields import AudioField
@@ -202,6 +204,21 @@ def test_uneven_timestamps_from_ffmpeg(either, ffmpeg, tmp_path, source, codec, 
     for (offset, frame), (end, _) in zip(points, points[2:]):
         part = stretch(excerpt(head, [data[offset:end]]), lead, whole.rate)
         assert np.abs(part - whole.samples[frame + lead :][: whole.rate]).max() < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("clock", "suffix"), [("100*gte(N,100)", "opus"), ("-30*eq(N,100)", "flac"), ("3000*gte(N,100)", "flac")]
+)
+def test_webm_with_a_clock_that_jumps(ffmpeg, tmp_path, clock, suffix):
+    """The jumps are in milliseconds, as from a browser under load. The audio is right, whether it is copied or not."""
+    soundfile.write(tmp_path / "a.wav", original := speech(4, 48000, 1), 48000)
+    jumps = "setts=ts=TS+" + clock.replace(",", r"\,")
+    run(ffmpeg, "-i", tmp_path / "a.wav", "-c:a", "libopus", tmp_path / "even.webm")
+    run(ffmpeg, "-i", tmp_path / "even.webm", "-c", "copy", "-bsf:a", jumps, tmp_path / "a.webm")
+    stored = encode_audio(decode_any((tmp_path / "a.webm").read_bytes()), "copy")
+    assert decibels(stretch(stored[1], 0, len(original)), original) > 15
+    assert decibels(stretch(stored[1], 150_000, 9000), original[150_000:159_000]) > 15
+    assert (stored[0], len(decode(stored[1]).samples)) == (suffix, len(original))
 
 
 @pytest.mark.parametrize("rate", [16000, 48000])

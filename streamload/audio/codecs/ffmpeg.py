@@ -21,7 +21,7 @@ _CONTAINERS = (
 _MAX_OUTPUT = MAX_MEMBER_BYTES - (1 << 24)
 _COMMAND = "ffmpeg -nostdin -v error -xerror -threads 1 -protocol_whitelist file"
 _LIMITS = f"-map 0:a:0 -t {MAX_DECODED_SECONDS + 1} -fs {_MAX_OUTPUT}"
-_TO_WAV = "-c:a pcm_f32le -f wav"
+_TO_WAV = "-af asetpts=N/SR/TB -c:a pcm_f32le -f wav"  # uneven timestamps are then no error
 _TO_OGG = "-c:a copy -map_metadata -1 -fflags +bitexact -f opus"  # the same bytes each time
 _MATROSKA = b"\x1a\x45\xdf\xa3"  # with which WebM starts too
 
@@ -38,7 +38,8 @@ def decode_any(data: bytes) -> Sound:
     sound = decode(_run_ffmpeg(data, _TO_WAV))
     if data.startswith(_MATROSKA) and b"A_OPUS" in data[: 1 << 16]:
         with contextlib.suppress(DataError):  # such as a gap in time; the samples then serve
-            return _copied_opus(data, len(sound.samples))
+            if len((copy := _copied_opus(data, len(sound.samples))).samples) == len(sound.samples):
+                return copy
     bits = 16 if _fits_16_bits_or_is_lossy(sound) else 24
     is_beyond_full_scale = abs(sound.samples).max() > 1  # which only floats hold
     return dataclasses.replace(sound, bits=32 if is_beyond_full_scale else bits, original=None)

@@ -21,7 +21,7 @@ RATES = (8000, 12000, 16000, 24000, 48000)  # at which Opus encodes and decodes
 
 # Of a frame, for each of Opus's 32 configurations: SILK, hybrid, then CELT.
 _FRAME_TICKS = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
-_MOST_UNEVENNESS = CLOCK // 20  # of one page's timestamp; more than this is a gap or damage
+_MOST_UNEVENNESS = CLOCK  # of one page's timestamp; a longer gap is not closed in silence
 _MOST_PACKET_BYTES = 1 << 20
 _HEAD = struct.Struct("<8sBBHihB")
 
