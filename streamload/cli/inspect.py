@@ -116,9 +116,15 @@ def _save_audio(sample: "Sample", field: str, path: str) -> None:
 
 
 def _say_checks(findings: dict[str, Any]) -> None:
-    checks = {name: check for name, check in findings["checks"].items() if check["judged"]}
-    lines = {name: "{found:,} of {judged:,}".format(**check) for name, check in checks.items()}
-    common.say_fields({"samples": f"{findings['samples']:,}"} | lines)
+    lines = {"samples": f"{findings['samples']:,}"}
+    for name, check in findings["checks"].items():
+        rest = ", and {unconfirmed:,} suspects were not compared" if check["unconfirmed"] else ""
+        if check["judged"]:
+            lines[name] = ("{found:,} of {judged:,}" + rest).format(**check)
+    common.say_fields(lines)
+    for totals in filter(None, [findings, findings["against"]]):
+        for fault in totals["scanned"]["faults"]:
+            common.say(f"Left out: {fault}")
 
 
 def _say_groups(groups: dict[str, dict[str, Any]]) -> None:

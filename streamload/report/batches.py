@@ -71,6 +71,8 @@ def _fields(delivered: tuple[Field, ...], batch: Batch, audio_rate: int | None) 
             is_like_audio = AUDIO in fields and values.shape == batch[AUDIO].shape
             is_audio = is_like_audio and values.is_floating_point()
             fields[name] = replace(fields[AUDIO], name=name) if is_audio else Field(name=name)
+    if not fields:
+        raise ValueError("the dataset loads no audio or array to show; show its set instead")
     return list(fields.values())
 
 
@@ -83,9 +85,8 @@ def _describe(
     is_in_place = all(
         key in tensors and tensors[key].shape == collated[key].shape for key in changed
     )
-    is_rearranged = not is_in_place or not np.array_equal(
-        batch.get("id", ()), collated.get("id", ())
-    )
+    has_same_ids = np.array_equal(batch.get("id", ()), collated.get("id", ()))
+    is_rearranged = not (is_in_place and has_same_ids)
     rows = collated if is_rearranged else collated | {key: tensors[key] for key in changed}
     clock = next((field for field in fields if field.aligned and field.rate), fields[0])
     lengths, width = rows[f"{clock.name}_lens"].tolist(), _width(rows, clock)

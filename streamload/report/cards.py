@@ -24,14 +24,7 @@ from streamload.units import MICROS
 SHOWN_SECONDS = 30
 _SHOWN_FIELDS, _SHOWN_CHANNELS = 8, 2
 _WIDTH, _HEIGHT, _LEVELS = 1000, 128, 48  # the most pixels of a picture, and its colours
-_RAMP = [
-    (16, 12, 40),
-    (72, 24, 112),
-    (160, 44, 122),
-    (234, 88, 96),
-    (253, 170, 110),
-    (252, 250, 200),
-]
+_RAMP = [bytes.fromhex(rgb) for rgb in ("100c28", "481870", "a02c7a", "ea5860", "fdaa6e", "fcfac8")]
 _LOG_RANGE = 16  # of a spectrogram's natural logarithms, which is 70 dB
 _MOST_BYTES_UNSEEKABLE, _MOST_SECONDS_UNSEEKABLE = 64 << 20, 600
 
@@ -84,7 +77,8 @@ class Track:
 
     def sound(self, seconds: float) -> Markup:
         """The first seconds as a data URL. FLAC adds no noise, and all browsers play it."""
-        samples = np.nan_to_num(self._first(seconds))[:, None]
+        samples = self._first(seconds)[:, None]
+        samples /= max(abs(samples).max(), 1)  # a model gets floats beyond ±1 unclipped
         return _data_url("audio/flac", encode_audio(Sound(samples, int(self.rate or 0)), "flac")[1])
 
     def picture(self, seconds: float) -> Markup:
@@ -92,7 +86,7 @@ class Track:
 
     def image(self, seconds: float) -> np.ndarray:
         """(height, width) of 0 to 1: audio's spectrogram, an array's values, or its one curve."""
-        values = np.nan_to_num(self._first(seconds).real.astype(np.float32), posinf=0, neginf=0)
+        values = self._first(seconds)
         if self.is_audio:
             values = Fbank(high_freq=0)(values, int(self.rate or 0))
         if not values.size:
@@ -108,7 +102,8 @@ class Track:
         return scaled
 
     def _first(self, seconds: float) -> np.ndarray:
-        return self.values[: max(round(seconds * (self.rate or 0)), 1)]
+        values = self.values[: max(round(seconds * (self.rate or 0)), 1)]
+        return np.nan_to_num(values.real.astype(np.float32), posinf=0, neginf=0)
 
 
 @dataclasses.dataclass

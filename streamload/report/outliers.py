@@ -13,7 +13,7 @@ from streamload.report.cards import SHOWN_SECONDS, Stored, TooSlow
 from streamload.report.scan import Scan, in_time
 from streamload.shards.format.seek_tables import LONG_MEMBER
 
-_SPARSE_SHARE, _SPARSE_FROM_SECONDS = 1 / 8, 2  # of the median characters a second
+_SPARSE_SHARE, _SPARSE_FROM_SECONDS = 1 / 8, 2  # of the median bytes of text a second
 _SILENT_PEAK = 0.001  # -60 dB of full scale
 _FULL_SCALE, _CLIPPED_SHARE = 0.99, 0.001
 _COMPARED_SECONDS = 5
@@ -41,8 +41,10 @@ def _check_labels(scan: Scan) -> dict[str, Check]:
     has_text, has_audio = characters > 0, scan.rows["has_audio"]
     is_timed = has_text & (seconds > 0)
     density = characters / np.where(is_timed, seconds, 1)
-    usual = np.median(density[is_timed]) if is_timed.any() else 0
-    is_sparse = (density < usual * _SPARSE_SHARE) & (seconds >= _SPARSE_FROM_SECONDS)
+    # Chinese has a fifth of the characters a second that English has, but each takes three bytes.
+    byte_rate = scan.rows["text_bytes"] / np.where(is_timed, seconds, 1)
+    usual = np.median(byte_rate[is_timed]) if is_timed.any() else 0
+    is_sparse = (byte_rate < usual * _SPARSE_SHARE) & (seconds >= _SPARSE_FROM_SECONDS)
 
     def check(is_judged: np.ndarray, is_wrong: np.ndarray, worst_first: np.ndarray) -> Check:
         places = np.flatnonzero(is_judged & is_wrong)
@@ -64,12 +66,8 @@ def _check_sound(scan: Scan) -> dict[str, Check]:
     found: dict[str, dict[int, str]] = {"silent": {}, "clipped": {}, "unreadable": {}}
     judged = dict.fromkeys(found, 0)
     places = np.flatnonzero(scan.rows["file"])
-    drawn = places[permutation(len(places), "decoded")][
-        : int(min(scan.limits.decoded, len(places)))
-    ]
-    for place, verdicts in in_time(
-        scan.limits.seconds, lambda at: _judge(scan.stored(at)), drawn.tolist()
-    ):
+    drawn = places[permutation(len(places), "decoded")][: scan.limits.decoded].tolist()
+    for place, verdicts in in_time(scan.limits.seconds, lambda at: _judge(scan.stored(at)), drawn):
         for name, fault in verdicts.items():
             judged[name] += 1
             if fault:
@@ -146,7 +144,7 @@ def _confirm(
             return next((f"the same as {other.ids[at]}" for at in twins), "")
         return None
 
-    chosen = suspects[: int(min(scan.limits.compared, len(suspects)))].tolist()
+    chosen = suspects[: scan.limits.compared].tolist()
     verdicts = dict(in_time(scan.limits.seconds, verdict, chosen))
     found = {place: fault for place, fault in verdicts.items() if fault}
     compared = sum(fault is not None for fault in verdicts.values())

@@ -156,11 +156,11 @@ def _histogram(values: np.ndarray) -> dict[str, Any] | None:
     """Bins of a round width from 0. The last also takes the few values that lie far beyond it."""
     if not len(values):
         return None
-    median, top = np.percentile(values, [50, 99], method="lower").tolist()
+    least, median, top, most = np.percentile(values, [0, 50, 99, 100]).tolist()
     step = _round_step(top * 1.1 / _BINS)
-    bins = np.minimum(values // step, _BINS - 1).astype(np.int64)
-    summary = {"least": float(values.min()), "median": median, "most": float(values.max())}
-    return summary | {"step": step, "counts": np.bincount(bins).tolist()}
+    bins = np.minimum(np.round(values / step, 6), _BINS - 1)  # 0.3 / 0.05 is just below 6
+    counts = np.bincount(bins.astype(np.int64)).tolist()
+    return {"least": least, "median": median, "most": most, "step": step, "counts": counts}
 
 
 def _round_step(least: float) -> float:

@@ -1,6 +1,7 @@
 """`Scan`: the indexes and labels of as many shards, drawn at random, as a page has time for."""
 
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,9 @@ from streamload.units import MICROS
 
 _THREADS = 8
 _MOST_VALUES = 100_000  # a label with more is no category, but a path or the like
-_ROW = [(name, "<i8") for name in ("set", "shard", "row", "characters", "start", "end")]
+_ROW = [
+    (name, "<i8") for name in ("set", "shard", "row", "characters", "text_bytes", "start", "end")
+]
 _ROW += [("seconds", "<f8"), ("has_audio", "?")]
 _ROW += [("file", "<u8")]  # the size and CRC of the main field, or 0 if that is not to be judged
 T = TypeVar("T")
@@ -28,13 +31,13 @@ R = TypeVar("R")
 
 
 class Limits(NamedTuple):
-    scanned: float = 1_000_000  # samples whose index rows and labels are read
-    decoded: float = 1000
-    compared: float = 20_000
-    seconds: float = 7  # for each of a page's six steps
+    scanned: int = 1_000_000  # samples whose index rows and labels are read
+    decoded: int = 1000
+    compared: int = 20_000
+    seconds: float = 7  # for each step: two scans, decoding, two comparisons, and the cards
 
 
-NO_LIMITS = Limits(math.inf, math.inf, math.inf, math.inf)
+NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize, seconds=math.inf)
 
 
 def in_time(
@@ -104,15 +107,12 @@ class Scan:
     def _read(self, drawn: tuple[int, ShardReader]) -> list[Label] | DataError:
         shard = drawn[1]
         try:
-            labels = shard.labels(slice(int(min(shard.entry.samples, self.limits.scanned))))
+            labels = shard.labels(slice(min(shard.entry.samples, self.limits.scanned)))
         except DataError as error:
             return error
-        whole = list(filter(None, labels))
-        return (
-            whole
-            if len(whole) == len(labels)
-            else DataError(f"{shard}: its labels are damaged; {REPAIR}")
-        )
+        if not all(labels):
+            return DataError(f"{shard}: its labels are damaged; {REPAIR}")
+        return list(filter(None, labels))
 
     def _add(self, number: int, shard: ShardReader, labels: list[Label]) -> np.ndarray:
         rows = np.zeros(len(labels), _ROW)
@@ -120,6 +120,7 @@ class Scan:
         rows["set"], rows["shard"], rows["row"] = number, len(self.shards), np.arange(len(rows))
         rows["seconds"] = shard.index.rows["micros"][: len(rows)] / MICROS
         rows["characters"] = [len(label.text.strip()) for label in labels]
+        rows["text_bytes"] = [len(label.text.strip().encode()) for label in labels]
         rows["file"] = payloads["size"].astype(np.uint64) << np.uint64(32) | payloads["crc"]
         rows["has_audio"] = payloads["size"] > 0
         # A part of a recording in which nobody talks may well be silent, and equal to another.

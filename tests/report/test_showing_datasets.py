@@ -160,3 +160,24 @@ def test_wrong_arguments_are_refused(shards):
         show(Loader(dataset, 0))
     with pytest.raises(ValueError, match="are for a set"):
         show(dataset, shards)
+    with pytest.raises(ValueError, match="no audio or array to show"):
+        show(ShardDataset(shards, batch_size=2, load=[]))
+
+
+def test_audio_beyond_full_scale_plays_undistorted_and_states_its_range(shards):
+    def as_integers(sample, rng):
+        return sample | {"audio": sample["audio"] * 32768, "meta": {"mask": np.arange(3)}}
+
+    for card in cards_of(show(ShardDataset(shards, batch_size=1, transforms=[as_integers]))):
+        given = signal(card.id, len(card.sounds["audio"]) / RATE) * 32768
+        assert np.allclose(card.sounds["audio"], given / abs(given).max(), atol=STEP)
+        assert f"from {given.min():.5g} to {given.max():.5g}" in card.text and "mask [0 1 2]" in card.text
+
+
+def test_features_that_hold_nan_say_so(shards):
+    def spoil(batch, rng):
+        batch["features"][:, 0, 0] = torch.nan
+        return batch
+
+    dataset = ShardDataset(shards, batch_size=1, features=Fbank(), batch_transforms=[spoil])
+    assert "from nan to nan" in cards_of(show(dataset))[0].text

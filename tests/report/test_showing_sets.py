@@ -238,3 +238,28 @@ def test_damage_is_reported_and_the_rest_is_shown(tmp_path, monkeypatch):
     monkeypatch.setattr(cards, "_MOST_BYTES_UNSEEKABLE", 100)
     shown = show(tmp_path / "set")
     assert "without a seek table" in shown.html and shown.findings["checks"]["silent"]["judged"] == 0
+
+
+def test_chinese_among_english_is_not_called_sparse(tmp_path):
+    texts = dict.fromkeys("abc", TEXT * 4) | {"zh": "这是一个好消息", "lost": "好"}
+    rows = [sample(name, signal(name, 4), text) for name, text in texts.items()]
+    assert flagged(show(converted(tmp_path, rows))) == {"sparse_text": ["lost"]}
+
+
+def test_a_small_sets_plot_has_its_true_median_and_each_sample_in_its_own_bar(tmp_path):
+    rows = [sample(str(seconds), signal("a", seconds)) for seconds in (0.3, 1)]
+    plot = show(converted(tmp_path, rows)).findings["durations"]
+    assert plot["median"] == pytest.approx(0.65)
+    assert np.flatnonzero(plot["counts"]) * plot["step"] == pytest.approx([0.3, 1])
+
+
+def test_the_command_says_what_it_could_not_judge(faulty, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(page, "Limits", lambda: scan.Limits(compared=0))
+    train = shutil.copytree(faulty / "shards/train", tmp_path / "train")
+    damaged = shutil.copytree(train, tmp_path / "damaged")
+    (damaged / "shard-000000.idx").write_bytes(b"")
+    command = ["inspect", train, "--against", damaged, "--html", tmp_path / "page.html"]
+    assert not app(list(map(str, command)), standalone_mode=False)
+    said = capsys.readouterr().out
+    assert re.search(r"shared_audio +0 of 32, and \d+ suspects were not compared", said)
+    assert "shard-000000.idx is damaged" in said
