@@ -63,14 +63,15 @@ def test_a_late_comma_and_a_late_normalized_text(corpus):
 
 @pytest.mark.parametrize(
     ("labels", "are_speakers"),
-    [("001 001 002 002", True), ("p225 p226 p227 p228", True), ("en en de de", False), ("1.5 2.5 3 4", False)],
+    [("001 001 002 002", True), ("p225 p226", True), ("en de", False), ("en_US", False), ("1.5 2", False)],
 )
 def test_a_label_after_the_text(corpus, labels, are_speakers):
     source = listed(corpus, "u{n}.wav|It is number {n}, I think.|{text}", labels.split())
     if are_speakers:
         assert [record.meta for record in read(source)] == [{"speaker": label} for label in labels.split()]
     else:
-        assert "--columns audio,text,lang" in refusal(source)
+        with pytest.warns(UserWarning, match="--columns audio,text,lang"):
+            assert texts_of(source)["u0.wav"] == "It is number 0, I think."
         assert read(source, columns=("audio", "text", "lang"))[0].meta == {"lang": labels.split()[0]}
 
 

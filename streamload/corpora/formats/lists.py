@@ -28,9 +28,11 @@ _JUDGED_ROWS = 200
 _SPEAKER = re.compile(r"^(?=.*(_|[A-Za-z]\d{3}|[A-Za-z]{3}-?\d))[A-Za-z0-9_.-]{1,32}$")  # as p225
 _SENTENCE = re.compile(r"(\S+\s+){3}\S|[,?!\u3002\uff0c]|\s.*\.$|[\u3040-\u9fff]{6}")
 _TAG = re.compile(r"^[A-Za-z0-9_.-]{1,32}$")
+_LOCALE = re.compile(r"^[a-z]{2,3}_[A-Z][A-Za-z]{1,3}$")  # as en_US
 _WORDS = re.compile(r"\s|[^\0-\x7f]")
 _PHONEMES = re.compile(r"[\u0250-\u02d0]")
 _NUMBERED_SPEAKER = re.compile(r"(spk|speaker)[_-]?\w+", re.IGNORECASE)
+_NAME_THEM = "name them all, as in --columns id,speaker,text or --columns audio,text,lang"
 
 
 def is_fleurs(head: list[str]) -> bool:
@@ -103,7 +105,7 @@ def _dialect(path: Location, options: ReadOptions) -> Dialect:
             if is_csv and _has_stray_quotes(path, dialect):
                 dialect = dialect._replace(quotes="outer")
             if not options.columns and options.text_column in (None, "text"):
-                dialect = dialect._replace(names=_judge_columns(path, dialect))
+                dialect = dialect._replace(names=_judge_columns(path, dialect, options))
             is_last = columns(dialect.names, options.named).text == dialect.names[-1]
             return _with_text_last(path, dialect) if is_last and not is_quoted else dialect
     raise DataError(f"{path} has no rows of the form 'id|text'")
@@ -140,7 +142,7 @@ def _with_text_last(path: Location, dialect: Dialect) -> Dialect:
     return dialect._replace(quotes="outer", text_is_last=True) if is_unquoted else dialect
 
 
-def _judge_columns(path: Location, dialect: Dialect) -> tuple[str, ...]:
+def _judge_columns(path: Location, dialect: Dialect, options: ReadOptions) -> tuple[str, ...]:
     rows = list(islice(_rows(path, dialect), _JUDGED_ROWS))
     triples = [row for row in rows if len(row) > 2 and row[2]]
     names: tuple[str, ...] | None = None
@@ -149,12 +151,17 @@ def _judge_columns(path: Location, dialect: Dialect) -> tuple[str, ...]:
             is_padded = 2 * len([row for row in rows if len(row) > 2]) > len(rows)
             names = _LJSPEECH if is_padded or _has_readings(path, dialect) else ("id", "text")
     elif 2 * len([row for row in rows if any(row[3:])]) <= len(triples):
-        names = _three_columns(*zip(*(row[:3] for row in triples)))
+        files, seconds, thirds = zip(*(row[:3] for row in triples))
+        names = _three_columns(files, seconds, thirds)
+        if names == _LJSPEECH and _are_labels(thirds, seconds):
+            options.notes.warnings.add(
+                f"{path}: the third column is stored as normalized_text, but holds values such as "
+                f"{thirds[0]!r:.40}; if the columns are others, {_NAME_THEM}"
+            )
     if names is None:
         raise DataError(
             f"{path}:{dialect.header_lines + 1}: the list has no header, and its rows do not show "
-            "what its columns are; name them all, as in --columns id,speaker,text or "
-            "--columns audio,text,lang"
+            f"what its columns are; {_NAME_THEM}"
         )
     return names
 
@@ -169,23 +176,27 @@ def _three_columns(
     files: Sequence[str], seconds: Sequence[str], thirds: Sequence[str]
 ) -> tuple[str, ...] | None:
     """LJSpeech has a normalized text last, Piper a speaker in the middle, and StyleTTS2 last."""
-    is_sentence, are_alike = _mostly(_SENTENCE, seconds), _are_alike(seconds, thirds)
-    if is_sentence and not are_alike and (len(thirds) > 1 or not thirds[0].isalpha()):
+    is_sentence = _mostly(_SENTENCE, seconds)
+    if _are_labels(thirds, seconds) and not _mostly(_LOCALE, thirds):
         recur = 2 * len(set(thirds)) <= len(thirds)
         if _mostly(_SPEAKER, thirds) or (recur and all(map(str.isdecimal, thirds))):
             return "id", "text", "speaker"
-        if _mostly(_TAG, thirds) or 2 * len(set(thirds)) <= len(set(seconds)):
-            return None  # a name, a language, an emotion or a length
     repeats = 2 * len(set(seconds)) <= len(set(thirds))
     is_label = _mostly(_SPEAKER, seconds)
     # A number may be a text, and the third column its reading: 7|21|twenty one.
     is_vits = all(map(is_audio, files)) and all(map(str.isdecimal, seconds))
     may_be_read = not is_label and not (is_vits and _mostly(_SENTENCE, thirds))
-    has_reading = are_alike or (may_be_read and _mostly(_PHONEMES, thirds))
+    has_reading = _are_alike(seconds, thirds) or (may_be_read and _mostly(_PHONEMES, thirds))
     if not repeats and (is_sentence or has_reading):
         return _LJSPEECH
     names_a_speaker = repeats or ((is_vits or is_label) and _mostly(_WORDS, thirds))
     return ("id", "speaker", "text") if names_a_speaker and not is_sentence else None
+
+
+def _are_labels(cells: Sequence[str], texts: Sequence[str]) -> bool:
+    """Whether these sentences are followed by something like a name, a language or a length."""
+    are_short_or_few = _mostly(_TAG, cells) or 2 * len(set(cells)) <= len(set(texts))
+    return are_short_or_few and _mostly(_SENTENCE, texts) and not _are_alike(texts, cells)
 
 
 def _are_alike(texts: Sequence[str], others: Sequence[str]) -> bool:
