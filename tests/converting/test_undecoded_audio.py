@@ -77,9 +77,10 @@ def test_tags_and_padding_after_the_audio_are_no_more_audio(tmp_path, suffix):
         assert seconds(tmp_path, sound(suffix) + tail) == pytest.approx(1)
 
 
-def test_samples_beyond_the_stated_size_draw_a_warning(tmp_path):
+@pytest.mark.parametrize("suffix", ["wav", "opus"])
+def test_samples_beyond_the_stated_size_draw_a_warning(tmp_path, suffix):
     with pytest.warns(UserWarning, match="bytes follow the length that its header states"):
-        convert(tmp_path, sound("wav") + sound("wav")[44:])
+        convert(tmp_path, sound(suffix, 3) + sound("wav", 0.3)[44:])
 
 
 @pytest.mark.parametrize("suffix", ["ogg", "opus"])
@@ -87,6 +88,28 @@ def test_an_ogg_file_that_is_cut_between_pages(tmp_path, suffix):
     data = sound(suffix, 4.2)
     with pytest.raises(DataError, match="cut short"):
         convert(tmp_path, data[: data.rindex(b"OggS")])
+
+
+def written(ffmpeg, folder, name, *options):
+    subprocess.run(
+        [ffmpeg, "-v", "quiet", "-i", put(folder / "a.wav", sound("wav", 4)), *options, folder / name], check=True
+    )
+    return (folder / name).read_bytes()
+
+
+def test_flac_in_ogg_that_is_cut_between_pages(tmp_path, ffmpeg):
+    data = written(ffmpeg, tmp_path, "a.oga")
+    with pytest.raises(DataError, match="cut short"):
+        convert(tmp_path, data[: data.rindex(b"OggS")])
+
+
+def test_webm_that_is_cut_or_joined(tmp_path, ffmpeg):
+    data, live = written(ffmpeg, tmp_path, "a.webm"), written(ffmpeg, tmp_path, "b.webm", "-live", "1")
+    assert [seconds(tmp_path, data), seconds(tmp_path, live)] == pytest.approx([4, 4], abs=0.03)
+    with pytest.raises(DataError, match="cut short"):
+        convert(tmp_path, data[: len(data) // 2])
+    with pytest.raises(DataError, match="several files joined"):
+        convert(tmp_path, live * 2)
 
 
 def test_an_ogg_file_that_only_lacks_its_end_mark_draws_a_warning(tmp_path):

@@ -358,7 +358,7 @@ def test_a_flac_stream_that_changes(corpus, ffmpeg, change):
         for options in ((), change)
     )
     source = one_file(corpus, "a.flac", first + (second[second.index(b"\xff\xf8", 8000) :] if change else second))
-    refused(source, "FLAC stream changes.*ffmpeg")
+    refused(source, "FLAC stream changes.*join the parts")
     subprocess.run([ffmpeg, "-v", "quiet", "-i", corpus / "a.flac", corpus / "b.flac"], check=True)
     anew = converted(one_file(corpus, "a.flac", (corpus / "b.flac").read_bytes()))
     assert anew["a"]["duration"] == pytest.approx(8, abs=0.1 if change else 0.3)  # ffmpeg drops a frame at a join

@@ -8,6 +8,7 @@ from streamload.errors import DataError
 
 _HEADER_BYTES = 64  # by which some programs overstate a size
 _SPHERE_NUMBER = re.compile(rb"(sample_count|channel_count|sample_n_bytes) -i (\d+)")
+_WEBM_SIZE = re.compile(rb"\x1aE\xdf\xa3.{,64}?\x18S\x80g\x01(.{7})", re.DOTALL)  # of its segment
 _FLAC_FRAME = re.compile(rb"\xff[\xf8\xf9]")
 _LONGEST_FLAC_FRAME = 1 << 17  # bytes, which usual encoders stay far below
 FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
@@ -21,7 +22,7 @@ def cut_short(detail: str) -> DataError:
 
 
 def check_not_cut(data: bytes) -> None:
-    """For WAV and its kin, AIFF, AU, SPHERE and Ogg."""
+    """For WAV and its kin, AIFF, AU, SPHERE, Ogg and WebM."""
     stated, present = _sizes(data)
     if stated > present + _HEADER_BYTES and not _is_placeholder(stated):
         raise cut_short(f"its header states {stated:,} bytes, and {present:,} are there")
@@ -47,6 +48,8 @@ def _sizes(data: bytes) -> tuple[int, int]:
     if data[:4] == b"OggS" and len(page := data[data.rfind(b"OggS\0") :]) > 27:
         end = len(data) - len(page) + 27 + page[26] + sum(page[27 : 27 + page[26]])
         return end, len(data)
+    if (found := _WEBM_SIZE.match(data)) and found[1] != b"\xff" * 7:  # as live recorders state
+        return int.from_bytes(found[1], "big"), len(data) - found.end()
     return 0, 0
 
 
@@ -73,7 +76,7 @@ def check_one_flac_stream(data: bytes) -> None:
     if is_mixed:
         raise DataError(
             "the FLAC stream changes its rate or channels midway, or is several files joined, "
-            "so a part would be lost; write it anew with ffmpeg -i IN.flac OUT.flac"
+            "so a part would be lost; join the parts with an audio tool, such as sox"
         )
 
 

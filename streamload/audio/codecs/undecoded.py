@@ -17,9 +17,10 @@ from streamload.audio.codecs.truncation import check_one_flac_stream, cut_short
 from streamload.audio.codecs.wav import parse_wav
 from streamload.errors import DataError
 
-# The group is 8 bytes that open a file of m4a, AIFF, RF64, CAF, WMA, SPHERE or AU.
+# The group is 8 bytes that open a file of m4a, AIFF, RF64, CAF, WMA, SPHERE, AU or WebM.
 _SIGNATURE = re.compile(
-    rb"(?:....(?=ftyp)|(?:FORM|RF64)....|(?=caff|0&\xb2u|NIST_1A|\.snd))(.{8})", re.DOTALL
+    rb"(?:....(?=ftyp)|(?:FORM|RF64)....|(?=caff|0&\xb2u|NIST_1A|\.snd|\x1aE\xdf\xa3))(.{8})",
+    re.DOTALL,
 )
 _CHUNK_NAME = re.compile(rb"[\w ]{4}")
 _MP3_SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
@@ -34,7 +35,7 @@ def check_all_decodes(data: bytes) -> str:
     start = skip_id3(data)
     if data.startswith(b"RIFF"):
         return _check_wav(data)
-    if data.startswith(b"OggS") and data.startswith((b"OpusHead", b"\1vorbis"), 28):
+    if data.startswith(b"OggS"):
         return _check_ogg(data)
     if found := _SIGNATURE.match(data):
         if data.find(found[1], found.end()) > 0:
@@ -117,13 +118,16 @@ def _check_ogg(data: bytes) -> str:
     at = 0
     while data.startswith(b"OggS\0\2", at) and (page := ogg_page(data, at)):
         at = page.end  # streams that play together, all begin here
-    while (at := data.find(b"OggS\0\2", at + 1)) > 0:
+    decodes_only_first = data.startswith((b"OpusHead", b"\1vorbis"), 28)  # ffmpeg gets the others
+    while decodes_only_first and (at := data.find(b"OggS\0\2", at + 1)) > 0:
         if _checked_page(data, at):
             raise _joined(_WITH_FFMPEG)
     at = data.rfind(b"OggS\0")
     last = _checked_page(data, at)
-    if not last or last.is_last:  # `decode` refuses a file that is cut within a page
+    if not last:  # `decode` refuses a file that is cut within a page
         return ""
+    if last.is_last:
+        return _describe_stray(data[last.end :])
     if _is_full(data, last, before=ogg_page(data, data.rfind(b"OggS\0", 0, at))):
         raise cut_short("its Ogg stream breaks off before the page that would end it")
     return "its Ogg stream has no end mark, as if it was cut or recorded live"
