@@ -37,6 +37,9 @@ def warned(source, out, write=streamload.convert, **options):
         ("Ann (01:15): The kettle", "times"),
         ("0:00 the kettle 0:02 is on", "times"),
         ("[0.00-1.20] The kettle", "times"),
+        ("[0.00s -> 1.20s] The kettle", "times"),
+        ("<|0.00|> The kettle<|1.20|>", "times"),
+        ("0 0 120.5 121.5 " * 3, "only numbers"),
         ("# 0.2000 125 pau 0.5000 125 dh 1.0000 125 ax", "times"),
         ("a 1 0.10 0.30 the a 1 0.40 0.20 kettle", "times"),
         ("0 3050 h# 3050 4559 sh 4559 5723 ix", "times"),
@@ -60,6 +63,8 @@ def test_text_that_is_no_transcript(text, fault):
         "Meet at 10:30, or at 12:45:10.",
         "9:15 is too late, see John 3:16.",
         "It rose 1.25, 1.50 and 1.75",
+        "2.5-3.5 million live there",
+        "4 0 4 1 7 7 2 9 3 0 1 1 5 8 6 2 2 4 9 0 3 1",
         "From 1990 to 1990 and 1991",
         "<unk> the kettle <noise>",
         "OH <EXCLAMATIONPOINT> NO <EXCLAMATIONPOINT> YES <QUESTIONMARK> WHY <QUESTIONMARK> SO <COMMA> GO <PERIOD>",
@@ -153,7 +158,7 @@ def test_the_advised_split_parts_the_set(tmp_path):
 )
 def test_splits_in_paths(tmp_path, paths, is_mixed):
     found = warned(manifest(tmp_path, [{"audio": path} for path in paths]), tmp_path / "set")
-    assert ("streamload split" in found) == is_mixed
+    assert ("in Python with streamload.relabel" in found) == ("streamload split" in found) == is_mixed
 
 
 def test_splits_in_list_files(tmp_path):

@@ -22,8 +22,8 @@ _LIST_FOLDERS = ("list", "lists", "split", "splits")
 _LIST_SUFFIXES = ("txt", "list", "lst", "uids", "csv", "tsv")
 _LISTS, _LINES = 30, 1000  # that are read
 _GIVE_A_LABEL = (
-    "convert each on its own, or give the samples a label with `streamload relabel`, and part "
-    "them with `streamload split`"
+    "convert each on its own, or give the samples a label in Python with streamload.relabel, and "
+    "part them with `streamload split`"
 )
 
 

@@ -10,12 +10,14 @@ _TIMES = re.compile(
     \d\ ?-->\ ?\d                                  # subtitles
     | [\[(<]\d\d?(:\d\d){1,2}([.,]\d+)?[\])>]      # [01:20.5]
     | (?<![\d:])0\d?:\d\d[:.]\d\d | ^0?0:\d\d\ .*\ \d\d?:\d\d\b  # but no time of day
-    | ^\W?\d+\.\d+s?[\s,-]+\d+\.\d+s?\W            # a start and an end in seconds
+    | ^(?![1-9]\d*\.\d-\d)\W?\d+\.\d+s?[\s,>-]+\d+\.\d+s?\W  # two times, but not "2.5-3.5 million"
+    | <\|\d+\.\d+\|>                               # Whisper's tokens
     | (?<!\S)(?P<edge>\d{4,})\s[a-zA-Z]\S*\s(?P=edge)\s\d  # one label ends where the next starts
     """,
     re.VERBOSE,
 )
 _SECONDS = re.compile(r"(?<![^\s\[(])\d+\.\d+(?![^\s\])])")
+_MEASUREMENTS = re.compile(r"(?=[\d\s,-]*\.\d)[\d\s.,e+-]{40,}")  # such as the pitch of each frame
 _ARPABET = (
     "aa|ae|ah|ao|aw|ax|ax-h|axr|ay|ch|dh|dx|eh|el|em|en|eng|epi|er|ey|hh|hv|ih|ix|iy|jh|ng|nx|ow|"
     "oy|sh|th|uh|uw|ux|zh|[bdgkpt]cl|[bdfgklmnpqrstvwyz]"
@@ -40,6 +42,8 @@ def find_fault(text: str, seconds: float) -> str | None:
     """What is odd about the text of a sample, whose `seconds` are 0 if they are not known."""
     if _DIGIT.search(text) and (_TIMES.search(text) or _lists_seconds(text, seconds)):
         return "times in their text"
+    if _MEASUREMENTS.fullmatch(text):
+        return "only numbers as their text"
     if _FEW_SHORT_WORDS.match(text) and _PHONES.match(text):
         return "phone labels as their text"
     if _STM_LABEL.match(text):
