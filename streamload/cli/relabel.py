@@ -28,13 +28,14 @@ def relabel(
     ] = None,
 ) -> None:
     """Fix transcripts or cut a subset by writing new indexes, and no audio."""
-    from streamload.corpora.annotations.transcript_list import read_transcripts
+    from streamload.corpora.annotations.transcript_list import numbered_transcripts
     from streamload.storage.location import Location
 
     if not (text or keep or drop):
         raise ValueError("pass --text, --keep or --drop")
     options = common.parse_storage(storage_options)
-    texts = read_transcripts(Location.of(text, options)) if text else {}
+    listed = numbered_transcripts(Location.of(text, options)) if text else {}
+    texts = {id: new for id, (_, new) in listed.items()}
     kept = _read_ids(Location.of(keep, options)) if keep else None
     dropped = _read_ids(Location.of(drop, options)) if drop else set()
     unseen = {*texts, *(kept or ()), *dropped}

@@ -109,6 +109,36 @@ def test_tiers_are_layers_or_speakers_as_the_user_says(corpus):
     ]
 
 
+def test_an_aligners_phones_and_silences_are_no_text(corpus):
+    put(corpus / "long.wav", LONG)
+    words, phones = [(0, 1, "sil"), (1, 1.4, "a"), (1.4, 1.5, "sp"), (1.5, 2, "b")], [(1, 2, "AH0")]
+    grid(corpus / "long.TextGrid", word=words, phone=phones)
+    assert texts(corpus) == {"long@1-2": "a b"}
+    assert texts(corpus, text_column="phone") == {"long@1-2": "AH0"}
+    grid(corpus / "long.TextGrid", **{"ann - words": words, "ann - phones": phones, "bob - words": [(3, 4, "c")]})
+    records = read(corpus, speaker_column=advised(refusal(corpus), "--speaker-column"))
+    assert [(record.text, record.meta["speaker"]) for record in records] == [("a b", "ann"), ("c", "bob")]
+    turkish = "long 1 1 0.2 onu\nlong 1 1.2 0.2 sil\nlong 1 1.4 0.6 bir<space>an\n"
+    assert texts(put(corpus / "long.ctm", turkish)) == {"long@1-2": "onu sil bir an"}
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
+def test_a_textgrid_that_is_cut_after_any_line(corpus, form):
+    put(corpus / "long.wav", LONG)
+    file = grid(corpus / "long.TextGrid", form, ann=[(1, 2, "a")], bob=[(3, 4, "b")])
+    lines = file.read_text().strip().splitlines(keepends=True)
+    for count in range(len(lines)):
+        (record,) = read(put(file, "".join(lines[:count])), speaker_column="tier")
+        assert "no whole TextGrid" in record.problem
+
+
+def test_a_blank_line_within_a_webvtt_cue(corpus):
+    put(corpus / "long.wav", LONG)
+    assert (
+        texts(put(corpus / "long.vtt", VTT.replace("\n<c.a>", "\n\n<c.a>").replace("> words", ">\n\nwords"))) == TEXTS
+    )
+
+
 @pytest.mark.parametrize("channels", ["AB", "12", "01"])
 def test_the_sides_of_a_call_in_ctm(corpus, channels):
     put(corpus / "call.wav", both := noise(0, 1, 2))
@@ -162,6 +192,34 @@ def test_transcripts_in_one_file(corpus, name):
     assert texts(corpus) == texts(file) == {"A1": "a, b", "A2": "请 把 门"}
     assert holds(read(file)[0], noise(1))
     assert texts(file, audio_root=str(corpus / "audio/train/S1")) == {"A1": "a, b"}
+
+
+@pytest.mark.parametrize("between", [":", ".wav: ", " :: ", " : "])
+def test_a_mark_between_a_name_and_its_text(corpus, between):
+    put(corpus / "wav/A1.wav", noise(0))
+    put(corpus / "transcript_utf8.txt", f"A1{between}at 10:30 sharp\n")
+    assert texts(corpus) == {"A1": "at 10:30 sharp"}
+
+
+def test_a_listed_path_leads_to_its_own_folder(corpus):
+    for name in ("ann/1", "bob/1", "bob/2"):
+        put(corpus / f"wav/{name}.wav", noise(0))
+    bob, ann, eve = read(put(corpus / "text", "bob/1.wav b\nann/1.wav a\neve/2.wav e\n"))
+    assert [(bob.id, bob.text), (ann.id, ann.text)] == [("wav/bob/1", "b"), ("wav/ann/1", "a")]
+    assert "no audio for 'eve/2.wav'" in eve.problem
+
+
+@pytest.mark.parametrize(("tag", "text"), [("description", ""), ("en", "words"), ("original", "words")])
+def test_not_every_text_named_after_a_recording_is_its_transcript(corpus, tag, text):
+    put(corpus / "Ep. 1.wav", LONG)
+    put(corpus / f"Ep. 1.{tag}.txt", "words")
+    assert texts(corpus) == {"Ep. 1": text}
+
+
+def test_a_list_in_another_layout_points_to_the_iterable(corpus):
+    put(corpus / "wav/a1.wav", LONG)
+    put(corpus / "prompts.txt", '( a1 "one" )\n( a2 "two" )\n')
+    assert "converts from Python" in refusal(corpus)
 
 
 def test_other_lists_are_read_as_the_error_advises(corpus):

@@ -2,8 +2,7 @@
 
 import html
 import re
-from collections.abc import Iterable
-from itertools import dropwhile, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from streamload.corpora.options import NO_COLUMN, ReadOptions
@@ -13,7 +12,7 @@ from streamload.limits import MAX_LINE_BYTES
 from streamload.storage.location import Location
 
 _PAUSE, _LONGEST = 0.5, 30.0  # seconds: a pause that ends a run of words, and the longest run
-_NO_WORDS = ("<eps>", "<sil>", "<b>")  # what aligners put between words
+_NO_WORDS = ("<eps>", "<sil>", "<SIL>", "!SIL", "sp", "<b>")  # what aligners put between words
 _MAX_CHARACTERS = 4 * MAX_LINE_BYTES  # the libraries hold a whole file in memory
 _CLOCK = r"(\d+:)?[0-5]?\d:[0-5]?\d[.,]\d+"
 _TIMES = {
@@ -21,6 +20,8 @@ _TIMES = {
     "vtt": re.compile(rf"(?![\d:]*,){_CLOCK}\s*-->\s*(?![\d:]*,){_CLOCK}"),
 }
 _MEANT_AS_TIMES = re.compile(r"\S{0,6}\d:\d\d[:.,]\d\S*\s*\S{1,3}\s*\S{0,6}\d:\d\d|[\d:.,\s]*-->")
+_BLANK_IN_A_CUE = re.compile(r"\n\n+(?!NOTE|STYLE|REGION|(.*\n)?.*-->)")
+_TIER_SIZE = re.compile(r'"(?:Interval|Text)Tier".*\n(?:.*\n){3}\D*(\d+)')  # after name and span
 # The library would also drop what only looks like a tag, such as <unk>.
 _MARKUP = re.compile(
     r"(?i)<rt>[^<]*|</?([bcisuv]|font|lang|ruby|rt)([\s.][^<>]*)?>|<\d[\d:.]*>|\{\\[^{}]*\}"
@@ -44,8 +45,8 @@ def subtitle_cues(file: Location, options: ReadOptions) -> list[Cue]:
         body = [text.strip() for text in texts if text.strip()]
     else:  # a line of spaces ends a cue, except as its first line, where YouTube writes one
         kept = (text if "-->" in above else text.strip() for above, text in pairwise(["", *texts]))
-        body = list(dropwhile(lambda text: not text, kept))
-    if not body:
+        body = _BLANK_IN_A_CUE.sub("\n", "\n".join(kept).strip()).split("\n")
+    if not any(body):
         return []
     try:
         captions = webvtt.from_buffer(body, kind).captions
@@ -96,41 +97,62 @@ def _without_rolling(shown: list[list[str]], options: ReadOptions) -> list[list[
 
 
 def textgrid_cues(file: Location, options: ReadOptions) -> list[Cue]:
-    from praatio.utilities.errors import PraatioException
-    from praatio.utilities.textgrid_io import parseTextgridStr
-
-    filled = [text for text in _lines(file) if text.strip()]
-    try:
-        grid = parseTextgridStr("\n".join([*filled[:2], "", *filled[2:], ""]))
-        tiers = [
-            (tier["name"], [Cue(float(a), float(b), " ".join(text.split())) for a, b, text in rows])
-            for tier in grid["tiers"]
-            if tier["class"] == "IntervalTier" and (rows := tier["entries"])
-        ]
-    except (PraatioException, ValueError, LookupError, AttributeError):
-        raise DataError("this is no whole TextGrid; save it from Praat as a text file") from None
+    tiers = _interval_tiers(file)
     names, wanted = ", ".join(repr(name) for name, _ in tiers), options.text_column
     are_speakers = options.speaker_column == "tier"
     if wanted not in (None, NO_COLUMN):
         tiers = [(name, cues) for name, cues in tiers if name == wanted]
         if not tiers and names:
             raise DataError(f"no tier {wanted!r} has text; name one of {names} with --text-column")
+    elif worded := [(name, cues) for name, cues in tiers if not _is_tier_of("phones", name)]:
+        if len(worded) < len(tiers):
+            options.notes.unused["tiers of phones"] += len(tiers) - len(worded)
+        tiers = worded
     if len(tiers) > 1 and not are_speakers:
         raise CorpusError(
             f"{file} has the tiers {names}; name the one with the transcript with --text-column, "
             "or pass --speaker-column tier if each is a speaker"
         )
     return [
-        cue._replace(speaker=name if are_speakers else None)
+        cue._replace(speaker=name.removesuffix(" - words") if are_speakers else None)
         for name, cues in tiers
-        for cue in (joined(cues) if name.lower().endswith("words") else cues)
+        for cue in (joined(cues) if _is_tier_of("words", name) else cues)
     ]
 
 
-def joined(words: Iterable[Cue]) -> list[Cue]:
+def _is_tier_of(unit: str, name: str) -> bool:
+    """Aligners name a tier "words" or "word", or with a speaker, "Ann - words"."""
+    return re.search(rf"(?<![a-z]){unit}?$", name.lower()) is not None
+
+
+def _interval_tiers(file: Location) -> list[tuple[str, list[Cue]]]:
+    """The name and intervals of each tier that has text."""
+    from praatio.utilities.errors import PraatioException
+    from praatio.utilities.textgrid_io import parseTextgridStr
+
+    filled = [text for text in _lines(file) if text.strip()]
+    whole = "\n".join([*filled[:2], "", *filled[2:], ""])
+    try:
+        tiers = parseTextgridStr(whole, includeEmptyIntervals=True)["tiers"]
+        sizes, tier_count = _TIER_SIZE.findall(whole), int(filled[5].rpartition("=")[2])
+        if len(sizes) < tier_count or (sizes and len(tiers[-1]["entries"]) < int(sizes[-1])):
+            raise ValueError  # the library takes a file that is cut short for a whole one
+        return [
+            (tier["name"], [Cue(float(a), float(b), " ".join(text.split())) for a, b, text in rows])
+            for tier in tiers
+            if tier["class"] == "IntervalTier" and (rows := [r for r in tier["entries"] if r[2]])
+        ]
+    except (PraatioException, ValueError, LookupError, AttributeError):
+        remedy = "fetch it again, or save it from Praat as a text file"
+        raise DataError(f"this is no whole TextGrid; {remedy}") from None
+
+
+def joined(words: list[Cue]) -> list[Cue]:
     """Each speaker's words as utterances, which end at a pause or before they grow too long."""
     utterances: list[Cue] = []
-    spoken = (word for word in words if word.text not in _NO_WORDS)
+    # "sil" is a word in Turkish, but as silence it also opens or closes the recording.
+    marks = (*_NO_WORDS, "sil") if "sil" in (words[0].text, words[-1].text) else _NO_WORDS
+    spoken = (word for word in words if word.text not in marks)
     for word in sorted(spoken, key=lambda word: (word.speaker or "", word.start)):
         last = utterances[-1] if utterances else word
         is_near = round(word.start - last.end, 6) < _PAUSE and word.end - last.start <= _LONGEST

@@ -2,15 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from streamload.corpora.options import NO_COLUMN, ReadOptions
 from streamload.corpora.parsing.paths import is_audio, walk
 from streamload.errors import CorpusError, DataError
-from streamload.storage.location import Location
+from streamload.storage.location import Location, suffix_of
 
 _MICROPHONE = re.compile(r"[_.-]mic\d+$")
 _TAG = re.compile(r"\.[A-Za-z][\w-]*$")  # such as a language
+_TEXT_TAG = re.compile(r"\.([a-z]{2}(-\w+)?|original|normalized|transcript\w*)$")  # but not .info
 _LABEL_FOLDER = re.compile(r"(?i)te?xt|transcri|sub(s|title)|caption|srt|vtt|ctm|label|annotat")
 
 
@@ -27,7 +28,8 @@ def names_of_audio(file_name: str) -> set[str]:
 def recording_of(file_name: str, known: Container[str]) -> str | None:
     """The recording after which a file is named: "Ep. 1" for "Ep. 1.vtt" and "Ep. 1.en.vtt"."""
     stem = stem_of(file_name.removesuffix(".gz"))
-    return next((name for name in (stem, _TAG.sub("", stem)) if name in known), None)
+    tag = _TEXT_TAG if suffix_of(file_name) in ("txt", "lab") and not is_audio(stem) else _TAG
+    return next((name for name in (stem, tag.sub("", stem)) if name in known), None)
 
 
 def audio_folder(source: Location, options: ReadOptions) -> Location:
@@ -53,12 +55,12 @@ class Pairing:
         self.root = audio_folder(source, options)
         self._source, self._notes = source, options.notes
         self.by_name: dict[str, list[str]] = defaultdict(list)
-        self._folders: set[str] = set()
+        self.folders: set[str] = set()
         self._claims: dict[str, Location] = {}
         for folder, names in walk(self.root):
             prefix = _below(folder, self.root)
             for name in filter(is_audio, names):
-                self._folders.update(prefix.split("/")[:-1])
+                self.folders.update(prefix.split("/")[:-1])
                 for key in names_of_audio(name):
                     self.by_name[key].append(prefix + name)
 
@@ -80,18 +82,21 @@ class Pairing:
     def _ends(self, name: str, ending: str | None) -> bool:
         return name.lower() == f"{recording_of(name, self.by_name)}.{ending}".lower()
 
-    def claim(self, name: str | None, labels: Location) -> list[str]:
-        """The audio of that name, if any: one file, or one for each microphone."""
+    def claim(self, name: str | None, labels: Location, folders: Sequence[str] = ()) -> list[str]:
+        """The audio of that name, if any: one file, or one for each microphone.
+
+        `folders` are those that the labels put before the name.
+        """
         own = _below(labels.parent, self._source).split("/") if labels != self._source else []
         found = self.by_name.get(name or "", [])
-        for part in [f"/{folder}/" for folder in own if folder in self._folders]:
+        for part in [f"/{folder}/" for folder in (*own, *folders) if folder in self.folders]:
             found = [path for path in found if part in f"/{path}"]
         found = [path for path in found if (self.root / path).parent == labels.parent] or found
         are_microphones = len({_MICROPHONE.sub("", stem_of(path)) for path in found}) == 1
         if len(found) > 1 and not (are_microphones and len(set(map(stem_of, found))) == len(found)):
             raise DataError(
                 f"{name!r} could be {self.root / found[0]} or {self.root / found[1]}; "
-                "name a folder that holds only one of them with --audio-root"
+                "keep one, or name a folder that holds only one of them with --audio-root"
             )
         for path in found:
             if (other := self._claims.setdefault(path, labels)) != labels:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import islice
 
 from streamload.corpora.annotations.pairing import names_of_audio, recording_of
+from streamload.corpora.annotations.transcripts import is_list
 from streamload.corpora.formats.folder import METADATA_NAMES, has_transcripts, surveyed_folders
 from streamload.corpora.options import ReadOptions
 from streamload.corpora.parsing.paths import is_audio
@@ -49,5 +50,5 @@ def _describes(file: Location, is_named_after: bool, stems: set[str]) -> bool:
         head = [line for _, line in islice(lines(file), HEAD_LINES)]
         if is_named_after:
             return file.suffix == "json" and any(map(_TEXT_KEY.search, head))
-        return says_something_of(head, stems)
+        return says_something_of(head, stems) or is_list(file, stems)
     return False

@@ -115,7 +115,8 @@ def _word(fields: list[str]) -> tuple[str, Cue]:
     start, duration = parse_seconds(fields[2], "start"), parse_seconds(fields[3], "duration")
     check_span(start, start + duration if duration else None)
     speaker = fields[7] if len(fields) == 8 and fields[7] not in ("NA", "<NA>") else None
-    return fields[1].upper(), Cue(start, round(start + duration, 9), fields[4], speaker)
+    text = fields[4].replace("<space>", " ")  # as NeMo's aligner writes a phrase
+    return fields[1].upper(), Cue(start, round(start + duration, 9), text, speaker)
 
 
 def _channel_numbers(labels: list[str]) -> list[int | None]:

@@ -21,11 +21,6 @@ from streamload.storage.location import Location
 _TITLE_ROWS, _JUDGED_LINES = 5, 50
 
 
-def read_transcripts(file: Location) -> dict[str, str]:
-    """The text of each id."""
-    return {id: text for id, (_, text) in numbered_transcripts(file).items()}
-
-
 def numbered_transcripts(file: Location) -> dict[str, tuple[int, str]]:
     """The line and text of each id."""
     rows = [(number, cells) for number, cells in _rows(file) if any(cells)]

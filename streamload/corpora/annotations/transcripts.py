@@ -1,12 +1,12 @@
 """Transcripts apart from their audio: in a parallel folder as in VCTK, or listed as in AISHELL."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from streamload.corpora.annotations.pairing import Pairing, recording_of, stem_of
 from streamload.corpora.annotations.transcript_list import numbered_transcripts
-from streamload.corpora.options import ReadOptions
+from streamload.corpora.options import USE_AN_ITERABLE, ReadOptions
 from streamload.corpora.parsing.paths import is_audio
 from streamload.corpora.parsing.rows import unusable
 from streamload.corpora.parsing.stray_labels import HEAD_LINES, may_hold_labels, says_something_of
@@ -33,7 +33,7 @@ def read_transcript_files(source: Location, options: ReadOptions) -> Iterator[Re
     used = {file.url for file in files if _name_of(file, audio)}
     are_lists = not used
     if are_lists:
-        used = {file.url for file in files if not is_folder or _is_list(file, audio)}
+        used = {file.url for file in files if not is_folder or is_list(file, audio.by_name)}
     for file in files:
         if file.url not in used:
             options.notes.count_unused_file(file.name, "files")
@@ -54,9 +54,9 @@ def _name_of(file: Location, audio: Pairing) -> str | None:
     return recording_of(file.name, audio.by_name) if file.suffix in SUFFIXES else None
 
 
-def _is_list(file: Location, audio: Pairing) -> bool:
-    head = (line for _, line in islice(lines(file), HEAD_LINES))
-    return is_named_as_transcripts(file) and says_something_of(head, audio.by_name)
+def is_list(file: Location, recordings: Collection[str]) -> bool:
+    head = (line.replace(":", " ") for _, line in islice(lines(file), HEAD_LINES))
+    return is_named_as_transcripts(file) and says_something_of(head, recordings)
 
 
 def _of_file(file: Location, audio: Pairing, options: ReadOptions) -> Iterator[Record]:
@@ -71,12 +71,27 @@ def _of_file(file: Location, audio: Pairing, options: ReadOptions) -> Iterator[R
         yield Record(stem_of(path), str(file), (Blob((audio.root / path).url),), text)
 
 
+def _folders_and_name(key: str) -> tuple[list[str], str]:
+    *folders, name = re.split(r"[/\\]", key)
+    return folders, stem_of(name) if is_audio(name) else name
+
+
 def _of_list(file: Location, audio: Pairing, options: ReadOptions) -> Iterator[Record]:
-    for key, (number, text) in numbered_transcripts(file).items():
-        where, name = f"{file}:{number}", re.split(r"[/\\]", key)[-1]
-        name = stem_of(name) if is_audio(name) else name
+    try:
+        transcripts = numbered_transcripts(file)
+    except DataError as error:
+        raise DataError(f"{error}. Or {USE_AN_ITERABLE}") from None
+    places = (_folders_and_name(key)[0][-1:] for key in transcripts)
+    names_real_folders = any(audio.folders.intersection(place) for place in places)
+    for key, (number, text) in transcripts.items():
+        before, colon, after = key.partition(":")
+        if colon and _folders_and_name(before)[1] in audio.by_name and key not in audio.by_name:
+            key, text = before, f"{after} {text}".strip()  # NAME:TEXT, as in JSUT
+        text = text.removeprefix(":: ").removeprefix(": ")
+        where, (folders, name) = f"{file}:{number}", _folders_and_name(key)
         try:
-            paths = audio.claim(name, file)
+            is_absent = names_real_folders and not audio.folders.issuperset(folders[-1:])
+            paths = [] if is_absent else audio.claim(name, file, folders)
         except DataError as error:
             yield unusable(key, where, error)
             continue
