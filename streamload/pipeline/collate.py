@@ -164,24 +164,26 @@ class Collator:
                 warnings.warn(f"{message}, and {others} are padded with 0", stacklevel=1)
 
     def _count(self, batch: Batch, counters: Counters) -> None:
-        seconds = np.zeros(len(self._rest))  # of each sample's longest aligned field
+        seconds = [0.0] * len(self._rest)  # of each sample's longest aligned field
         padded = 0.0
         for field in self._fields:
             if field.aligned and field.rate and f"{field.name}_lens" in batch:
-                seconds = np.maximum(seconds, batch[f"{field.name}_lens"].numpy() / field.rate)
-                array = batch[field.name]
-                rows = array if self._spec.placement.has_row_axis else array[None]
-                padded = max(padded, len(rows) * field.length_of(rows[0]) / field.rate)
-        total = float(seconds.sum())
-        samples = sum(self._spec.samples[number].size for number in self._rest)
-        counters.add(samples=samples, audio_seconds=total, padded_seconds=max(padded, total))
-        for number, duration in zip(self._rest, seconds.tolist()):
-            if source := self._spec.samples[number].source:
-                counters[f"audio_seconds/{source}"] += duration
+                own = [length / field.rate for length in batch[f"{field.name}_lens"].tolist()]
+                seconds = list(map(max, seconds, own))
+                shape = batch[field.name].shape
+                rows, *row_shape = shape if self._spec.placement.has_row_axis else (1, *shape)
+                padded = max(padded, rows * row_shape[1 if field.by_channel else 0] / field.rate)
+        total = sum(seconds)
+        counters.add(audio_seconds=total, padded_seconds=max(padded, total))
+        for number, duration in zip(self._rest, seconds):
+            planned = self._spec.samples[number]
+            counters["samples"] += planned.size
+            if planned.source:
+                counters[f"audio_seconds/{planned.source}"] += duration
 
 
 def _tensors(column: Column, name: str) -> Batch:
-    return {key: torch.as_tensor(array).contiguous() for key, array in column.finish(name).items()}
+    return {key: _tensor(array).contiguous() for key, array in column.finish(name).items()}
 
 
 def _fixed_widths(spec: BatchSpec, options: Options) -> dict[str, int]:
@@ -240,4 +242,4 @@ def _tensor(values: np.ndarray | torch.Tensor) -> torch.Tensor:
     """torch has no negative strides, such as those of a reversed array."""
     if isinstance(values, torch.Tensor):
         return values
-    return torch.as_tensor(np.ascontiguousarray(values))
+    return torch.from_numpy(np.ascontiguousarray(values))

@@ -126,6 +126,9 @@ def in_whole_steps(messages: Iterator[Message], dealing: Dealing) -> Iterator[Me
     yield from missed_turns(-given % dealing.per_step)
 
 
+_SECONDS_OF = {s: f"{s}_seconds" for s in ("plan", "read", "decode", "transforms", "features")}
+
+
 class Counters(dict[str, float]):
     """Counts and seconds, gathered in a worker and added up where its messages arrive."""
 
@@ -157,4 +160,4 @@ class Counters(dict[str, float]):
         """Count the time since the last lap towards a stage, or towards none."""
         began, self._mark = self._mark, perf_counter()
         if stage:
-            self[f"{stage}_seconds"] += self._mark - began
+            self[_SECONDS_OF[stage]] += self._mark - began

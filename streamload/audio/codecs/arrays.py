@@ -1,9 +1,11 @@
 """Arrays to bytes and back: .npy keeps values exactly, and lilcom compresses features."""
 
+import functools
 import io
 import math
 import re
 from itertools import accumulate, pairwise
+from typing import Literal
 
 import lilcom
 import numpy as np
@@ -13,6 +15,7 @@ from streamload.errors import DataError
 from streamload.limits import MAX_DECODED_VALUES
 
 NPY_MAGIC = b"\x93NUMPY"
+_LONGEST_HEADER = 1024  # bytes, beyond which that of an array of numbers has only padding
 # A header reads {'descr': '<f4', 'fortran_order': False, 'shape': (3, 80), }, in any order.
 _DESCR = re.compile(rb"descr['\"]\s*:\s*['\"]([^'\"]*)")
 _SHAPE = re.compile(rb"shape['\"]\s*:\s*\(([\d\s,L]*)\)")
@@ -57,22 +60,26 @@ def load_npy(data: bytes, may_be_cut: bool = False) -> np.ndarray:
     """
     start = 10 if data[6:7] == b"\1" else 12  # later versions state the header's size in 4 bytes
     end = start + int.from_bytes(data[8:start], "little")
-    header = data[start:end]
     try:
-        descr, dimensions = _DESCR.search(header), _SHAPE.search(header)
-        if not data.startswith(NPY_MAGIC) or not descr or not dimensions:
-            raise ValueError("its header is missing, damaged or that of a record array")
-        if not _NUMBER_TYPE.fullmatch(descr[1]):
-            pickled = "it holds pickled objects, which are never loaded"
-            raise ValueError(pickled if b"O" in descr[1] else f"its dtype is {descr[1].decode()}")
-        shape = [int(size.rstrip(b"L")) for size in dimensions[1].replace(b",", b" ").split()]
+        shape, dtype, order = _parse_header(data[: min(end, _LONGEST_HEADER)])
         if may_be_cut and shape and (step := math.prod(shape[1:])):
-            present = (len(data) - end) // (step * np.dtype(descr[1].decode()).itemsize)
-            shape[0] = min(shape[0], present)
-        values = np.frombuffer(data, descr[1].decode(), math.prod(shape), end)
-        return values.reshape(shape, order="F" if b"True" in header else "C")
+            present = (len(data) - end) // (step * dtype.itemsize)
+            shape = min(shape[0], present), *shape[1:]
+        return np.frombuffer(data, dtype, math.prod(shape), end).reshape(shape, order=order)
     except (ValueError, OverflowError) as error:
         raise DataError(f"this is not a .npy array of numbers: {error}") from None
+
+
+@functools.lru_cache(8192)  # a field's headers differ only in the length
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], np.dtype, Literal["C", "F"]]:
+    descr, dimensions = _DESCR.search(header), _SHAPE.search(header)
+    if not header.startswith(NPY_MAGIC) or not descr or not dimensions:
+        raise ValueError("its header is missing, damaged or that of a record array")
+    if not _NUMBER_TYPE.fullmatch(descr[1]):
+        pickled = "it holds pickled objects, which are never loaded"
+        raise ValueError(pickled if b"O" in descr[1] else f"its dtype is {descr[1].decode()}")
+    shape = tuple(int(size.rstrip(b"L")) for size in dimensions[1].replace(b",", b" ").split())
+    return shape, np.dtype(descr[1].decode()), "F" if b"True" in header else "C"
 
 
 def load_lilcom(data: bytes, chunk_sizes: str = "") -> np.ndarray:

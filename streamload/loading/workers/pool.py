@@ -114,6 +114,8 @@ class _Pool:
         self._iterator = iter(self._loader)
 
     def _receive(self) -> Message:
+        if not self._loader.pin_memory:  # or else the pinning thread alone sees to the slots
+            self._arena.free_dropped_slots()  # before a worker is asked to fill another
         return next(self._iterator)
 
     def stop(self) -> None:

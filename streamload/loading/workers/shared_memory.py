@@ -103,7 +103,7 @@ class Arena:
 
     def receive(self, slot: int, places: list[Place]) -> Sequence[memoryview | bytearray]:
         """In the training process: the buffers of a batch that has arrived."""
-        self._free_dropped_slots()
+        self.free_dropped_slots()
         view = self.view(slot, 0, max(start + size for start, size in places))
         buffers = [view.data[start : start + size] for start, size in places]
         held = self._lent.keys() & self.slots_of(slot // self._slots_each)
@@ -112,7 +112,7 @@ class Arena:
 
     def close(self) -> None:
         """Call once the workers are gone. Batches that the user holds stay valid."""
-        self._free_dropped_slots()
+        self.free_dropped_slots()
         self._mappings.clear()
         for slot in range(len(self.busy)):
             # A batch that is held keeps the whole file, so the other slots give their memory back.
@@ -122,7 +122,7 @@ class Arena:
         os.close(self._descriptor)
         self._descriptor = -1
 
-    def _free_dropped_slots(self) -> None:
+    def free_dropped_slots(self) -> None:
         for slot in [slot for slot, view in self._lent.items() if view() is None]:
             del self._lent[slot]
             self.busy[slot] = False
