@@ -88,7 +88,7 @@ class Fetcher:
         self._cut_fields, self._cuts_repeatedly = cut_fields, cuts_repeatedly
         self._cache = DiskCache(cache_dir, cache_mb * 1e6) if cache_dir else None
         self._ahead = ReadAhead(ahead_bytes, self._cache, held_bytes)
-        self.start, self.close = self._ahead.start, self._ahead.close
+        self.after_batch, self.close = self._ahead.after_batch, self._ahead.close
         self._foreseen: Iterable[SampleRequest] = ()
 
     def request(self, shard: ShardReader, row: int, stretches: dict[str, Stretch]) -> SampleRequest:

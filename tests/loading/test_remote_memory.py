@@ -44,13 +44,14 @@ def test_a_worker_takes_little_more_than_its_buffer(large):
         assert 0.85 * 200e6 < peak(server.url, 220) - peak(large, 10) < 1.15 * 200e6
 
 
-def test_little_is_read_ahead_before_the_first_batch(large):
+def test_reading_ahead_grows_with_the_first_batches(large):
     with web_server(large) as server:
-        batches = iter(loader(server.url, max_duration=100, buffer_mb=200))
-        next(batches)
-        wait_until_quiet(server)
-        assert server.sent < 40e6
-        next(batches)
+        batches, sent = iter(loader(server.url, max_duration=100, buffer_mb=200)), []
+        for _ in range(4):
+            next(batches)
+            wait_until_quiet(server)
+            sent.append(server.sent)
+        assert sent[0] < 40e6 and sent[1] < 110e6
         assert wait_until(lambda: server.sent > 150e6)
 
 

@@ -50,10 +50,10 @@ class ReadAhead:
         if self._cache:
             self._cache.forget(span)
 
-    def start(self) -> None:
+    def after_batch(self) -> None:
         """Most reading ahead waits for this, so that the first batch has storage to itself."""
         self._local.start()
-        self._remote.start()
+        self._remote.raise_cap()
 
     def close(self) -> None:
         if os.getpid() == self._process:  # a fork has none of the threads, but may hold their locks

@@ -23,7 +23,8 @@ _BULK_THREADS, _URGENT_THREADS = 16, 32
 _THREAD = "streamload-read"
 _PATIENCE = 1.5  # seconds to wait for large requests that are nearly done, before making small ones
 _LONG_WAIT = 60.0  # seconds; a read that fails after keeping a batch waiting so long is not redone
-_CAP_AT_FIRST = 32e6  # more would compete with the first batch for the network and the processor
+# The cap grows with each batch, since filling it at once would hold the first ones up for seconds.
+_CAP_AT_FIRST, _BATCHES_TO_FULL_CAP = 32e6, 10
 # glibc gives each thread its own heap, and keeps there what is freed, where no other thread can use
 # it. So whenever this share of the cap has been freed, it is handed back to the system.
 _FREED_SHARE, _LEAST_FREED = 0.04, 4e6
@@ -69,14 +70,14 @@ class RemoteReader:
         with self._own_lock():
             before = last_queued = None
             for offset, size, opens in runs:
-                if (span := (ranges.file, offset, size)) not in self._ranges:
-                    # After a range that was announced earlier, the queue has a gap.
-                    self._ranges[span] = _Range(span, opens or before != last_queued)
-                    last_queued = span
+                # After a range that was announced earlier, the queue has a gap.
+                new = _Range((ranges.file, offset, size), opens or before is not last_queued)
+                before = entry = self._ranges.setdefault(new.span, new)
+                entry.uses += 1
+                if entry is new:
+                    last_queued = new
                     self._unclaimed += size
-                    (self._first if first else self._bulk).append(self._ranges[span])
-                self._ranges[span].uses += 1
-                before = span
+                    (self._first if first else self._bulk).append(new)
             self._bulk_due.notify_all()
             self._urgent_due.notify_all()
         if not self._started:
@@ -86,11 +87,12 @@ class RemoteReader:
             for due in [self._bulk_due] * bulk + [self._urgent_due] * urgent:
                 threading.Thread(target=self._serve, args=[due], name=_THREAD, daemon=True).start()
 
-    def start(self) -> None:
+    def raise_cap(self) -> None:
         if self._cap == self._full_cap:
             return
         with self._own_lock():
-            self._cap = self._full_cap
+            step = max(self._full_cap / _BATCHES_TO_FULL_CAP, 2 * _CAP_AT_FIRST)
+            self._cap = min(self._cap + step, self._full_cap)
             self._bulk_due.notify_all()
             self._urgent_due.notify_all()
 

@@ -104,7 +104,7 @@ class IndexedFeed:
             spec = self._specs.spec(due.items, due.shards)
             self._counters.lap("plan")
             yield spec._replace(group=due.group, key=due.key, virtual_rank=due.rank)
-            self._fetcher.start()
+            self._fetcher.after_batch()
 
     def read(self, requests: Sequence[Any]) -> Iterator[StoredSample | DataError]:
         fetched = self._fetcher.fetch([one for one in requests if not isinstance(one, DataError)])
