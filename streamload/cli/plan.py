@@ -86,7 +86,7 @@ def plan(
         "Useful share": f"{facts['useful_share']:.3f} of step time, "
         "after padding and waiting for the slowest rank",
         "Window": f"{common.hours(facts['window_hours'])}, {facts['window_mb']:,.0f} MB for each "
-        "worker (page cache for local shards, memory for remote ones)",
+        "worker (page cache for local shards, and up to so much memory for remote ones)",
         "Batch memory": f"about {facts['batch_buffers_mb']:,.0f} MB for each worker",
     }
     common.say_fields(lines)

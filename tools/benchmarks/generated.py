@@ -52,7 +52,9 @@ def _draw_indexes(base):
     labels = [msgspec.json.encode(label) + b"\n" for label in shard.labels()]
     count = round(_SHARD_HOURS * 3600e6 / rows["micros"].mean())
     for number in range(_DISTINCT):
-        chosen = np.sort(rng.choice(len(rows), count, replace=count > len(rows)))
+        # Equal neighbours would pass for segments of one recording.
+        passes = -(-count // len(rows))
+        chosen = np.sort(rng.choice(passes * len(rows), count, replace=False)) % len(rows)
         index, path = shard.index.select(chosen), base / f"drawn-{number}.idx"
         data, crc = index.encode([labels[at] for at in chosen])
         path.write_bytes(data)
