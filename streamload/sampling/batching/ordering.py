@@ -39,7 +39,7 @@ def reach_for(same_window: float, batches: float) -> float:
 
 def long_to_short(items: np.ndarray, budget: Budget, how: Ordering) -> np.ndarray:
     """The places of the items in the order for batching. Without `bucket`, it ignores length."""
-    lengths, keys = items[:, LENGTH], items[:, KEY]
+    lengths, keys = items[:, LENGTH].copy(), items[:, KEY].copy()  # compact, to be quick to reorder
     order = stable_order(keys) if how.shuffle else np.arange(len(items))  # this breaks the ties
     if budget.bucket:
         by_width = budget.pad_to and how.shuffle and not how.is_old
@@ -52,7 +52,7 @@ def long_to_short(items: np.ndarray, budget: Budget, how: Ordering) -> np.ndarra
             reach = np.maximum(reach, how.reach * np.minimum(capacity, len(items) / 8))
         moved = np.arange(len(order)) + reach * (keys[order] & 0xFFFF) / 0x10000
         order = order[stable_order((moved * 256).astype(np.int64))]
-    if how.is_old:
+    if how.is_old or not _has_copies(items[:, IDENTITY]):
         return order
     return order[copies_apart(items[order, IDENTITY], budget.capacity(lengths[order]))]
 
@@ -63,7 +63,7 @@ def copies_apart(identities: np.ndarray, gaps: np.ndarray | float) -> np.ndarray
     Copies move forwards, where a short item among long ones does not widen their batch.
     """
     count, order = len(identities), np.arange(len(identities))
-    if not (np.diff(np.sort(identities)) == 0).any():
+    if not _has_copies(identities):
         return order
     # From here on, arrays list the items sample by sample, and a sample's copies in their order.
     by_sample = np.argsort(identities, kind="stable")
@@ -85,6 +85,11 @@ def copies_apart(identities: np.ndarray, gaps: np.ndarray | float) -> np.ndarray
             break
         step[too_near] = np.minimum(step[too_near] * 1.25 + 1, widest[too_near])
     return order
+
+
+def _has_copies(identities: np.ndarray) -> bool:
+    in_order = np.sort(identities)
+    return bool((in_order[1:] == in_order[:-1]).any())
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:

@@ -66,7 +66,7 @@ def make_items(
         starts, frames = np.zeros_like(numbers), clock.frames[numbers]
         weights = weights[numbers]
 
-    items = np.zeros((len(numbers), NO_ITEMS.shape[1]), np.int64)
+    items = np.zeros((len(numbers), NO_ITEMS.shape[1]), np.int64, order="F")  # used by column
     items[:, ROW], items[:, START], items[:, FRAMES] = numbers, starts, frames
     items[:, LENGTH], items[:, TOKENS] = weights, tokens[numbers]
     items[:, IDENTITY], items[:, MEMBERS] = numbers + (starts << 28), 1  # within the shard

@@ -160,8 +160,11 @@ class Index:
     @property
     def same_recording(self) -> np.ndarray:
         """For every row, whether its audio is of the same stored file as that of the row before."""
-        offsets = np.where(self.rows["audio_size"], self.rows["audio_offset"], -1)
-        return (np.diff(offsets, prepend=-1) == 0) & (offsets >= 0)
+        offsets, is_same = self.rows["audio_offset"], np.zeros(len(self), bool)
+        repeats = np.flatnonzero(offsets[1:] == offsets[:-1]) + 1
+        sizes = self.rows["audio_size"]
+        is_same[repeats] = (sizes[repeats] > 0) & (sizes[repeats - 1] > 0)
+        return is_same
 
     @property
     def after_left_out(self) -> np.ndarray:
