@@ -3,6 +3,7 @@
 Each subcommand imports what it needs when it runs, so that `--help` is quick.
 """
 
+import io
 import re
 import sys
 import warnings
@@ -86,6 +87,8 @@ def _with_flags(message: str, command: str) -> str:
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="streamload")
     except (ValueError, OSError, ImportError) as error:

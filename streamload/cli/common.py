@@ -39,6 +39,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxDuration = Annotated[float, Option(help="Seconds of padded audio in a batch.")]
 SampleRate = Annotated[int | None, Option(metavar="HZ", help="Resample to this rate.")]
 
+_WIDEST_NAME = 40  # to which others are padded, since a label may be very long
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -53,7 +54,7 @@ def say_json(value: Any) -> None:
 
 
 def say_fields(fields: Mapping[str, object]) -> None:
-    width = max(map(len, fields))
+    width = min(max(map(len, fields)), _WIDEST_NAME)
     for name, value in fields.items():
         say(f"{name:{width}}  {value}")
 

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Annotated
@@ -16,7 +17,7 @@ def labels(shards: common.SetArgument, storage_options: common.StorageOptions = 
     """Print each sample's labels as a line of JSON."""
     options = common.parse_storage(storage_options)
     for sample in streamload.ShardSet(shards, storage_options=options):
-        line = json.dumps(sample, ensure_ascii=False)
+        line = json.dumps(sample, ensure_ascii=sys.stdout.encoding != "utf-8")
         print(_NOT_FOR_A_LINE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
 
 

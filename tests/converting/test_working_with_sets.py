@@ -379,3 +379,13 @@ def test_the_command_speaks_of_flags(shards, tmp_path, capsys):
     assert "error: --sample-rate is in Hz" in run(capsys, "convert", shards, tmp_path / "out", "--sample-rate", 16)
     streamload.merge([shards, make_shards(tmp_path, [1], "low", rate=8000)], tmp_path / "both")
     assert "pass --sample-rate to resample" in run(capsys, "bench", tmp_path / "both")
+
+
+def test_odd_labels_print_on_any_terminal(tmp_path, capsys):
+    sound = streamload.Audio(np.zeros(800, np.float32), rate=8000)
+    rows = [{"id": who[0], "text": "你好", "speaker": who, "audio": sound} for who in ("x" * 5000, "b")]
+    streamload.convert(rows, tmp_path / "set", jobs=1)
+    assert min(map(len, run(capsys, "inspect", tmp_path / "set", "--by", "speaker").splitlines())) < 80
+    command = [sys.executable, "-m", "streamload", "labels", tmp_path / "set"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"}, timeout=60)
+    assert [json.loads(line)["text"] for line in printed.splitlines()] == ["你好"] * 2
