@@ -12,6 +12,7 @@ NO_LIMIT = 1 << 62
 # By default, a rank's workers hold so many bytes of remote samples between them. With their
 # batches, 8 ranks of 8 workers then fit in 64 GB.
 _HELD_BY_RANK = 5200e6
+_SAMPLES_SHARE = 0.95  # of `buffer_mb`; the rest is for keeping track of them
 _CACHE_BLOCKS = 96e6  # the bytes that a worker's threads use to pass blocks through a disk cache
 
 
@@ -80,7 +81,7 @@ class Reading(NamedTuple):
 
         The plan does not depend on this. What a window has beyond it is fetched as room is freed.
         """
-        most = buffer_mb * 1e6
+        most = _SAMPLES_SHARE * buffer_mb * 1e6
         if self.shares_memory:
             most = min(most, _HELD_BY_RANK / workers)
         return max(most - _CACHE_BLOCKS, most / 2) if self.cache_dir else most
