@@ -77,6 +77,13 @@ def ogg_page(data: bytes, at: int) -> OggPage | None:
     return OggPage(is_continued, is_last, granule, number, segments, body, end)
 
 
+def intact_ogg_page(data: bytes, at: int) -> OggPage | None:
+    """The page, if its checksum is right. Compressed bytes may look like the start of one."""
+    page = ogg_page(data, at)
+    stored = data[at : page.end] if page else b""
+    return page if stored and seal_ogg_page(bytearray(stored)) == stored else None
+
+
 def seal_ogg_page(page: bytearray) -> bytes:
     """The page with its checksum renewed.
 

@@ -14,7 +14,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from streamload.audio.codecs.headers import OggPage, ogg_page, seal_ogg_page
+from streamload.audio.codecs.headers import OggPage, intact_ogg_page, ogg_page, seal_ogg_page
 
 CLOCK = 48_000
 RATES = (8000, 12000, 16000, 24000, 48000)  # at which Opus encodes and decodes
@@ -43,11 +43,11 @@ class AudioPage(NamedTuple):
 
 def opus_head(data: bytes) -> OpusHead | None:
     """None if this is not Ogg Opus."""
-    page = ogg_page(data, 0)
+    page = intact_ogg_page(data, 0)
     if not page or page.end - page.body < _HEAD.size:
         return None
     magic, _, channels, pre_skip, original_rate, gain, mapping = _HEAD.unpack_from(data, page.body)
-    if magic != b"OpusHead" or not _is_intact(data[: page.end]):
+    if magic != b"OpusHead":
         return None
     comments = ogg_page(data, page.end)
     while comments and not comments.ends_packet:  # they may fill several pages
@@ -76,7 +76,7 @@ def changed_head(data: bytes, head: OpusHead) -> bytes:
 def audio_pages(data: bytes, head: OpusHead) -> Iterator[AudioPage]:
     """The pages up to the stream's last, or up to the first that is damaged or out of turn."""
     start, unfinished, previous = head.end, b"", None
-    while (page := ogg_page(data, start)) and _is_intact(data[start : page.end]):
+    while page := intact_ogg_page(data, start):
         is_in_turn = previous is None or page.number == previous.number + 1
         if not is_in_turn or page.is_continued != bool(unfinished):
             return
@@ -152,7 +152,3 @@ def _has_no_more_packets(data: bytes, at: int) -> bool:
     while (page := ogg_page(data, at)) and page.granule == -1:
         at = page.end
     return at == len(data)
-
-
-def _is_intact(page: bytes) -> bool:
-    return seal_ogg_page(bytearray(page)) == page

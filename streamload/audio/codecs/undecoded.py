@@ -7,10 +7,10 @@ import re
 
 from streamload.audio.codecs.headers import (
     OggPage,
+    intact_ogg_page,
     mp3_frame,
     mp3_tag,
     ogg_page,
-    seal_ogg_page,
     skip_id3,
 )
 from streamload.audio.codecs.truncation import check_one_flac_stream, cut_short
@@ -120,10 +120,10 @@ def _check_ogg(data: bytes) -> str:
         at = page.end  # streams that play together, all begin here
     decodes_only_first = data.startswith((b"OpusHead", b"\1vorbis"), 28)  # ffmpeg gets the others
     while decodes_only_first and (at := data.find(b"OggS\0\2", at + 1)) > 0:
-        if _checked_page(data, at):
+        if intact_ogg_page(data, at):
             raise _joined(_WITH_FFMPEG)
     at = data.rfind(b"OggS\0")
-    last = _checked_page(data, at)
+    last = intact_ogg_page(data, at)
     if not last:  # `decode` refuses a file that is cut within a page
         return ""
     if last.is_last:
@@ -131,13 +131,6 @@ def _check_ogg(data: bytes) -> str:
     if _is_full(data, last, before=ogg_page(data, data.rfind(b"OggS\0", 0, at))):
         raise cut_short("its Ogg stream breaks off before the page that would end it")
     return "its Ogg stream has no end mark, as if it was cut or recorded live"
-
-
-def _checked_page(data: bytes, at: int) -> OggPage | None:
-    """Compressed bytes may look like the start of a page, but they lack its checksum."""
-    page = ogg_page(data, at)
-    stored = data[at : page.end] if page else b""
-    return page if stored and seal_ogg_page(bytearray(stored)) == stored else None
 
 
 def _is_full(data: bytes, page: OggPage, before: OggPage | None) -> bool:
