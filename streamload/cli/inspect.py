@@ -118,9 +118,11 @@ def _save_audio(sample: "Sample", field: str, path: str) -> None:
 def _say_checks(findings: dict[str, Any]) -> None:
     lines = {"samples": f"{findings['samples']:,}"}
     for name, check in findings["checks"].items():
-        rest = ", and {unconfirmed:,} suspects were not compared" if check["unconfirmed"] else ""
-        if check["judged"]:
-            lines[name] = ("{found:,} of {judged:,}" + rest).format(**check)
+        if not check["judged"]:
+            continue
+        lines[name] = f"{check['found']:,} of {check['judged']:,}"
+        if check["unconfirmed"]:
+            lines[name] += f", and {check['unconfirmed']:,} suspects were not compared"
     common.say_fields(lines)
     for totals in filter(None, [findings, findings["against"]]):
         for fault in totals["scanned"]["faults"]:
